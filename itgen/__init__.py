@@ -1,0 +1,1 @@
+"""Information-theoretic generalization bounds and certificates, while you train."""

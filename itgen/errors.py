@@ -1,0 +1,53 @@
+"""The error for refused input, and the checks on numbers that raise it."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+__all__ = ["InputError"]
+
+
+class InputError(ValueError):
+    """A config, file or call that itgen refuses. The message names the cause and the fix."""
+
+
+def check_number(
+    name: str,
+    value: Any,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    finite: bool = True,
+) -> float:
+    """`value` as a float, if it is a number within the limits. NaN never is."""
+    try:
+        number = math.nan if isinstance(value, bool | str) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if (
+        (math.isfinite(number) if finite else not math.isnan(number))
+        and (at_least is None or number >= at_least)
+        and (above is None or number > above)
+        and (at_most is None or number <= at_most)
+        and (below is None or number < below)
+    ):
+        return number
+    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    wanted = " and ".join(f"{word} {x:g}" for word, x in limits.items() if x is not None)
+    noun = "a finite number" if finite else "a number"
+    raise InputError(f"{name} must be {noun}{', ' if wanted else ''}{wanted}; got {value!r}")
+
+
+def check_integer(name: str, value: Any, *, at_least: int = 1) -> int:
+    """`value` as an int, if it is a whole number of at least `at_least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
+        raise InputError(f"{name} must be a whole number, at least {at_least}; got {value!r}")
+    return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}")

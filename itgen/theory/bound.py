@@ -1,0 +1,87 @@
+"""A bound with its kind and conditions, and the set of them that one run gives."""
+
+import dataclasses
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context, Decimal
+from typing import Any, Literal
+
+Kind = Literal["a_priori", "estimate", "certificate"]
+
+KIND_MEANINGS: dict[str, str] = {
+    "a_priori": "proved for the average over training sets, from the settings alone",
+    "estimate": "measured value of a quantity proved to be a bound on average",
+    "certificate": "holds for this very predictor, with probability 1 - delta",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bound:
+    """One guarantee. A field that does not apply is None.
+
+    Attributes:
+        kind: `a_priori`, `estimate` or `certificate`.
+        information: the bound on I(S;W) in nats; for a certificate, its complexity term.
+        gap: the bound on the expected generalization gap. It is never capped.
+        risk: the bound on the risk. Unless `kind` is `certificate` it is an estimate, since
+            one run's training error stands in for its expectation.
+        delta: the chance that a certificate fails, before any share for other candidates.
+        vacuous: whether the bound says no more than the range of the loss does.
+        conditions: what the bound rests on, in words.
+    """
+
+    kind: Kind
+    information: float | None = None
+    gap: float | None = None
+    risk: float | None = None
+    delta: float | None = None
+    vacuous: bool = False
+    conditions: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+
+
+def format_bound(value: float | None, digits: int = 4) -> str:
+    """`value` rounded up to `digits` significant digits, so that the text is a bound too."""
+    if value is None:
+        return "-"
+    rounded = float(Context(prec=digits, rounding=ROUND_CEILING).plus(Decimal(repr(float(value)))))
+    return f"{rounded:,.0f}" if 10 ** (digits - 1) <= rounded < 1e10 else f"{rounded:.{digits}g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Every bound that holds after `steps` steps on `n` examples, and why the others don't."""
+
+    n: int
+    steps: int
+    train_error: float | None = None
+    bounds: Mapping[str, Bound] = field(default_factory=dict)
+    unavailable: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        error = "" if self.train_error is None else f", training error {self.train_error:.4g}"
+        lines = [f"{self.steps:,} steps on {self.n:,} examples{error}"]
+        row = "{:<20} {:<12} {:>14} {:>13} {:>8}  {}".format
+        if self.bounds:
+            lines += ["", row("bound", "kind", "nats", "expected gap", "risk", "").rstrip()]
+        for name, bound in self.bounds.items():
+            figures = map(format_bound, (bound.information, bound.gap, bound.risk))
+            remarks = ["vacuous"] * bound.vacuous
+            remarks += [] if bound.delta is None else [f"delta {bound.delta:g}"]
+            lines.append(row(name, bound.kind, *figures, ", ".join(remarks)).rstrip())
+        return "\n".join([*lines, "", *self._explanations()]).rstrip()
+
+    def _explanations(self) -> list[str]:
+        kinds = {bound.kind for bound in self.bounds.values()}
+        texts = [f"{kind}: {meaning}." for kind, meaning in KIND_MEANINGS.items() if kind in kinds]
+        if any(b.risk is not None and b.kind != "certificate" for b in self.bounds.values()):
+            texts.append("Only a certificate's risk is guaranteed; the other risks are estimates.")
+        names_by_reason: dict[str, list[str]] = {}
+        for name, reason in self.unavailable.items():
+            names_by_reason.setdefault(reason, []).append(name)
+        texts += [f"Unavailable, {', '.join(v)}: {why}." for why, v in names_by_reason.items()]
+        return [textwrap.fill(text, 88, subsequent_indent="  ") for text in [*texts, *self.notes]]

@@ -1,0 +1,9 @@
+import os
+
+# Tests run side by side and start processes of their own; one thread each is fastest.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
