@@ -1,0 +1,76 @@
+"""The `model` and `features` sections of a config."""
+
+from dataclasses import dataclass
+
+from itgen._options import option
+from itgen.errors import InputError, check_choice, check_integer, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The network that SGLD trains."""
+
+    kind: str = option("linear", "linear, mlp or cnn")
+    hidden: list[int] | None = option(
+        None, "widths of an mlp's layers (null: [128]) or a cnn's channels (null: [16, 32])"
+    )
+    activation: str = option("tanh", "tanh or relu")
+    bias: bool = option(True, "give each layer a bias")
+    factory: str | None = option(
+        None, "your own network, as module:function; called as function(input_shape, classes)"
+    )
+
+    def __post_init__(self) -> None:
+        check_choice("model.kind", self.kind, ("linear", "mlp", "cnn"))
+        check_choice("model.activation", self.activation, ("tanh", "relu"))
+        _check_flag("model.bias", self.bias)
+        if self.hidden is not None:
+            if not isinstance(self.hidden, list | tuple):
+                raise InputError(f"model.hidden must be a list such as [128]; got {self.hidden!r}")
+            for width in self.hidden:
+                check_integer("each entry of model.hidden", width)
+        if self.factory is not None:
+            module, _, function = str(self.factory).partition(":")
+            if not all(name.isidentifier() for name in [*module.split("."), *function.split(".")]):
+                raise InputError(
+                    "model.factory must read module:function, such as my_models:build for the "
+                    f"function build in my_models.py; got {self.factory!r}"
+                )
+            if self.kind != "linear" or self.hidden:
+                raise InputError(
+                    "model.factory builds the whole network; leave model.kind and model.hidden out"
+                )
+        elif self.kind == "linear" and self.hidden:
+            raise InputError("a linear model has no model.hidden; set model.kind to mlp or cnn")
+        elif self.kind != "linear" and self.hidden is not None and not self.hidden:
+            raise InputError(
+                f"model.hidden is empty, but model.kind is {self.kind}; list at least one width, "
+                "or set model.kind to linear"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesConfig:
+    """The map from a row to the network's input. Its stages run in the order of these keys."""
+
+    power: float = option(1.0, "raise each input's magnitude to this power")
+    kind: str = option("none", "none, or wavelets for a scattering transform of images")
+    standardize: bool = option(False, "give each row (each channel of an image) mean 0, variance 1")
+    center: bool = option(True, "subtract the mean of the reserved rows")
+    whiten: int | None = option(None, "whiten to this many principal axes of the reserved rows")
+    damping: float = option(0.1, "added to each whitened variance, as a share of their mean")
+    unit_norm: bool = option(True, "scale each row to norm 1")
+
+    def __post_init__(self) -> None:
+        check_choice("features.kind", self.kind, ("none", "wavelets"))
+        check_number("features.power", self.power, above=0)
+        check_number("features.damping", self.damping, at_least=0)
+        for name in ("standardize", "center", "unit_norm"):
+            _check_flag(f"features.{name}", getattr(self, name))
+        if self.whiten is not None:
+            check_integer("features.whiten", self.whiten)
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false; got {value!r}")
