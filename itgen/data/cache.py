@@ -1,0 +1,114 @@
+"""Published files: from the user's folder, or by a checked download into the cache."""
+
+import gzip
+import hashlib
+import http.client
+import io
+import logging
+import os
+import urllib.request
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from itgen.errors import InputError
+
+_LARGEST = 64 * 2**20  # above every published file, packed or not
+_TIMEOUT_SECONDS = 30
+
+
+def cache_folder() -> Path:
+    """$ITGEN_CACHE, or else `itgen` in the XDG cache folder. It may not exist yet."""
+    if chosen := os.environ.get("ITGEN_CACHE"):
+        return Path(chosen).expanduser()
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "itgen"
+
+
+def published_file(
+    name: str, *, sha256: str, subfolder: str, mirrors: Sequence[str], root: str | None
+) -> bytes:
+    """The unpacked bytes of a published file, whose SHA-256 must be `sha256`.
+
+    The same file goes round in several gzip encodings, so the sum is that of the unpacked bytes.
+    With a `root`, nothing is downloaded or written.
+    """
+    if root is not None:
+        return _from_root(Path(root).expanduser(), name, sha256, subfolder)
+    path = cache_folder() / subfolder / name
+    for copy in _copies(path):
+        if (content := _read(copy, sha256)) is not None:
+            return content
+    failures = []
+    for mirror in mirrors:
+        logging.getLogger("itgen").warning("Downloading %s%s", mirror, name)
+        try:
+            with urllib.request.urlopen(mirror + name, timeout=_TIMEOUT_SECONDS) as response:
+                packed = response.read(_LARGEST)
+        except (OSError, http.client.HTTPException) as error:
+            failures.append(f"{mirror}{name} ({error})")
+            continue
+        if (content := _checked(packed, sha256)) is not None:
+            _store(path, packed)
+            return content
+        failures.append(f"{mirror}{name} (wrong SHA-256)")
+    raise InputError(
+        f"could not download {'; '.join(failures)}. Fetch the set's files another way, and set "
+        "data.root to their folder"
+    )
+
+
+def _from_root(root: Path, name: str, sha256: str, subfolder: str) -> bytes:
+    found = [*_copies(root / name), *_copies(root / subfolder / name)]
+    for copy in found:
+        if (content := _read(copy, sha256)) is not None:
+            return content
+    if found:
+        raise InputError(
+            f"{found[0]} is not the published {subfolder} file: it is unreadable, damaged or from "
+            "another set (wrong SHA-256). Replace it, or remove data.root to download it"
+        )
+    raise InputError(
+        f"data.root: {root} holds no {name}. Name the folder with the {subfolder} files, or "
+        "remove data.root to download them"
+    )
+
+
+def _copies(path: Path) -> list[Path]:
+    plain = path.name.removesuffix(".gz")
+    return [p for p in (path.with_name(plain + ".gz"), path.with_name(plain)) if os.path.isfile(p)]
+
+
+def _read(path: Path, sha256: str) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            return _checked(file.read(_LARGEST), sha256)
+    except OSError:
+        return None
+
+
+def _checked(content: bytes, sha256: str) -> bytes | None:
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_LARGEST)
+        except (OSError, EOFError, zlib.error):
+            return None
+    return content if hashlib.sha256(content).hexdigest() == sha256 else None
+
+
+def _store(path: Path, content: bytes) -> None:
+    """Write under another name and rename, so that no other process sees half a file."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to the cache {path.parent} ({error.strerror}): set ITGEN_CACHE to a "
+            "folder that you can write to"
+        ) from None

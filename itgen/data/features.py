@@ -1,0 +1,217 @@
+"""How one column becomes inputs. Everything here is fitted on the reserved rows alone."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from itgen.data import limits
+from itgen.data.source import Column, Indices
+from itgen.data.text import NO_NUMBER, listed, natural_order, number_key, quoted
+from itgen.errors import InputError
+
+Floats = NDArray[np.float64]
+
+_KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
+_LEAST_DEVIATION = 0.5  # so that the rare values of a near-constant column don't swamp a row
+_RAREST_SHARE = 0.002
+_FEW_VALUES = 12
+_BOOLEANS = ({"true", "false"}, {"yes", "no"}, {"t", "f"}, {"y", "n"})
+_IDENTIFIER_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|key|index|idx|row|rowid|rownumber|no|nr|serial)([\W_]|$))"
+    r"|[a-z](Id|ID)$|^#$|^(?i:unnamed)"
+)
+_WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]* ?([^\s0-9][^0-9]{0,7}[23]?)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberFeature:
+    """x ↦ (squash((x − median)/spread) − mean)/deviation, with the median for a missing x.
+
+    `squash` is the identity up to ±4 and logarithmic beyond, which tames heavy tails and can be
+    undone. With `flags_missing`, a second input is 1 where x is missing.
+    """
+
+    column: str
+    kind: str
+    median: float
+    spread: float
+    mean: float
+    deviation: float
+    flags_missing: bool
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.column, f"{self.column} is missing")[: 1 + self.flags_missing]
+
+    def write(self, column: Column, out: NDArray[np.float32]) -> None:
+        missing = np.isnan(column.numbers)
+        squashed = _squash(np.where(missing, self.median, column.numbers), self.median, self.spread)
+        out[:, 0] = (squashed - self.mean) / self.deviation
+        if self.flags_missing:
+            out[:, 1] = missing
+
+    def original(self, encoded: Floats) -> Floats:
+        squashed = encoded * self.deviation + self.mean
+        inner = np.clip(squashed, -_KNEE, _KNEE)
+        units = inner + np.sign(squashed) * np.expm1(np.abs(squashed - inner))
+        return units * self.spread + self.median
+
+
+@dataclass(frozen=True, kw_only=True)
+class CategoryFeature:
+    """One input for each listed value, and all zeros for any other. An empty cell is ''."""
+
+    column: str
+    kind: str
+    categories: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(f"{self.column} = {value or '(empty)'}" for value in self.categories)
+
+    def positions(self, column: Column) -> Indices:
+        codes, keys = _category_keys(column)
+        index = {key: position for position, key in enumerate(self.categories)}
+        return np.array([index.get(key, -1) for key in keys], np.int64)[codes]
+
+    def write(self, column: Column, out: NDArray[np.float32]) -> None:
+        positions = self.positions(column)
+        rows = np.flatnonzero(positions >= 0)
+        out[rows, positions[rows]] = 1
+
+
+Feature = NumberFeature | CategoryFeature
+
+
+def fit_feature(reserved: Column, *, categorical: bool) -> Feature | str:
+    """The feature for a column of which `reserved` holds the reserved rows, or why it has none."""
+    numbers = reserved.numbers[np.isfinite(reserved.numbers)].astype(np.float64)
+    words = Counter(_real_words(reserved))
+    distinct = len(np.unique(numbers))
+    # A few numbers beside words, as in 2, 3, 4, "5 or more", are categories.
+    numeric = len(numbers) > words.total() and (not words or distinct > _FEW_VALUES)
+    if categorical or (not numeric and (words or not len(numbers))):
+        return _fit_categories(reserved, categorical)
+    dated = reserved.dates is not None and 2 * reserved.dates.sum() > len(numbers)
+    if (
+        distinct == len(numbers) >= 5
+        and not dated
+        and np.all(numbers == np.floor(numbers))
+        and _IDENTIFIER_NAME.search(reserved.name)
+    ):
+        return "an identifier"
+    if distinct == 1 and len(numbers) == len(reserved.numbers):
+        return "constant in the reserved rows"
+    return _fit_numbers(reserved, numbers, "date" if dated else "number")
+
+
+def _fit_numbers(reserved: Column, numbers: Floats, kind: str) -> NumberFeature:
+    median = float(np.quantile(numbers, 0.5, method="lower"))
+    # Leaving out the zeros keeps a scale for a column that mostly holds one value.
+    distances = np.abs(numbers[numbers != median] / 2 - median / 2)
+    spread = min(2 * float(np.median(distances)), 1e308) if distances.any() else 1.0
+    squashed = _squash(numbers, median, spread or 1.0)
+    return NumberFeature(
+        column=reserved.name,
+        kind=kind,
+        median=median,
+        spread=spread or 1.0,
+        mean=float(squashed.mean()),
+        deviation=max(float(squashed.std()), _LEAST_DEVIATION),
+        flags_missing=len(numbers) < len(reserved.numbers),
+    )
+
+
+def _fit_categories(reserved: Column, declared: bool) -> CategoryFeature | str:
+    codes, keys = _category_keys(reserved)
+    counts = Counter(keys[code] for code in codes)
+    if len(counts) == 1:
+        return f"{'empty' if '' in counts else 'constant'} in the reserved rows"
+    filled = {key: count for key, count in counts.items() if key not in NO_NUMBER}
+    if not declared and len(filled) > _FEW_VALUES:
+        _refuse_units(reserved.name, list(filled))
+    if not declared and len(filled) >= max(5, 0.9 * sum(filled.values())):
+        return "an identifier or free text"
+    limits.check_limit(
+        len(counts),
+        limits.CATEGORIES,
+        f"categories in column {quoted(reserved.name)}",
+        "Group them, or list the column in data.drop",
+    )
+    kept = [key for key, count in counts.items() if count >= _RAREST_SHARE * len(codes)]
+    if not kept:
+        return "no value is common"
+    return CategoryFeature(
+        column=reserved.name,
+        kind="boolean" if set(filled) in _BOOLEANS else "category",
+        categories=tuple(sorted(kept, key=natural_order)),
+    )
+
+
+def _refuse_units(name: str, keys: list[str]) -> None:
+    units = {match and match[1] for match in map(_WITH_UNIT.fullmatch, keys)}
+    if len(units) == 1 and None not in units:
+        raise InputError(
+            f"column {quoted(name)} holds numbers with a unit ({listed(keys, 3)}): remove the "
+            "unit from the cells, or list the column in data.categorical or data.drop"
+        )
+
+
+def check_cells(feature: Feature, column: Column, where: Callable[[int], str]) -> None:
+    """Refuse a cell that `feature` would misread."""
+    if column.problem is not None:
+        raise InputError(column.problem)
+    if isinstance(feature, CategoryFeature):
+        return
+    name = quoted(column.name)
+    if len(rows := np.flatnonzero(np.isinf(column.numbers))):
+        raise InputError(
+            f"{where(int(rows[0]))}: column {name} holds an infinite value ({len(rows):,} in all). "
+            "Replace it by a number or an empty cell, or list the column in data.drop"
+        )
+    if column.words is not None:
+        real = [word not in NO_NUMBER for word in column.words.values]
+        if len(rows := np.flatnonzero(column.words.lookup(real, False, bool))):
+            word = column.words.values[column.words.codes[rows[0]]]
+            raise InputError(
+                f"{where(int(rows[0]))}: {quoted(word)} is not a {feature.kind}, as the rest of "
+                f"column {name} is ({len(rows):,} such in all). Correct it, list the value in "
+                "data.missing, or list the column in data.categorical or data.drop"
+            )
+    dates = column.all_dates()
+    if feature.kind == "date" and dates.any():
+        rows = np.flatnonzero(~dates & ~np.isnan(column.numbers))
+        if len(rows):
+            raise InputError(
+                f"{where(int(rows[0]))}: column {name} holds dates, but here the number "
+                f"{column.numbers[rows[0]]:g}. Write it as a date, such as 2024-01-31"
+            )
+
+
+def _squash(values: NDArray[Any], median: float, spread: float) -> Floats:
+    with np.errstate(over="ignore"):
+        units = np.clip((values.astype(np.float64) - median) / spread, -1e300, 1e300)
+    inner = np.clip(units, -_KNEE, _KNEE)
+    return inner + np.sign(units) * np.log1p(np.abs(units - inner))
+
+
+def _real_words(column: Column) -> list[str]:
+    if column.words is None:
+        return []
+    words = (column.words.values[code] for code in column.words.codes if code >= 0)
+    return [word for word in words if word not in NO_NUMBER]
+
+
+def _category_keys(column: Column) -> tuple[Indices, list[str]]:
+    """Every cell as text: codes, and the keys that they point to."""
+    words = column.all_words()
+    codes = words.codes.astype(np.int64) + 1
+    present = ~np.isnan(column.numbers)
+    values, positions = np.unique(column.numbers[present], return_inverse=True)
+    codes[present] = positions + 1 + len(words.values)
+    return codes, ["", *words.values, *(number_key(float(value)) for value in values)]

@@ -1,0 +1,155 @@
+"""The list of classes, and each row's position in it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from itgen.data import limits
+from itgen.data.config import DataConfig
+from itgen.data.source import Indices, Source, Words
+from itgen.data.text import (
+    NO_NUMBER,
+    NO_VALUE,
+    counted,
+    listed,
+    natural_order,
+    quoted,
+    tidy,
+    value_key,
+)
+from itgen.errors import InputError
+
+_DECLARE = (
+    "list the labels in data.classes, or set data.classes=all if the file's labels are the "
+    "task's known ones"
+)
+
+
+def labelled(labels: Words, config: DataConfig) -> Indices:
+    """The rows that have a label. Each row is judged by itself, so the rest stay independent."""
+    absent = set(NO_VALUE) | {value_key(str(value)) for value in config.missing}
+    absent -= {value_key(text) for text in _declared(config)}
+    present = [value_key(text) not in absent for text in labels.values]
+    return np.flatnonzero(labels.lookup(present, False, bool))
+
+
+def check_labels(source: Source, config: DataConfig) -> None:
+    """Refuse a target that is no set of classes."""
+    keys = list(_spellings(source.labels))
+    target = f"the target {quoted(source.target)} of {source.name}"
+    if len(keys) < 2:
+        raise InputError(
+            f"{target} has one class only, {listed(keys)}: bring rows of another class, or name "
+            "another column in data.target"
+        )
+    if config.classes is None and len(keys) > 20:
+        _refuse_measurements(keys, len(source.contents), target)
+    limits.check_limit(
+        max(len(keys), len(_declared(config))),
+        limits.CLASSES,
+        f"classes in {target}",
+        "Merge some, or name another column in data.target",
+    )
+
+
+def _refuse_measurements(keys: Sequence[str], rows: int, target: str) -> None:
+    try:
+        values = np.sort([float(key) for key in keys if key not in NO_NUMBER])
+    except ValueError:
+        values = None
+    if values is not None and not (values[0] in (0, 1) and np.all(np.diff(values) == 1)):
+        raise InputError(
+            f"{target} looks continuous: {len(keys):,} different numbers from {values[0]:g} to "
+            f"{values[-1]:g}. itgen certifies classifiers: cut it into classes, or name another "
+            "column in data.target. If the numbers are classes, set data.classes=all"
+        )
+    if len(keys) > rows / 2:
+        raise InputError(
+            f"{target} looks like an identifier: {len(keys):,} different values in {rows:,} rows. "
+            "Name the column of classes in data.target"
+        )
+
+
+def choose_classes(source: Source, config: DataConfig, reserved: Indices) -> tuple[str, ...]:
+    """The classes: known, declared, or else those of the reserved rows and no others."""
+    if known := source.classes or _declared(config):
+        return known
+    labels = source.labels if config.classes == "all" else source.labels.take(reserved)
+    commonest = [
+        min(group, key=lambda text: (-group[text], text)) for group in _spellings(labels).values()
+    ]
+    if len(commonest) < 2:
+        raise InputError(
+            f"the {counted(len(reserved), 'reserved row')} of {source.name} hold fewer than two "
+            f"classes, and no other row may shape the model: {_DECLARE}, or raise data.reserved"
+        )
+    return tuple(sorted(commonest, key=natural_order))
+
+
+def encode_labels(labels: Words, classes: Sequence[str]) -> Indices:
+    """Each row's class: by its exact spelling, else by its folded one, else -1."""
+    exact = {text: k for k, text in enumerate(classes)}
+    keys = Counter(map(value_key, classes))
+    folded = {value_key(text): k for text, k in exact.items() if keys[value_key(text)] == 1}
+    table = [exact.get(text, folded.get(value_key(text), -1)) for text in labels.values]
+    return labels.lookup(table, -1, np.int64)
+
+
+def label_warnings(
+    source: Source, config: DataConfig, classes: Sequence[str], targets: Indices
+) -> list[str]:
+    if source.classes is not None:
+        return []
+    warnings = []
+    if len(outside := np.flatnonzero(targets < 0)):
+        names = listed(sorted(_spellings_in(source.labels.take(outside)), key=natural_order))
+        if len(outside) == len(targets):
+            raise InputError(
+                f"no label of {source.name} is in data.classes ({listed(classes)}); the file has "
+                f"{names}. Correct the list, with words such as yes and no in quotes"
+            )
+        cause, fix = (
+            ("data.classes lacks", "add them to data.classes")
+            if _declared(config)
+            else ("no reserved row has", _DECLARE)
+        )
+        warnings.append(
+            f"Labels that {cause} always count as errors: {names} "
+            f"({counted(len(outside), 'row')}). To learn them, {fix}."
+        )
+    met = set(np.unique(targets).tolist())
+    if unused := [text for k, text in enumerate(classes) if k not in met]:
+        warnings.append(f"No row has these labels of data.classes: {listed(unused)}.")
+    if not _declared(config):
+        warnings += [
+            f"The labels {listed(sorted(group))} are read as one class. To keep them apart, list "
+            "each in data.classes."
+            for group in _spellings(source.labels).values()
+            if len({text.removesuffix(".") for text in group}) > 1
+        ][:5]
+        if suspect := [text for text in classes if value_key(text) in NO_NUMBER]:
+            warnings.append(
+                f"{listed(suspect)} is read as a class. If it marks rows without a label, list it "
+                "in data.missing."
+            )
+    return warnings
+
+
+def _declared(config: DataConfig) -> tuple[str, ...]:
+    if config.classes is None or isinstance(config.classes, str):
+        return ()
+    return tuple(tidy(str(label)) for label in config.classes)
+
+
+def _spellings_in(labels: Words) -> dict[str, int]:
+    counts = labels.counts()
+    return {labels.values[code]: int(counts[code]) for code in np.flatnonzero(counts)}
+
+
+def _spellings(labels: Words) -> dict[str, dict[str, int]]:
+    """For each label that occurs, the number of rows with each of its spellings."""
+    groups: dict[str, dict[str, int]] = defaultdict(dict)
+    for text, count in _spellings_in(labels).items():
+        groups[value_key(text)][text] = count
+    return groups

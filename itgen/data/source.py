@@ -1,0 +1,123 @@
+"""Data as it was read, before anything is decided about features or classes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Words:
+    """A column of text, stored as codes into its distinct values. Code -1 is no text."""
+
+    codes: NDArray[np.int32]
+    values: Sequence[str]
+
+    @classmethod
+    def of(cls, items: NDArray[Any]) -> Self:
+        values, codes = np.unique(items, return_inverse=True)
+        return cls(codes.astype(np.int32), [str(value) for value in values])
+
+    def lookup(self, table: Sequence[Any], otherwise: Any, dtype: Any) -> NDArray[Any]:
+        """For each row, the entry of `table` for its value."""
+        return np.array([*table, otherwise], dtype=dtype)[self.codes]
+
+    def counts(self) -> Indices:
+        return np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:]
+
+    def take(self, rows: Indices) -> "Words":
+        return Words(self.codes[rows], self.values)
+
+    def followed_by(self, other: "Words") -> "Words":
+        index = {value: code for code, value in enumerate(self.values)}
+        moved = [index.setdefault(value, len(index)) for value in other.values]
+        return Words(np.concatenate([self.codes, other.lookup(moved, -1, np.int32)]), list(index))
+
+
+@dataclass(frozen=True)
+class Column:
+    """Each cell is a number, a word or empty, judged by itself; the column has no type yet.
+
+    A date is its number of days since 30 December 1899, as in spreadsheets, and is marked in
+    `dates`. Words are folded. `problem` is raised only if the column turns out to be used.
+    """
+
+    name: str
+    numbers: NDArray[Any]
+    words: Words | None = None
+    dates: NDArray[np.bool_] | None = None
+    problem: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+
+    def take(self, rows: Indices) -> "Column":
+        return replace(
+            self,
+            numbers=self.numbers[rows],
+            words=None if self.words is None else self.words.take(rows),
+            dates=None if self.dates is None else self.dates[rows],
+        )
+
+    def followed_by(self, other: "Column") -> "Column":
+        words = dates = None
+        if self.words is not None or other.words is not None:
+            words = self.all_words().followed_by(other.all_words())
+        if self.dates is not None or other.dates is not None:
+            dates = np.concatenate([self.all_dates(), other.all_dates()])
+        numbers = np.concatenate([self.numbers, other.numbers])
+        problem = self.problem or other.problem
+        return replace(self, numbers=numbers, words=words, dates=dates, problem=problem)
+
+    def all_words(self) -> Words:
+        return self.words or Words(np.full(len(self.numbers), -1, np.int32), [])
+
+    def all_dates(self) -> NDArray[np.bool_]:
+        return np.zeros(len(self.numbers), bool) if self.dates is None else self.dates
+
+
+def numbered(row: int) -> str:
+    return f"row {row + 1}"
+
+
+@dataclass(kw_only=True)
+class Source:
+    """Labelled rows: a table's `columns`, or `images` shaped (N, channels, height, width).
+
+    The last `held_out` rows come from a test file. `contents` holds a hash of each row that
+    depends on that row alone. `layout` names all the file's columns in order, the target too.
+    """
+
+    name: str
+    labels: Words
+    contents: NDArray[np.uint64]
+    columns: list[Column] = field(default_factory=list)
+    images: NDArray[Any] | None = None
+    brightest: float | None = None
+    target: str = "label"
+    layout: tuple[str, ...] = ()
+    held_out: int = 0
+    classes: tuple[str, ...] | None = None
+    reserved: int | None = None
+    test_size: int | None = None
+    where: Callable[[int], str] = numbered
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def array_columns(array: NDArray[Any], names: Sequence[str] | None = None) -> list[Column]:
+    """The columns of a matrix of numbers, by default named as those of a table with no header."""
+    exact = np.result_type(array.dtype, np.float32)
+    return [
+        Column(name, values)
+        for name, values in zip(
+            names or unnamed(array.shape[1]), np.ascontiguousarray(array.T, exact), strict=True
+        )
+    ]
+
+
+def unnamed(count: int) -> list[str]:
+    return [f"column_{position}" for position in range(count)]
