@@ -1,1 +1,41 @@
 """Information-theoretic generalization bounds and certificates, while you train."""
+
+from typing import TYPE_CHECKING
+
+from itgen._lazy import lazy_exports
+from itgen.errors import InputError
+
+if TYPE_CHECKING:
+    from itgen import pacbayes, schedules, theory
+    from itgen.sgld.accountant import Accountant, Batch
+    from itgen.sgld.evaluated_loss import EvaluatedLoss
+    from itgen.sgld.optimizer import SGLD
+    from itgen.theory import Bound, Report
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGLD",
+    "Accountant",
+    "Batch",
+    "Bound",
+    "EvaluatedLoss",
+    "InputError",
+    "Report",
+    "pacbayes",
+    "schedules",
+    "theory",
+]
+
+_SUBPACKAGES = ("data", "lightning", "models", "pacbayes", "report", "runs", "schedules", "studies")
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        ".sgld.accountant": ["Accountant", "Batch"],
+        ".sgld.evaluated_loss": ["EvaluatedLoss"],
+        ".sgld.optimizer": ["SGLD"],
+        ".theory": ["Bound", "Report", "theory"],
+        **{f".{name}": [name] for name in _SUBPACKAGES},
+    },
+)

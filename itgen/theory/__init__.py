@@ -3,14 +3,30 @@
 from itgen.theory.bound import Bound, Report
 from itgen.theory.generalization import held_out_bound, information_floor, kl_risk, xu_raginsky_gap
 from itgen.theory.kl import binary_kl, kl_inverse
+from itgen.theory.langevin import (
+    ConvexSchedule,
+    GaussianCase,
+    convex_excess_risk,
+    convex_schedule,
+    fold_certificate,
+    gaussian_case,
+)
+from itgen.theory.subsampling import subsampled_kl
 
 __all__ = [
     "Bound",
+    "ConvexSchedule",
+    "GaussianCase",
     "Report",
     "binary_kl",
+    "convex_excess_risk",
+    "convex_schedule",
+    "fold_certificate",
+    "gaussian_case",
     "held_out_bound",
     "information_floor",
     "kl_inverse",
     "kl_risk",
+    "subsampled_kl",
     "xu_raginsky_gap",
 ]

@@ -1,0 +1,326 @@
+"""The one place where sampling, clipping, noise and accounting meet."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from itgen._ranks import Ranks
+from itgen._torch_streams import seeded_torch
+from itgen.errors import InputError, check_integer, check_number
+from itgen.sgld import guards, provenance
+from itgen.sgld.bounds import build_report
+from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
+from itgen.sgld.evaluation import mean_loss
+from itgen.sgld.examples import Examples
+from itgen.sgld.gradients import GradientEngine, clip_factors
+from itgen.sgld.ledger import Ledger, Setup
+from itgen.sgld.optimizer import SGLD
+from itgen.sgld.recorder import Alarm, Entry
+from itgen.sgld.samplers import Sampler, check_batch_size, deal_folds, default_folds
+from itgen.sgld.training_loss import ExampleLoss
+from itgen.sgld.update import squared_norm
+from itgen.theory import Bound, Report
+
+_EDITED = (
+    "the gradient was changed between accountant.backward and the step; use the accountant's "
+    "clip_norm and the optimizer's weight_decay instead"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The examples of one step, by their indices in the training set. It may be empty."""
+
+    step: int
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+@dataclass(frozen=True)
+class _Differentiated:
+    """What `backward` measured, waiting for the step that says what it costs."""
+
+    batch: Batch
+    gradient: Tensor
+    views: list[Tensor]
+    checksum: Tensor
+    norms: Tensor
+    scatter: list[Tensor]
+    loss: Tensor
+
+
+class Accountant:
+    """Draws the batches, clips and sums their gradients, and bounds what the steps reveal.
+
+        for batch in accountant.batches(steps=500):
+            accountant.backward(batch)
+            optimizer.step()
+        print(accountant.report())
+
+    Its state lives in the optimizer's `state_dict`. Under `torch.distributed` every rank makes the
+    same calls, on the same model and the whole training set, and the work is shared out.
+
+    Args:
+        model: any module that treats each example on its own.
+        optimizer: the `SGLD` that trains it.
+        train_set: a map-style dataset of (input, target), drawn i.i.d.
+        loss_fn: the training loss, of (outputs, targets).
+        sampling: `full`, `shuffle`, `uniform` or `poisson`.
+        batch_size: b, the divisor of every batch's gradient; left out for full batches.
+        clip_norm: clip each example's gradient to this norm.
+        folds: K of the certificate; by default 2 for small training sets and 4 for large ones.
+        evaluated_loss: the loss that the bounds speak of; 0-1 by default.
+        delta: the chance that the certificate may fail.
+        candidates: the number of configurations, fixed in advance, that this one is picked from.
+        example_norms: whether to measure per-example norms without clipping; by default, where
+            one backward pass gives them.
+        chunk_size: examples in memory at a time; by default from the size of the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: SGLD,
+        train_set: Any,
+        *,
+        loss_fn: Callable[..., Tensor],
+        sampling: str = "full",
+        batch_size: int | None = None,
+        clip_norm: float | None = None,
+        folds: int | None = None,
+        evaluated_loss: EvaluatedLoss = ZERO_ONE,
+        delta: float = 0.05,
+        candidates: int = 1,
+        example_norms: bool | None = None,
+        chunk_size: int | None = None,
+    ) -> None:
+        if not isinstance(optimizer, SGLD):
+            raise InputError(f"the optimizer must be itgen.SGLD, not {type(optimizer).__name__}")
+        if not isinstance(evaluated_loss, EvaluatedLoss):
+            raise InputError("wrap evaluated_loss in itgen.EvaluatedLoss, with its range")
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        if not set(optimizer._parameters()) <= set(model.parameters()):
+            raise InputError("the optimizer holds parameters that are not the model's")
+        guards.check_layers(model)
+        self.model, self.optimizer = model, optimizer
+        self._examples = Examples(train_set)
+        n = check_integer("the number of training examples", len(self._examples), at_least=2)
+        if self._examples.has_repeats():
+            raise InputError("the training set repeats an index; the bounds need distinct examples")
+        folds = default_folds(n) if folds is None else check_integer("folds", folds, at_least=2)
+        if folds > n:
+            raise InputError(f"{folds:,} folds are more than the {n:,} training examples")
+        self._setup = Setup(
+            n=n,
+            sampling=sampling,
+            batch_size=check_batch_size(sampling, batch_size, n),
+            clip_norm=None if clip_norm is None else check_number("clip_norm", clip_norm, above=0),
+            folds=folds,
+            data=self._examples.fingerprint(),
+        )
+        self._loss, self._evaluated_loss = ExampleLoss(loss_fn), evaluated_loss
+        self._delta = check_number("delta", delta, above=0, below=1)
+        self._candidates = check_integer("candidates", candidates)
+        self._example_norms = True if clip_norm is not None else example_norms
+        self._chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size)
+        self._engine_for: tuple[Any, GradientEngine] | None = None
+        self._streams_for: tuple[int, Sampler, np.ndarray] | None = None
+        self._joined = Ranks()
+        self._offered: Batch | None = None
+        self._differentiated: _Differentiated | None = None
+        self._last_norms: Tensor | None = None
+        optimizer._recorder.flush().adopt(self._setup)
+        optimizer._describe_batch = self._describe_batch
+        provenance.watch_exports(model)
+
+    @property
+    def gradient_path(self) -> str:
+        """`one_pass`; or `vmap`, `loop` or `sums` (no per-example norms), with the reason."""
+        engine = self._engine()
+        reason = engine.fallback_reason
+        return engine.path_name + (f" (not in one pass: {reason})" if reason else "")
+
+    def batches(self, steps: int) -> Iterator[Batch]:
+        """The batches of the next `steps` steps. Each needs its `backward` and its step."""
+        for _ in range(check_integer("steps", steps, at_least=0)):
+            step = self.optimizer.steps + 1
+            self._join_ranks()
+            indices = self._streams()[0].indices(step)
+            indices.flags.writeable = False
+            self._offered = Batch(step, indices)
+            yield self._offered
+            if self.optimizer.steps < step:
+                raise InputError(
+                    f"batch {step} was drawn, but optimizer.step() was not called; every batch "
+                    "needs its noisy step, an empty one too"
+                )
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Set each `.grad` to the batch's clipped sum over b; return the mean training loss."""
+        if batch is not self._offered or batch.step != self.optimizer.steps + 1:
+            raise InputError(
+                "backward takes the batch that accountant.batches() last gave, before its step"
+            )
+        engine, setup, ranks = self._engine(), self._setup, self._joined
+        folds = self._streams()[1][batch.indices]
+        order = np.argsort(folds, kind="stable")
+        fold_sizes = np.bincount(folds)
+        device = engine.parameters[0].device
+        with seeded_torch(self.optimizer.seed, "dropout", batch.step, ranks.rank, device=device):
+            sums = engine.sums(batch.indices[order], fold_sizes[fold_sizes > 0], ranks)
+
+        total = sums.fold_sums.sum(0)
+        deviations = sums.fold_sums.sub_(total, alpha=1 / setup.folds)
+        absent = setup.folds - len(deviations)
+        scatter = []
+        for rows, whole in zip(
+            deviations.split(engine.group_sizes, dim=1),
+            total.split(engine.group_sizes),
+            strict=True,
+        ):
+            present = squared_norm([rows] if rows.is_contiguous() else rows.unbind(), device)
+            if absent:
+                present = present + absent / setup.folds**2 * squared_norm([whole], device)
+            scatter.append(present)
+        gradient = total.div_(setup.batch_size)
+        pieces = gradient.split([p.numel() for p in engine.parameters])
+        views = [piece.view(p.shape) for p, piece in zip(engine.parameters, pieces, strict=True)]
+        for parameter, view in zip(engine.parameters, views, strict=True):
+            parameter.grad = view
+        loss = sums.loss / max(1, len(batch))
+        self._differentiated = _Differentiated(
+            batch, gradient, views, provenance.checksum(gradient), sums.norms, scatter, loss
+        )
+        return loss
+
+    def evaluate(self, dataset: Any = None) -> float:
+        """The predictor's mean evaluated loss on `dataset`, by default the training set."""
+        examples = self._examples if dataset is None else Examples(dataset)
+        self._join_ranks()
+        chunk_size, optimizer = self._engine().chunk_size, self.optimizer
+        like = optimizer._parameters()[0]
+        labels = ("evaluation", optimizer.steps, self._joined.rank)
+        with (
+            optimizer.predictor_weights(),
+            seeded_torch(optimizer.seed, *labels, device=like.device),
+        ):
+            return mean_loss(self.model, examples, self._evaluated_loss, chunk_size, self._joined)
+
+    def predictor(self) -> nn.Module:
+        """A frozen copy of the model that the bounds speak of: the last iterate or the average."""
+        with self.optimizer.predictor_weights():
+            frozen = copy.deepcopy(self.model).eval().requires_grad_(False)
+        if self.optimizer.steps:
+            provenance.mark_trained(frozen.parameters())
+        return frozen
+
+    def bounds(self, *, evaluate: bool = True) -> dict[str, Bound]:
+        """The bounds of `report`, by name."""
+        return dict(self.report(evaluate=evaluate).bounds)
+
+    def report(self, *, evaluate: bool = True) -> Report:
+        """Every bound at this step. `evaluate` takes the pass over all examples that risks need."""
+        loss: EvaluatedLoss | None = self._evaluated_loss
+        train_error, unevaluated = None, "needs the training error; pass evaluate=True"
+        try:
+            train_error = self.evaluate() if evaluate else None
+        except NotClassificationError as error:
+            loss, unevaluated = None, str(error)
+        self._settled_ledger()
+        return build_report(
+            self.optimizer._tally,
+            n=self._setup.n,
+            loss=loss,
+            train_error=train_error,
+            unevaluated=unevaluated,
+            delta=self._delta,
+            candidates=self._candidates,
+        )
+
+    def _settled_ledger(self) -> Ledger:
+        ledger = self.optimizer._settled_ledger()
+        if self.optimizer._fixed_state_changed(self.model):
+            ledger.void("all", ledger.steps, guards.FIXED_STATE_CHANGED)
+        return ledger
+
+    def _streams(self) -> tuple[Sampler, np.ndarray]:
+        """The sampler and the folds. Loading a state may change the seed that they follow."""
+        seed, setup = self.optimizer.seed, self._setup
+        if self._streams_for is None or self._streams_for[0] != seed:
+            sampler = Sampler(setup.sampling, n=setup.n, batch_size=setup.batch_size, seed=seed)
+            folds = deal_folds(setup.n, setup.folds, seed=seed)
+            self._streams_for = (seed, sampler, folds.astype(np.min_scalar_type(setup.folds)))
+        return self._streams_for[1:]
+
+    def _engine(self) -> GradientEngine:
+        """Built anew, with its checks, when the model is moved, frozen in part or switched."""
+        groups = self.optimizer._trainable()
+        key = (
+            [(id(module), module.training) for module in self.model.modules()],
+            [[(id(p), p.device, p.dtype) for p in group] for group in groups],
+        )
+        if self._engine_for is None or self._engine_for[0] != key:
+            guards.check_layers(self.model)
+            if not any(groups):
+                raise InputError("none of the optimizer's parameters requires a gradient")
+            engine = GradientEngine(
+                self.model,
+                groups,
+                self._examples,
+                self._loss,
+                clip_norm=self._setup.clip_norm,
+                example_norms=self._example_norms,
+                chunk_size=self._chunk_size,
+            )
+            self._engine_for = (key, engine)
+        return self._engine_for[1]
+
+    def _join_ranks(self) -> None:
+        ranks = Ranks.current()
+        if ranks != self._joined:
+            self.optimizer._join_replicas(ranks)
+            weights = provenance.digest([*self.model.parameters(), *self.model.buffers()])
+            if len(set(ranks.gather((self._setup, self.optimizer.steps, weights)))) > 1:
+                raise InputError(
+                    "the ranks differ in their data, settings or initial weights; give each the "
+                    "whole training set, and seed the model alike"
+                )
+            self._joined = ranks
+
+    def _describe_batch(self, precisions: Sequence[float]) -> Entry:
+        done, self._differentiated = self._differentiated, None
+        changed = self.optimizer._fixed_state_changed(self.model)
+        entry = Entry(alarms=[Alarm(changed, "all", guards.FIXED_STATE_CHANGED, fatal=True)])
+        trainable = [p for group in self.optimizer._trainable() for p in group]
+        if (
+            done is None
+            or done.batch.step != self.optimizer.steps + 1
+            or [None if p.grad is None else p.grad.data_ptr() for p in trainable]
+            != [view.data_ptr() for view in done.views]
+        ):
+            return entry
+        edited = provenance.checksum(done.gradient) != done.checksum
+        entry.alarms.append(Alarm(edited, "batches", _EDITED))
+        entry.indices = done.batch.indices
+        entry.known["batch_size"] = len(done.batch)
+        weights = [a / self._setup.batch_size**2 for a in precisions]
+        scatter = torch.stack([w * x for w, x in zip(weights, done.scatter, strict=True)])
+        entry.measured = {"loss": done.loss, "weighted_scatter": scatter.sum()}
+        squares = done.norms.square()
+        self._last_norms = squares.sum(1).sqrt()
+        if self._setup.clip_norm is not None:
+            factors = clip_factors(squares, self._setup.clip_norm)
+            squares *= factors.square()[:, None]
+            entry.measured["clipped_share"] = (factors < 1).sum().double() / max(1, len(factors))
+        entry.squared_shifts = torch.stack([w * squares[:, k] for k, w in enumerate(weights)]).sum(
+            0
+        )
+        return entry

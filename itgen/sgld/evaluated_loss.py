@@ -1,0 +1,103 @@
+"""The loss that the bounds speak of. The loss that is trained on may be any other."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from itgen.errors import InputError, check_number
+
+
+@dataclass(frozen=True)
+class EvaluatedLoss:
+    """A loss that lies in [low, high], or is sub-Gaussian with a constant that you vouch for.
+
+    Args:
+        function: takes (outputs, targets) of a batch and returns one loss for each example.
+        low, high: the range. It is checked on every example, and the certificate needs it.
+        sub_gaussian: R, valid for every value of the weights; in the place of a range.
+    """
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    _: KW_ONLY
+    low: float | None = None
+    high: float | None = None
+    sub_gaussian: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.bounded == (self.sub_gaussian is not None):
+            raise InputError("an EvaluatedLoss takes either low and high, or sub_gaussian")
+        if self.bounded:
+            check_number("high", self.high, above=check_number("low", self.low))
+        else:
+            check_number("sub_gaussian", self.sub_gaussian, above=0)
+
+    @property
+    def bounded(self) -> bool:
+        return self.low is not None or self.high is not None
+
+    @property
+    def span(self) -> float:
+        return math.inf if self.low is None or self.high is None else self.high - self.low
+
+    @property
+    def constant(self) -> float:
+        """The sub-Gaussian constant R."""
+        return self.span / 2 if self.sub_gaussian is None else self.sub_gaussian
+
+    def to_unit(self, value: float) -> float:
+        # Each loss was checked against the range; only rounding can take their mean outside.
+        return min(1.0, max(0.0, (value - (self.low or 0)) / self.span))
+
+    def from_unit(self, value: float) -> float:
+        return (self.low or 0) + value * self.span
+
+
+class NotClassificationError(InputError):
+    """The 0-1 loss met targets that are no class labels."""
+
+
+def _zero_one(outputs: Tensor, targets: Tensor) -> Tensor:
+    count = len(outputs)
+    if targets.shape == outputs.shape and outputs.ndim == 2 and outputs.shape[1] > 1:
+        one_hot = ((targets == 0) | (targets == 1)).all() and (targets.sum(1) == 1).all()
+        targets = targets.int().argmax(1) if one_hot else targets
+    whole = not targets.is_floating_point() or bool((targets == targets.round()).all())
+    if whole and targets.numel() == count:
+        labels = targets.reshape(count).long()
+        undefined = outputs.reshape(count, -1).isnan().any(1)
+        if outputs.ndim == 2 and outputs.shape[1] > 1:
+            return (outputs.argmax(1) != labels) | undefined
+        if outputs.numel() == count and (labels.abs() <= 1).all():
+            return ((outputs.reshape(count) > 0) != (labels > 0)) | undefined
+    raise NotClassificationError(
+        "the default 0-1 loss needs one class label for each example; "
+        "pass evaluated_loss=itgen.EvaluatedLoss(...) for another task"
+    )
+
+
+ZERO_ONE = EvaluatedLoss(_zero_one, low=0, high=1)
+
+
+def checked_losses(loss: EvaluatedLoss, outputs: Tensor, targets: Tensor, count: int) -> Tensor:
+    """Each example's loss in float64, refused if it leaves the range that the bounds assume."""
+    values = torch.as_tensor(loss.function(outputs, targets))
+    if values.numel() != count:
+        raise InputError(
+            f"the evaluated loss must return one value for each of the {count} examples, but gave "
+            f"shape {tuple(values.shape)}; use reduction='none', and check that outputs and "
+            "targets have the same shape"
+        )
+    # Compared before widening: a float32 clamp at 0.1 lies above the float64 0.1.
+    valid = values.isfinite()
+    if loss.low is not None and loss.high is not None:
+        valid &= (values >= loss.low) & (values <= loss.high)
+    if not valid.all():
+        expected = f"in [{loss.low:g}, {loss.high:g}]" if loss.bounded else "finite"
+        raise InputError(
+            f"the evaluated loss gave {values[~valid][0].item():g}, which is not {expected}; "
+            "clamp it, or declare its true range"
+        )
+    return values.reshape(count).double()

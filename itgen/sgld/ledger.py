@@ -1,0 +1,123 @@
+"""The plain record of what each step did. Every bound is a pure function of it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from itgen.errors import InputError
+
+FORMAT = 1
+
+# With a = η²/σ² for each parameter group, "weighted" means Σ_groups a·‖·‖². NaN: not measured.
+COLUMNS = (
+    "lr",  # η and σ of the group with the largest a
+    "noise_std",
+    "precision",  # that largest a
+    "parameters",  # d
+    "enforced_bound",  # ρ of batch clipping
+    "declared_bound",  # ρ that the user vouches for
+    "gradient_norm",  # ‖G/b‖
+    "weighted_gradient",  # of G/b
+    "batch_size",  # the examples that were really drawn
+    "weighted_examples",  # of g_i/b, summed over the batch
+    "subsampled_sum",  # Σ_i k(q, μ_i)
+    "weighted_scatter",  # of (G_k − G/K)/b, summed over the folds
+    "exposure_roots",  # Σ_i √exposure_i, over all n examples
+    "clipped_share",
+    "loss",
+)
+
+# What a broken condition takes away: every bound, or those that rest on the accountant's batches.
+Scope = Literal["all", "batches"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """How an accountant draws and treats its batches; the same for the whole of a run."""
+
+    n: int
+    sampling: str
+    batch_size: int
+    clip_norm: float | None
+    folds: int
+    data: str = ""
+
+
+class Ledger:
+    """One row of float64 for each step, and the conditions that failed along the way."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.setup: Setup | None = None
+        # For each scope, the first step that is not covered, and why.
+        self.voided: dict[str, tuple[int, str]] = {}
+        # For each example, the sum of a over the steps that read it.
+        self._exposure = np.zeros(0)
+        self._exposure_roots = 0.0
+        self._rows = np.empty((64, len(COLUMNS)))
+
+    def append(self, row: Mapping[str, float]) -> None:
+        if self.steps == len(self._rows):
+            self._rows = np.concatenate([self._rows, np.empty((self.steps + 64, len(COLUMNS)))])
+        self._rows[self.steps] = [row.get(name, np.nan) for name in COLUMNS]
+        self.steps += 1
+
+    def columns(self, after: int = 0) -> dict[str, np.ndarray]:
+        """The rows of the steps that follow step `after`, with their numbers under `step`."""
+        columns = dict(zip(COLUMNS, self._rows[after : self.steps].T.copy(), strict=True))
+        return {"step": np.arange(after + 1, self.steps + 1), **columns}
+
+    def expose(self, indices: np.ndarray, precision: float) -> float:
+        """Charge a step to the examples that it read, and return `exposure_roots`."""
+        assert self.setup is not None
+        if not len(self._exposure):
+            self._exposure = np.zeros(self.setup.n)
+        if np.isfinite(precision):
+            before = self._exposure[indices]
+            self._exposure[indices] = after = before + precision
+            self._exposure_roots += float((np.sqrt(after) - np.sqrt(before)).sum())
+        return self._exposure_roots
+
+    def void(self, scope: Scope, step: int, reason: str) -> None:
+        """Withdraw the bounds of `scope` from `step` on."""
+        if scope not in self.voided or step < self.voided[scope][0]:
+            self.voided[scope] = (step, reason)
+
+    def adopt(self, setup: Setup) -> None:
+        """Record `setup`, unless steps were already counted under another."""
+        if self.steps and self.setup is not None and self.setup != setup:
+            old, new = dataclasses.asdict(self.setup), dataclasses.asdict(setup)
+            key = next(key for key in old if old[key] != new[key])
+            change = "other data" if key == "data" else f"{key}={old[key]!r}, not {new[key]!r}"
+            raise InputError(
+                f"the {self.steps:,} steps so far were counted with {change}; "
+                "continue with the same data and settings, or start from fresh weights"
+            )
+        self.setup = setup
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "columns": {k: torch.from_numpy(v) for k, v in self.columns().items()},
+            "setup": None if self.setup is None else dataclasses.asdict(self.setup),
+            "voided": dict(self.voided),
+            "exposure": torch.tensor(self._exposure),
+            "exposure_roots": self._exposure_roots,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Ledger":
+        if state["format"] > FORMAT:
+            raise InputError(f"this ledger has format {state['format']}; upgrade itgen to read it")
+        ledger = cls()
+        ledger._rows = np.stack([state["columns"][k].cpu().numpy() for k in COLUMNS], axis=1)
+        ledger.steps = len(ledger._rows)
+        ledger.setup = None if state["setup"] is None else Setup(**state["setup"])
+        ledger.voided = {scope: (step, why) for scope, (step, why) in state["voided"].items()}
+        ledger._exposure = state["exposure"].cpu().numpy().copy()
+        ledger._exposure_roots = state["exposure_roots"]
+        return ledger

@@ -1,0 +1,81 @@
+"""Telling whether tensors have changed, and whether weights were trained before."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+_TRAINED = "_itgen_trained"
+# Digests of trained weights that left this process's models through `state_dict`.
+exported_digests: set[str] = set()
+
+
+def _raw_bytes(tensor: Tensor) -> Tensor:
+    dense = tensor.to_dense() if tensor.layout != torch.strided else tensor
+    return dense.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """A wrapping sum of the bits: exact, the same on any device, and computed without a sync."""
+    if not tensor.numel():
+        return torch.zeros((), dtype=torch.int64, device=tensor.device)
+    raw = _raw_bytes(tensor)
+    if raw.storage_offset() % 8:
+        raw = raw.clone()
+    if tail := len(raw) % 8:
+        return raw[:-tail].view(torch.int64).sum() + raw[-tail:].sum()
+    return raw.view(torch.int64).sum()
+
+
+def checksums(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    sums = [checksum(tensor).to(device) for tensor in tensors]
+    return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
+
+
+def fixed_state(model: nn.Module, trained: Sequence[Tensor]) -> Tensor:
+    """Checksums of all that the optimizer does not own, which must stay as it is."""
+    owned = set(trained)
+    tensors = [*model.buffers(), *(p for p in model.parameters() if p not in owned)]
+    return checksums(tensors, trained[0].device)
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """The SHA-256 of the tensors' shapes and contents."""
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(str(tuple(tensor.shape)).encode())
+        if tensor.numel():
+            hasher.update(_raw_bytes(tensor).cpu().numpy().data)
+    return hasher.hexdigest()
+
+
+def mark_trained(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        setattr(parameter, _TRAINED, True)
+
+
+def is_marked(parameters: Iterable[Tensor]) -> bool:
+    return any(hasattr(parameter, _TRAINED) for parameter in parameters)
+
+
+def was_trained(parameters: list[Tensor]) -> bool:
+    """Whether these weights are known to come out of an earlier SGLD run."""
+    if is_marked(parameters):
+        return True
+    return bool(exported_digests) and any(digest([p]) in exported_digests for p in parameters)
+
+
+class _ExportWatcher:
+    """Remembers a model's largest trained tensor whenever its `state_dict` is taken."""
+
+    def __call__(self, model: nn.Module, *_: object) -> None:
+        trained = [p for p in model.parameters() if is_marked([p])]
+        # Zeros, which a run without noise may leave, are also how fresh weights start.
+        if trained and (largest := max(trained, key=Tensor.numel)).any():
+            exported_digests.add(digest([largest]))
+
+
+def watch_exports(model: nn.Module) -> None:
+    if not any(isinstance(hook, _ExportWatcher) for hook in model._state_dict_pre_hooks.values()):
+        model.register_state_dict_pre_hook(_ExportWatcher())
