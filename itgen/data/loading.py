@@ -158,8 +158,11 @@ def _reading(source: Source, config: DataConfig) -> dict[str, Any]:
         "missing": [str(value) for value in config.missing],
         "encoding": config.encoding,
         "sheet": config.sheet,
-        "decimal": {c.name: c.decimal for c in source.columns if c.decimal},
-        "date_order": {c.name: c.date_order for c in source.columns if c.date_order},
+        "decimal": config.decimal,
+        "date_order": config.date_order,
+        "categorical": sorted(_named_columns(source, config.categorical, "data.categorical")),
+        "known_decimals": {c.name: c.decimal for c in source.columns if c.decimal},
+        "known_orders": {c.name: c.date_order for c in source.columns if c.date_order},
     }
 
 

@@ -1,11 +1,14 @@
 """Data as it was read, before anything is decided about features or classes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from itgen.data.text import value_key
 
 Indices = NDArray[np.int64]
 
@@ -16,11 +19,6 @@ class Words:
 
     codes: NDArray[np.int32]
     values: Sequence[str]
-
-    @classmethod
-    def of(cls, items: NDArray[Any]) -> Self:
-        values, codes = np.unique(items, return_inverse=True)
-        return cls(codes.astype(np.int32), [str(value) for value in values])
 
     def lookup(self, table: Sequence[Any], otherwise: Any, dtype: Any) -> NDArray[Any]:
         """For each row, the entry of `table` for its value."""
@@ -71,6 +69,18 @@ class Column:
         numbers = np.concatenate([self.numbers, other.numbers])
         problem = self.problem or other.problem
         return replace(self, numbers=numbers, words=words, dates=dates, problem=problem)
+
+    def without(self, missing: Sequence[object]) -> "Column":
+        """This column with empty cells in place of the `missing` values."""
+        keys = {value_key(str(value)) for value in missing}
+        numbers, words = self.numbers, self.words
+        for key in keys:
+            with contextlib.suppress(ValueError):
+                numbers = np.where(numbers == float(key), np.nan, numbers)
+        if keys and words is not None:
+            gone = words.lookup([word in keys for word in words.values], False, bool)
+            words = Words(np.where(gone, np.int32(-1), words.codes), words.values)
+        return replace(self, numbers=numbers, words=words)
 
     def all_words(self) -> Words:
         return self.words or Words(np.full(len(self.numbers), -1, np.int32), [])

@@ -1,0 +1,157 @@
+"""A file's cells in named columns, before they are read as values."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from itgen.data import limits
+from itgen.data.source import Indices, unnamed
+from itgen.data.text import counted, fold, quoted, tidy
+from itgen.errors import InputError
+
+Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+_BLOCK_CELLS = 500_000
+_TOTALS = frozenset({"total", "totals", "grand total", "sum", "summe", "gesamt"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """The config's options for reading, and what is known from the file that was trained on."""
+
+    header: bool | None = None
+    target: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    known_names: Sequence[str] = ()
+    known_decimals: Mapping[str, str] = field(default_factory=dict)
+    known_orders: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Grid:
+    """`cells` holds one Arrow array a column, and `lines` each row's place in the file."""
+
+    name: str
+    header: list[str] | None
+    cells: list[Any]
+    lines: Indices
+    unit: str = "row"
+    separator: str = ""
+    ends_abruptly: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        if self.header is None:
+            return unnamed(len(self.cells))
+        return [name or f"unnamed_{position}" for position, name in enumerate(self.header)]
+
+    def where(self, row: int) -> str:
+        return f"{self.name}, {self.unit} {self.lines[row]}"
+
+    def keep_columns(self, positions: Sequence[int]) -> None:
+        self.cells = [self.cells[position] for position in positions]
+        if self.header is not None:
+            self.header = [self.header[position] for position in positions]
+
+    def keep_rows(self, rows: Indices) -> None:
+        if len(rows) < len(self.lines):
+            self.lines = self.lines[rows]
+            kept = np.zeros(len(self.cells[0]), bool)
+            kept[rows] = True
+            for position, cells in enumerate(self.cells):
+                self.cells[position] = cells.filter(pa.array(kept))
+
+    def filled_columns(self) -> list[int]:
+        """All but the empty columns that have no name. Without a header only the ends can go."""
+        kept = [
+            position
+            for position, cells in enumerate(self.cells)
+            if (self.header is not None and self.header[position])
+            or not (_blank(cells[:100]).all() and _blank(cells).all())
+        ]
+        return kept if self.header is not None or not kept else list(range(kept[0], kept[-1] + 1))
+
+
+def columns_of(rows: Iterable[Record], width: int, name: str) -> tuple[list[Any], Indices]:
+    """Arrow columns and line numbers from rows of `width` cells, a block at a time."""
+    chunks: list[list[Any]] = [[] for _ in range(width)]
+    lines = [np.zeros(0, np.int64)]
+    count = 0
+    for block in _blocks(iter(rows), max(64, _BLOCK_CELLS // width)):
+        count += len(block)
+        check_size(name, count, width)
+        lines.append(np.array([line for line, _ in block], np.int64))
+        for chunk, cells in zip(chunks, zip(*(row for _, row in block), strict=True), strict=True):
+            chunk.append(pa.array(cells, pa.string()))
+    return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], np.concatenate(lines)
+
+
+def _blocks(rows: Iterator[Record], size: int) -> Iterator[list[Record]]:
+    while block := list(itertools.islice(rows, size)):
+        yield block
+
+
+def check_size(name: str, rows: int, columns: int) -> None:
+    limits.check_limit(columns, limits.COLUMNS, f"columns in {name}", "Save fewer columns")
+    limits.check_limit(rows * columns, limits.VALUES, f"values in {name}", "Save a random sample")
+
+
+def is_blank(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def _blank(cells: Any) -> Any:
+    if not pa.types.is_string(cells.type):
+        return cells.is_null().to_numpy()
+    return _equal(cells, "")
+
+
+def _equal(cells: Any, text: str) -> Any:
+    return pc.equal(pc.utf8_trim_whitespace(cells), text).fill_null(False).to_numpy()
+
+
+def drop_other_rows(grid: Grid) -> None:
+    """Drop empty rows, repeats of the header, and a closing row of totals."""
+    kept = np.ones(len(grid.lines), bool)
+    kept[_rows_equal_to(grid, [""] * len(grid.cells))] = False
+    if grid.header is not None and not all(name.isdigit() for name in grid.header if name):
+        repeats = _rows_equal_to(grid, grid.header)
+        kept[repeats] = False
+        if len(repeats):
+            grid.notes.append(f"{grid.name}: skipped {counted(len(repeats), 'repeated header')}.")
+    rows = np.flatnonzero(kept)
+    if len(rows) > 2 and len(grid.cells) > 1:
+        last = ((cells, cells[int(rows[-1])].as_py().strip()) for cells in grid.cells)
+        cells, text = next(pair for pair in last if pair[1])
+        if fold(text).rstrip(":") in _TOTALS and _equal(cells, text).sum() == 1:
+            grid.notes.append(f"{grid.where(rows[-1])}: skipped the row of totals.")
+            rows = rows[:-1]
+    grid.keep_rows(rows)
+
+
+def _rows_equal_to(grid: Grid, texts: Sequence[str]) -> Indices:
+    same = np.ones(len(grid.lines), bool)
+    for cells, text in zip(grid.cells, texts, strict=True):
+        if same.any():
+            same &= _equal(cells, text)
+    return np.flatnonzero(same)
+
+
+def check_names(grid: Grid) -> None:
+    seen = set()
+    for name in map(tidy, grid.names):
+        if name in seen:
+            raise InputError(
+                f"{grid.name} has two columns named {quoted(name)}: rename one, or set "
+                "data.header=false if that row is data"
+            )
+        seen.add(name)
