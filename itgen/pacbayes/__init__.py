@@ -5,8 +5,33 @@ from typing import TYPE_CHECKING
 from itgen._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from itgen.pacbayes.aggregation import expected_sign
     from itgen.pacbayes.config import PacBayesConfig
+    from itgen.pacbayes.evaluation import Errors, evaluate, vote
+    from itgen.pacbayes.learner import Learner
+    from itgen.pacbayes.network import SignNetwork
+    from itgen.pacbayes.priors import learn_prior, transfer_prior
 
-__all__ = ["PacBayesConfig"]
+__all__ = [
+    "Errors",
+    "Learner",
+    "PacBayesConfig",
+    "SignNetwork",
+    "evaluate",
+    "expected_sign",
+    "learn_prior",
+    "transfer_prior",
+    "vote",
+]
 
-__getattr__ = lazy_exports(__name__, {".config": ["PacBayesConfig"]})
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        ".aggregation": ["expected_sign"],
+        ".config": ["PacBayesConfig"],
+        ".evaluation": ["Errors", "evaluate", "vote"],
+        ".learner": ["Learner"],
+        ".network": ["SignNetwork"],
+        ".priors": ["learn_prior", "transfer_prior"],
+    },
+)

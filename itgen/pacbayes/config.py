@@ -3,26 +3,93 @@
 from dataclasses import dataclass
 
 from itgen._options import option
-from itgen.errors import InputError, check_integer, check_number
+from itgen.errors import InputError, check_choice, check_integer, check_number
+
+AGGREGATIONS = ("auto", "quadrature", "enumeration", "sampling")
+OBJECTIVES = ("catoni", "linear")
+POSTERIORS = ("shared", "tree")
+MAX_ENUMERATED_WIDTH = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class PacBayesConfig:
-    """A PAC-Bayes run. A key left at None follows from the sizes of the data alone."""
+    """The PAC-Bayes learner. A key left at null follows from the sizes of the data alone."""
 
     hidden: list[int] | None = option(None, "widths of the sign layers; [] is a linear model")
+    posterior: str = option("shared", "with two or more sign layers: shared or tree")
+    bias: bool = option(True, "give each unit a bias, a Gaussian weight on a constant input")
+    input_scale: float = option(5.0, "multiplies the features; larger makes the bias less noisy")
+    weight_scale: float = option(10.0, "deviation of the random prior's mean after the first layer")
+
     prior_fraction: float | None = option(
         None, "share of the training rows that trains the prior and leaves n; 0 is a random prior"
     )
+    prior_run: str | None = option(None, "a finished PAC-Bayes run, whose posterior is the prior")
+    prior_steps: int | None = option(None, "optimizer steps on the prior")
+    extractor: list[int] | None = option(
+        None, "channels of a CNN that is trained on the prior's rows and frozen as the feature map"
+    )
+    extractor_epochs: int = option(10, "passes of that CNN over the prior's rows")
+    extractor_shift: int = option(2, "its training images are shifted by up to this many pixels")
+
+    objective: str = option("catoni", "catoni (with C learned) or linear (error + KL/lam)")
+    lam: float | None = option(None, "the linear objective's lambda")
     steps: int | None = option(None, "optimizer steps on the posterior")
+    batch_size: int | None = option(None, "rows in a step, over all devices")
+    lr: float | None = option(None, "Adam's learning rate at the first step")
+    decay_steps: int | None = option(None, "steps over which the rate falls to a fiftieth")
+    aggregation: str = option("auto", f"how training sums over signs: {', '.join(AGGREGATIONS)}")
+    samples: int | None = option(None, "sign vectors for each row, where training samples them")
+    draws: int | None = option(None, "networks drawn for each row, where the error is sampled")
 
     def __post_init__(self) -> None:
-        if self.hidden is not None:
-            if not isinstance(self.hidden, list | tuple):
-                raise InputError(f"pacbayes.hidden must be a list of widths; got {self.hidden!r}")
-            for width in self.hidden:
-                check_integer("each width in pacbayes.hidden", width)
+        for key in ("hidden", "extractor"):
+            if getattr(self, key) is not None:
+                check_widths(f"pacbayes.{key}", getattr(self, key))
+        check_choice("pacbayes.posterior", self.posterior, POSTERIORS)
+        check_choice("pacbayes.objective", self.objective, OBJECTIVES)
+        check_choice("pacbayes.aggregation", self.aggregation, AGGREGATIONS)
+        if not isinstance(self.bias, bool):
+            raise InputError(f"pacbayes.bias must be true or false; got {self.bias!r}")
+        for key in ("input_scale", "weight_scale"):
+            check_number(f"pacbayes.{key}", getattr(self, key), above=0, at_most=1e4)
+        for key in ("lam", "lr"):
+            if getattr(self, key) is not None:
+                check_number(f"pacbayes.{key}", getattr(self, key), above=0)
+        for key in ("prior_steps", "steps", "batch_size", "decay_steps", "samples", "draws"):
+            if getattr(self, key) is not None:
+                check_integer(f"pacbayes.{key}", getattr(self, key))
+        check_integer("pacbayes.extractor_epochs", self.extractor_epochs)
+        check_integer("pacbayes.extractor_shift", self.extractor_shift, at_least=0)
         if self.prior_fraction is not None:
             check_number("pacbayes.prior_fraction", self.prior_fraction, at_least=0, below=1)
-        if self.steps is not None:
-            check_integer("pacbayes.steps", self.steps)
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.lam is not None and self.objective != "linear":
+            raise InputError("pacbayes.lam needs pacbayes.objective=linear; Catoni's C is learned")
+        if self.extractor and self.prior_fraction == 0:
+            raise InputError(
+                "pacbayes.extractor is trained on the prior's rows: raise pacbayes.prior_fraction"
+            )
+        if self.extractor and self.prior_run is not None:
+            raise InputError(
+                "pacbayes.prior_run brings its own feature map: set pacbayes.extractor to null"
+            )
+        if self.aggregation == "enumeration":
+            check_enumerable(self.hidden or [])
+
+
+def check_widths(name: str, widths: object) -> None:
+    if not isinstance(widths, list | tuple):
+        raise InputError(f"{name} must be a list of widths, such as [10]; got {widths!r}")
+    for width in widths:
+        check_integer(f"each entry of {name}", width)
+
+
+def check_enumerable(widths: list[int] | tuple[int, ...]) -> None:
+    if (width := max(widths, default=0)) > MAX_ENUMERATED_WIDTH:
+        raise InputError(
+            f"enumeration of {width} signs takes 2^{width} terms, and the limit is "
+            f"{MAX_ENUMERATED_WIDTH} signs; use quadrature, which is exact at any width"
+        )

@@ -1,0 +1,95 @@
+"""From a frozen posterior and its training rows to the report."""
+
+from itgen.errors import check_integer, check_number
+from itgen.pacbayes.evaluation import Errors, measure
+from itgen.pacbayes.examples import Examples, check_unseen
+from itgen.pacbayes.network import SignNetwork
+from itgen.theory import Bound, Report, kl_risk, xu_raginsky_gap
+from itgen.theory.pacbayes import sampled_error_bound, seeger_bound
+
+SAMPLING_SHARE = 0.1
+
+
+def certify(
+    model: SignNetwork,
+    examples: Examples,
+    *,
+    steps: int,
+    delta: float,
+    candidates: int,
+    draws: int | None,
+    seed: int,
+) -> tuple[Report, Errors]:
+    """The report after `steps` steps, and the errors that it rests on."""
+    check_number("delta", delta, above=0, below=1)
+    check_integer("candidates", candidates)
+    check_unseen(model, examples.ids)
+    errors = measure(model, examples, draws=draws, key=(seed, "certificate", steps))
+    kl = float(model.kl().detach()) * (1 + 1e-12)
+    risk, spending = gibbs_certificate(errors, kl, steps=steps, delta=delta / candidates)
+    if candidates > 1:
+        spending = f"delta is divided among {candidates:,} candidates, then {spending}"
+    else:
+        spending = f"delta is {spending}"
+    prior = f"saw {len(model.seen):,} other rows" if model.seen.size else "is blind to the data"
+    setting = f"{model.describe()}; i.i.d. rows; the prior {prior}"
+    # A vote that is wrong, even by rounding, has at least half of the posterior on its side.
+    vote_risk = min(1.0, 2 * risk / max(1e-9, 1 - 2 * errors.tolerance))
+    polled = ", on average over the networks polled" if model.sampled else ""
+
+    def certificate(value: float, conditions: str) -> Bound:
+        return Bound(
+            kind="certificate",
+            information=kl,
+            risk=value,
+            delta=delta,
+            vacuous=value >= 1,
+            conditions=conditions,
+        )
+
+    bounds = {
+        "certificate": certificate(risk, f"Gibbs risk of the {setting}; {spending}"),
+        "vote": certificate(
+            vote_risk,
+            f"risk of the majority vote{polled}: twice the Gibbs certificate, at no further delta",
+        ),
+    }
+    unavailable = {}
+    if candidates > 1:
+        unavailable["kl"] = (
+            f"this run was picked from {candidates:,} candidates, which only a certificate pays for"
+        )
+    else:
+        gap = xu_raginsky_gap(kl, n=errors.n)
+        bounds["kl"] = Bound(
+            kind="estimate",
+            information=kl,
+            gap=gap,
+            risk=kl_risk(errors.gibbs, kl, n=errors.n),
+            vacuous=gap >= 1,
+            conditions=f"the mean of the KL bounds I(S;W), for W drawn from the {setting}",
+        )
+    report = Report(
+        n=errors.n, steps=steps, train_error=errors.gibbs, bounds=bounds, unavailable=unavailable
+    )
+    return report, errors
+
+
+def gibbs_certificate(errors: Errors, kl: float, *, steps: int, delta: float) -> tuple[float, str]:
+    """The bound on the Gibbs risk, and what `delta` was spent on.
+
+    Seeger's bound holds for all posteriors at once, but a sampled error holds only for the one it
+    was drawn for. Step t therefore has fresh draws and 1/((t + 1)(t + 2)) of their delta, so the
+    certificates of all steps hold together, however often a run is extended.
+    """
+    error = errors.gibbs
+    spending = "all spent on Seeger's bound, as the training error is exact"
+    if errors.draws is not None:
+        share = SAMPLING_SHARE * delta / ((steps + 1) * (steps + 2))
+        error = sampled_error_bound(error, n=errors.n, draws=errors.draws, delta=share)
+        delta *= 1 - SAMPLING_SHARE
+        spending = (
+            f"spent {1 - SAMPLING_SHARE:.0%} on Seeger's bound and {SAMPLING_SHARE:.0%} on "
+            f"sampling the training error ({errors.draws:,} draws a row), for all steps at once"
+        )
+    return seeger_bound(min(1.0, error + errors.tolerance), kl, n=errors.n, delta=delta), spending

@@ -1,0 +1,321 @@
+"""Training a posterior, and certifying it on the same rows."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from itgen._ranks import Ranks
+from itgen._streams import stream
+from itgen.errors import InputError, check_choice, check_integer, check_number
+from itgen.pacbayes import defaults
+from itgen.pacbayes.certificate import certify
+from itgen.pacbayes.config import AGGREGATIONS, check_enumerable
+from itgen.pacbayes.evaluation import Errors
+from itgen.pacbayes.examples import Data, Examples, check_unseen, unpack
+from itgen.pacbayes.gibbs import Draws, gibbs_losses
+from itgen.pacbayes.network import SignNetwork
+from itgen.pacbayes.objective import Objective
+from itgen.pacbayes.quadrature import count_terms
+from itgen.sgld.samplers import Sampler
+from itgen.theory import Bound, Report
+
+_FORMAT = 1
+_COLUMNS = ("batch_gibbs_error", "kl", "c", "batch_bound")
+_LOG_C_RATE = 0.05
+# Counting the quadrature's terms waits for the device, so training does it rarely. A count that
+# falls behind the weights only blurs a gradient: a certificate counts afresh.
+_RECOUNT_EVERY = 50
+
+
+class Learner:
+    """Trains a `SignNetwork`'s posterior on a PAC-Bayes bound, and certifies it.
+
+        for _ in range(1000):
+            learner.backward()
+            learner.optimizer.step()
+        print(learner.report())
+
+    The bound holds for all posteriors at once, so no argument but `delta` and `candidates` affects
+    its validity. Under `torch.distributed` every rank makes the same calls on the same rows, and
+    the work is shared out.
+
+    Args:
+        rows: i.i.d. examples that the prior never saw, as (inputs, labels), (inputs, labels, ids)
+            or `itgen.data.Rows`. With a learned prior they need ids.
+        objective: `catoni` learns C; `linear` is L̂ + KL/`lam`, by default with lam = n.
+        batch_size, lr, decay_steps: Adam's rate falls along a cosine from `lr` to a fiftieth of it
+            over `decay_steps`, and stays there. By default all follow from n.
+        aggregation: how training sums over signs; see `expected_sign`.
+        samples: sign vectors for each row, where training samples them.
+        delta: the chance that the certificate may fail.
+        candidates: the number of priors and architectures, fixed in advance, that this one is
+            picked from. If the model is `sampled`, every run that you compare counts.
+        draws: networks for each row, where the certificate samples them.
+    """
+
+    def __init__(
+        self,
+        model: SignNetwork,
+        rows: Data,
+        *,
+        objective: str = "catoni",
+        lam: float | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        decay_steps: int | None = None,
+        aggregation: str = "auto",
+        samples: int | None = None,
+        delta: float = 0.05,
+        candidates: int = 1,
+        draws: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(model, SignNetwork):
+            raise InputError(f"the model must be a SignNetwork, not {type(model).__name__}")
+        check_choice("aggregation", aggregation, AGGREGATIONS)
+        if aggregation == "enumeration":
+            check_enumerable(model.hidden)
+        self.model, self.steps = model, 0
+        self._inputs, self._targets, self._ids = unpack(model, rows)
+        check_unseen(model, self._ids)
+        self._embedded: tuple[str, Examples] | None = None
+        self._examples = self._embed()
+        n, learned = len(self._targets), bool(model.seen.size)
+        if batch_size is None:
+            batch_size = defaults.default_batch_size(n)
+        if decay_steps is None:
+            decay_steps = defaults.default_steps(n, learned=learned)
+        if samples is None:
+            samples = 2 if model.sampled else 32
+        self._batch_size = min(n, check_integer("batch_size", batch_size))
+        self._decay_steps = check_integer("decay_steps", decay_steps)
+        self._lr = defaults.default_lr(learned=learned) if lr is None else lr
+        self._lr = check_number("lr", self._lr, above=0)
+        self._aggregation, self._samples = aggregation, check_integer("samples", samples)
+        self._delta = check_number("delta", delta, above=0, below=1)
+        self._candidates = check_integer("candidates", candidates)
+        self._draws = None if draws is None else check_integer("draws", draws)
+        self._seed = check_integer("seed", seed, at_least=0)
+        self._sampler = Sampler("shuffle", n=n, batch_size=self._batch_size, seed=seed)
+        self._objective = Objective(objective, n=n, delta=delta / candidates, lam=lam)
+        # Computed features may differ by rounding between machines, so ids come first.
+        self._data = _digest([self._targets, self._inputs if self._ids is None else self._ids])
+        groups = [[layer.mean for layer in model.layers], [self._objective.log_c]]
+        self.optimizer = torch.optim.Adam([{"params": group} for group in groups], lr=self._lr)
+        self.optimizer.register_step_post_hook(self._count_step)
+        self._terms: list[int] = []
+        self._joined = Ranks()
+        self._monitored: Tensor | None = None
+        self._pending: list[Tensor] = []
+        self._record = [torch.empty(0, len(_COLUMNS), dtype=torch.float64)]
+        self._note_rows()
+
+    def backward(self) -> Tensor:
+        """Leave the next step's gradients in `.grad`, and return its batch's Gibbs error."""
+        ranks, model = self._join_ranks(), self.model
+        if self._examples.features.device != model.device or self._objective_is_elsewhere():
+            self._follow_device()
+        weights = [layer.mean for layer in model.layers]
+        indices = self._sampler.indices(self.steps + 1)
+        share = ranks.share(len(indices))
+        if self.steps % _RECOUNT_EVERY == 0 or not self._terms:
+            self._terms = [
+                count_terms(*layer.standardized(torch.float64)) for layer in model.layers[1:]
+            ]
+        sums = weights[0].new_zeros(1 + sum(w.numel() for w in weights))
+        with torch.enable_grad(), torch.autocast(model.device.type, enabled=False):
+            if share.stop > share.start:
+                mine = torch.from_numpy(indices[share]).to(model.device, non_blocking=True)
+                loss = gibbs_losses(
+                    model,
+                    self._examples.features[mine],
+                    self._examples.targets[mine],
+                    aggregation=self._aggregation,
+                    samples=self._samples,
+                    draws=Draws(stream(self._seed, "signs", self.steps), len(indices), share),
+                    terms=self._terms,
+                ).sum()
+                parts = [loss.detach(), *torch.autograd.grad(loss, weights)]
+                sums = torch.cat([part.flatten() for part in parts])
+        return self._set_gradients(ranks.sum_(sums) / len(indices))
+
+    def fit(self, steps: int | None = None) -> "Learner":
+        """Take `steps` more steps, by default those that the rate's decay has left."""
+        left = max(0, self._decay_steps - self.steps) if steps is None else steps
+        for _ in range(check_integer("steps", left, at_least=0)):
+            self.backward()
+            self.optimizer.step()
+        return self
+
+    def report(self) -> Report:
+        """The certificates and the information estimate, from one pass with frozen weights."""
+        return self.certify()[0]
+
+    def bounds(self) -> dict[str, Bound]:
+        """The bounds of `report`, by name."""
+        return dict(self.report().bounds)
+
+    def certify(self) -> tuple[Report, Errors]:
+        """The report, with the Gibbs and vote errors of its pass."""
+        self._join_ranks()
+        return certify(
+            self.model,
+            self._embed(),
+            steps=self.steps,
+            delta=self._delta,
+            candidates=self._candidates,
+            draws=self._draws,
+            seed=self._seed,
+        )
+
+    def record(self, after: int = 0) -> dict[str, np.ndarray]:
+        """For each step that follows `after`, its batch's figures before the update.
+
+        They are for monitoring: `batch_bound` is no guarantee.
+        """
+        self._flush()
+        tail, missing = [], self.steps - after
+        for part in reversed(self._record):
+            tail.append(part[max(0, len(part) - missing) :])
+            if (missing := missing - len(part)) <= 0:
+                break
+        columns = dict(zip(_COLUMNS, torch.cat(tail[::-1]).numpy().T, strict=True))
+        return {"step": np.arange(after + 1, self.steps + 1), **columns}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs, the model included; `weights_only=True` can load it."""
+        self._flush()
+        self._record = [torch.cat(self._record)]
+        return {
+            "format": _FORMAT,
+            "setup": self._setup(),
+            "steps": self.steps,
+            "model": self.model.state_dict(),
+            "objective": self._objective.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "terms": list(self._terms),
+            "record": self._record[0],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != _FORMAT:
+            raise InputError(
+                f"this state has format {state.get('format')!r}, and a Learner reads format "
+                f"{_FORMAT}; pass what Learner.state_dict returned, or upgrade itgen"
+            )
+        for key, value in self._setup().items():
+            if (old := state["setup"][key]) != value:
+                change = "other data" if key == "data" else f"{key}={old!r}, not {value!r}"
+                raise InputError(
+                    f"the {state['steps']:,} steps so far were taken with {change}; continue with "
+                    "the same data and settings, or start afresh"
+                )
+        self.model.load_state_dict(state["model"])
+        check_unseen(self.model, self._ids)
+        self._objective.load_state_dict(state["objective"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.steps, self._terms = state["steps"], list(state["terms"])
+        self._record, self._pending, self._monitored = [state["record"].cpu()], [], None
+        self._examples = self._embed()
+
+    @torch.no_grad()
+    def _set_gradients(self, means: Tensor) -> Tensor:
+        """Add the KL's gradient to the batch's, which follows its error in `means`."""
+        model, error = self.model, means[0]
+        kl = model.kl(error.dtype)
+        c, bound = self._objective(error, kl)
+        gradients = means[1:].split([layer.mean.numel() for layer in model.layers])
+        for layer, copies, gradient in zip(model.layers, model.copies(), gradients, strict=True):
+            pull = (layer.mean - layer.prior) * (copies / len(self._targets) / c)
+            layer.mean.grad = pull.add_(gradient.view_as(pull))
+        factor = defaults.rate_factor(self.steps, self._decay_steps)
+        for group, rate in zip(self.optimizer.param_groups, (self._lr, _LOG_C_RATE), strict=True):
+            group["lr"] = rate * factor
+        self._monitored = torch.stack([error, kl, c.to(error), bound.to(error)])
+        return error
+
+    def _count_step(self, *_: Any) -> None:
+        if self._monitored is None:
+            raise InputError("call learner.backward() before each optimizer.step()")
+        self._pending.append(self._monitored)
+        self._monitored = None
+        self.steps += 1
+        if self.model.fitted is not self._noted:
+            self._note_rows()
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._record.append(torch.stack(self._pending).cpu().double())
+            self._pending = []
+
+    def _note_rows(self) -> None:
+        """A posterior that becomes a prior must know the rows that trained it."""
+        if self._ids is None:
+            self.model.fitted_without_ids = True
+        else:
+            self.model.fitted = np.union1d(self.model.fitted, self._ids)
+        self._noted = self.model.fitted
+
+    def _setup(self) -> dict[str, Any]:
+        return {
+            "data": self._data,
+            **self.model.settings(),
+            "objective": "catoni" if self._objective.log_c.requires_grad else "linear",
+            "lam": self._objective.lam,
+            "batch_size": self._batch_size,
+            "seed": self._seed,
+            "draws": self._draws,
+        }
+
+    def _embed(self) -> Examples:
+        """The rows' features, computed anew only if the feature map has changed."""
+        model = self.model
+        key = f"{id(model.feature_map)} {_digest(model.feature_map.state_dict().values())}"
+        if self._embedded is None or self._embedded[0] != key:
+            targets = torch.from_numpy(self._targets).to(model.device)
+            self._embedded = (key, Examples(model.embed(self._inputs), targets, self._ids))
+        return self._embedded[1]
+
+    def _objective_is_elsewhere(self) -> bool:
+        return self._objective.log_c.device != self.model.device
+
+    def _follow_device(self) -> None:
+        device, examples = self.model.device, self._examples
+        self._examples = Examples(
+            examples.features.to(device), examples.targets.to(device), examples.ids
+        )
+        self._objective.to(device)
+        # Loading moves the optimizer's state to its parameters' devices.
+        self.optimizer.load_state_dict(self.optimizer.state_dict())
+
+    def _join_ranks(self) -> Ranks:
+        """Check that the ranks agree, and give all of them the first one's weights.
+
+        A prior that each rank learned for itself may differ by rounding.
+        """
+        ranks = Ranks.current()
+        if ranks != self._joined:
+            mine = (self._setup(), self.steps, _digest([self.model.seen]))
+            if any(other != mine for other in ranks.gather(mine)):
+                raise InputError(
+                    "the ranks differ in their data or settings; give each all the rows, and the "
+                    "same arguments"
+                )
+            if ranks.size > 1:
+                for tensor in (*self.model.parameters(), *self.model.buffers()):
+                    torch.distributed.broadcast(tensor.data, 0)
+            self._examples, self._joined = self._embed(), ranks
+        return ranks
+
+
+def _digest(arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        if isinstance(array, Tensor | np.ndarray):
+            values = torch.as_tensor(array).detach().cpu().contiguous().flatten()
+            digest.update(values.view(torch.uint8).numpy().data)
+    return digest.hexdigest()

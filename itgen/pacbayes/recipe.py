@@ -1,0 +1,146 @@
+"""From a config and rows to a learner that is ready for its first step."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from itgen._torch_streams import seeded_torch
+from itgen.data import Rows
+from itgen.errors import InputError
+from itgen.pacbayes import defaults, extractor
+from itgen.pacbayes.config import PacBayesConfig
+from itgen.pacbayes.learner import Learner
+from itgen.pacbayes.network import SignNetwork
+from itgen.pacbayes.priors import fit_prior, split_rows, transfer_prior
+
+
+def with_defaults(config: PacBayesConfig, *, rows: int, classes: int) -> PacBayesConfig:
+    """`config` with every size filled in, for `rows` training rows that no prior has seen."""
+    fraction = config.prior_fraction
+    if fraction is None:
+        fraction = defaults.default_prior_fraction(rows) if rows >= 8 else 0.0
+    prior_rows = round(rows * fraction)
+    n, learned = max(1, rows - prior_rows), fraction > 0 or config.prior_run is not None
+    steps = defaults.default_steps(n, learned=learned)
+    filled = {
+        "hidden": defaults.default_hidden(classes),
+        "prior_fraction": fraction,
+        "prior_steps": defaults.default_prior_steps(prior_rows) if fraction else None,
+        "steps": steps,
+        "decay_steps": steps,
+        "batch_size": defaults.default_batch_size(n),
+        "lr": defaults.default_lr(learned=learned),
+    }
+    missing = {key: value for key, value in filled.items() if getattr(config, key) is None}
+    return dataclasses.replace(config, **missing)  # type: ignore[arg-type]
+
+
+def build_model(
+    config: PacBayesConfig,
+    input_shape: Sequence[int],
+    *,
+    classes: int,
+    seed: int,
+    source: SignNetwork | None = None,
+) -> SignNetwork:
+    """The model of a filled-in config, before its prior sees a row of this task."""
+    if source is not None:
+        for key in ("hidden", "posterior", "bias", "input_scale"):
+            wanted, found = getattr(config, key), source.settings()[key]
+            if (list(wanted) if key == "hidden" else wanted) != found:
+                raise InputError(
+                    f"pacbayes.{key} is {wanted!r}, but the run in pacbayes.prior_run has "
+                    f"{found!r}: use the same"
+                )
+        return transfer_prior(source, classes=classes, seed=seed)
+    feature_map = None
+    if config.extractor:
+        with seeded_torch(seed, "extractor"):
+            feature_map = extractor.Extractor(input_shape, config.extractor)
+    return SignNetwork(
+        math.prod(input_shape) if feature_map is None else extractor.FEATURES,
+        config.hidden or (),
+        classes=classes,
+        posterior=config.posterior,
+        feature_map=feature_map,
+        bias=config.bias,
+        input_scale=config.input_scale,
+        weight_scale=config.weight_scale,
+        seed=seed,
+    )
+
+
+def build_learner(
+    config: PacBayesConfig,
+    model: SignNetwork,
+    rows: Rows,
+    *,
+    delta: float,
+    candidates: int,
+    seed: int,
+    train_prior: bool = True,
+) -> Learner:
+    """Learn the prior that a filled-in config asks for, and hand the other rows to a learner.
+
+    Args:
+        train_prior: False if a saved state, which holds the prior, is about to be loaded.
+    """
+    if config.prior_fraction:
+        own, rows = split_rows(model, rows, fraction=config.prior_fraction, seed=seed)
+        model.exclude(own.ids)
+        if train_prior:
+            _train_prior(config, model, own, seed)
+    return Learner(
+        model,
+        rows,
+        objective=config.objective,
+        lam=config.lam,
+        batch_size=config.batch_size,
+        lr=config.lr,
+        decay_steps=config.decay_steps,
+        aggregation=config.aggregation,
+        samples=config.samples,
+        delta=delta,
+        candidates=candidates,
+        draws=config.draws,
+        seed=seed,
+    )
+
+
+def _train_prior(config: PacBayesConfig, model: SignNetwork, rows: Rows, seed: int) -> None:
+    if config.extractor:
+        assert isinstance(model.feature_map, extractor.Extractor)
+        extractor.train_extractor(
+            model.feature_map,
+            rows,
+            classes=len(model.classes),
+            epochs=config.extractor_epochs,
+            shift=config.extractor_shift,
+            seed=seed,
+        )
+    fit_prior(model, rows, steps=config.prior_steps, seed=seed)
+
+
+def unseen_rows(rows: Rows, *, seen: np.ndarray, pool: np.ndarray) -> Rows:
+    """The rows that an earlier run, which drew its own at random from `pool`, never saw.
+
+    Dropping rows keeps the rest i.i.d. only if the choice was blind to their content. A run on
+    digits 1 and 7 saw no 4, so dropping its rows from all ten digits would change the task.
+    """
+    overlap = np.isin(rows.ids, seen)
+    if not overlap.any():
+        return rows
+    if not np.isin(rows.ids, pool).all():
+        raise InputError(
+            f"the run in pacbayes.prior_run saw {int(overlap.sum()):,} of these {len(rows):,} "
+            "rows, and did not pick them at random from this data, so leaving them out would "
+            "bias the rest: use a run on separate rows, or on data that holds all of these"
+        )
+    if overlap.all():
+        raise InputError(
+            "the run in pacbayes.prior_run saw every one of these rows, which leaves none to "
+            "certify: use a run on other rows, or another seed"
+        )
+    return rows.take(~overlap)
