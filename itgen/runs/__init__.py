@@ -1,0 +1,40 @@
+"""One run of each method, from a config to a run folder."""
+
+from typing import TYPE_CHECKING
+
+from itgen._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from itgen.runs.compare import run_comparison
+    from itgen.runs.config import Config
+    from itgen.runs.config_file import load_config
+    from itgen.runs.folder import RunFolder
+    from itgen.runs.pacbayes import run_pacbayes
+    from itgen.runs.predictor import Predictor
+    from itgen.runs.sgld import run_sgld
+    from itgen.runs.signals import StoppedError
+
+__all__ = [
+    "Config",
+    "Predictor",
+    "RunFolder",
+    "StoppedError",
+    "load_config",
+    "run_comparison",
+    "run_pacbayes",
+    "run_sgld",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        ".compare": ["run_comparison"],
+        ".config": ["Config"],
+        ".config_file": ["load_config"],
+        ".folder": ["RunFolder"],
+        ".pacbayes": ["run_pacbayes"],
+        ".predictor": ["Predictor"],
+        ".sgld": ["run_sgld"],
+        ".signals": ["StoppedError"],
+    },
+)

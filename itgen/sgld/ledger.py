@@ -1,5 +1,6 @@
 """The plain record of what each step did. Every bound is a pure function of it."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,6 +66,16 @@ class Ledger:
             self._rows = np.concatenate([self._rows, np.empty((self.steps + 64, len(COLUMNS)))])
         self._rows[self.steps] = [row.get(name, np.nan) for name in COLUMNS]
         self.steps += 1
+        if np.isinf(row["precision"]):
+            reason = f"step {self.steps} had a learning rate but no noise, which leaves no bound"
+            self.void("all", self.steps, reason)
+
+    def with_noise_scaled(self, factor: float) -> "Ledger":
+        """A planned ledger, as it would be with every σ_t multiplied by `factor`."""
+        scaled = copy.deepcopy(self)
+        for name, power in (("noise_std", 1), ("precision", -2), ("exposure_roots", -1)):
+            scaled._rows[: self.steps, COLUMNS.index(name)] *= factor**power
+        return scaled
 
     def columns(self, after: int = 0) -> dict[str, np.ndarray]:
         """The rows of the steps that follow step `after`, with their numbers under `step`."""

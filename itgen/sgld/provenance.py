@@ -1,14 +1,18 @@
 """Telling whether tensors have changed, and whether weights were trained before."""
 
+import contextlib
 import hashlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from itgen._ranks import Ranks
+
 _TRAINED = "_itgen_trained"
 # Digests of trained weights that left this process's models through `state_dict`.
-exported_digests: set[str] = set()
+_exported_digests: set[str] = set()
 
 
 def _raw_bytes(tensor: Tensor) -> Tensor:
@@ -63,19 +67,33 @@ def was_trained(parameters: list[Tensor]) -> bool:
     """Whether these weights are known to come out of an earlier SGLD run."""
     if is_marked(parameters):
         return True
-    return bool(exported_digests) and any(digest([p]) in exported_digests for p in parameters)
+    return bool(_exported_digests) and any(digest([p]) in _exported_digests for p in parameters)
 
 
 class _ExportWatcher:
     """Remembers a model's largest trained tensor whenever its `state_dict` is taken."""
 
+    file: Path | None = None
+
     def __call__(self, model: nn.Module, *_: object) -> None:
         trained = [p for p in model.parameters() if is_marked([p])]
         # Zeros, which a run without noise may leave, are also how fresh weights start.
-        if trained and (largest := max(trained, key=Tensor.numel)).any():
-            exported_digests.add(digest([largest]))
+        if not trained or not (largest := max(trained, key=Tensor.numel)).any():
+            return
+        _exported_digests.add(line := digest([largest]))
+        if self.file is not None and Ranks.current().rank == 0:
+            with contextlib.suppress(OSError), self.file.open("a") as lines:
+                lines.write(line + "\n")
 
 
-def watch_exports(model: nn.Module) -> None:
-    if not any(isinstance(hook, _ExportWatcher) for hook in model._state_dict_pre_hooks.values()):
-        model.register_state_dict_pre_hook(_ExportWatcher())
+def watch_exports(model: nn.Module, file: Path | None = None) -> None:
+    """Recognize the weights that leave `model`; through `file`, in later processes too."""
+    watchers = [h for h in model._state_dict_pre_hooks.values() if isinstance(h, _ExportWatcher)]
+    if not watchers:
+        model.register_state_dict_pre_hook(watcher := _ExportWatcher())
+        watchers = [watcher]
+    if file is not None:
+        watchers[0].file = file
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            _exported_digests.update(file.read_text(errors="replace").split())

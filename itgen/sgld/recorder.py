@@ -1,6 +1,5 @@
 """Moves each step's statistics from the device into the ledger, many steps at a time."""
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -72,9 +71,6 @@ class Recorder:
         values = torch.stack([value.double() for value in entry.measured.values()]).tolist()
         row = entry.known | dict(zip(entry.measured, values, strict=True))
         step, setup = self.ledger.steps + 1, self.ledger.setup
-        if math.isinf(row["precision"]):
-            reason = f"step {step} had a learning rate but no noise, which leaves no bound"
-            self.ledger.void("all", step, reason)
         if entry.indices is not None:
             row["exposure_roots"] = self.ledger.expose(entry.indices, row["precision"])
         if entry.squared_shifts is not None and setup is not None:

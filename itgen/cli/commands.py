@@ -1,0 +1,98 @@
+"""Each command, from its options to a call into the library. Heavy imports wait until here."""
+
+import argparse
+import csv
+import itertools
+import sys
+from pathlib import Path
+
+from itgen import runs
+from itgen._spreadsheets import as_cell
+from itgen.cli import printing
+from itgen.errors import InputError
+from itgen.runs import folder
+from itgen.runs.config import Config
+from itgen.runs.config_file import load_config
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    if arguments.command == "predict":
+        return _predict(arguments)
+    if arguments.command == "report":
+        return _report(arguments)
+    config = _config(arguments)
+    if arguments.command == "plan":
+        from itgen.cli.studies import plan
+
+        return plan(config)
+    arguments.factory = config.model.factory
+    arguments.out = out = Path(arguments.out or _unused_folder(arguments.command))
+    if arguments.command in ("gap", "sweep"):
+        from itgen.cli import studies
+
+        return getattr(studies, arguments.command)(config, out, resume=arguments.resume)
+    if arguments.command == "compare":
+        return _compare(config, out, resume=arguments.resume)
+    train = runs.run_sgld if arguments.command == "train" else runs.run_pacbayes
+    run = train(config, out, resume=arguments.resume)
+    if printing.speaks():
+        printing.print_run(run)
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    given = [*arguments.config, *arguments.overrides]
+    if not getattr(arguments, "resume", False):
+        return load_config(*given)
+    if arguments.out is None:
+        raise InputError("--resume needs --out, the folder of the run to continue")
+    stored = Path(arguments.out) / folder.CONFIG
+    if not stored.is_file():
+        if printing.speaks():
+            print(f"{arguments.out} holds no run yet, so one is started.", file=sys.stderr)
+        return load_config(*given)
+    # The devices belong to this launch, not to the run.
+    here = {"trainer": {"devices": 1, "num_nodes": 1, "accelerator": "auto"}}
+    config = load_config(stored, here, {"model.factory": None}, *given)
+    folder.check_factory(load_config(stored).model.factory, config.model.factory)
+    return config
+
+
+def _unused_folder(command: str) -> Path:
+    candidates = (Path("runs") / f"{command}-{number}" for number in itertools.count(1))
+    if not printing.speaks():
+        # A further rank writes nothing, and the first rank has already taken its folder.
+        return next(candidates).with_name(f".{command}-unused")
+    return next(path for path in candidates if not path.exists())
+
+
+def _compare(config: Config, out: Path, *, resume: bool) -> None:
+    parts = runs.run_comparison(config, out, resume=resume)
+    if printing.speaks():
+        from itgen.report import write_report
+
+        page = write_report([out], out, factory=config.model.factory)
+        printing.print_comparison(parts, page)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from itgen.report import write_report
+
+    if arguments.out is None and len(arguments.runs) > 1:
+        raise InputError("a report on several runs needs --out, the folder to write it to")
+    print(
+        write_report(arguments.runs, arguments.out or arguments.runs[0], factory=arguments.factory)
+    )
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    path = Path(arguments.run)
+    parts = [path / name for name in ("sgld", "pacbayes", "held-out") if (path / name).is_dir()]
+    if parts and not (path / folder.RESULT).exists():
+        raise InputError(f"{path} holds a comparison; name one of {', '.join(map(str, parts))}")
+    predictor = runs.Predictor(path, factory=arguments.factory, vote=arguments.vote)
+    labels = predictor.predict_file(arguments.file)
+    cells = {label: as_cell(label) for label in predictor.classes}
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["prediction"])
+    writer.writerows([cells[label]] for label in labels)
+    sys.stdout.flush()

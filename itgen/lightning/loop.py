@@ -1,0 +1,220 @@
+"""The Lightning side of a run that draws its own batches.
+
+Left to its defaults, Lightning replaces samplers, pads the data and averages gradients, and each
+of those changes a bound. So the loader yields only ticks, optimization is manual, and every step
+goes through the same code as a plain loop.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from itgen.errors import InputError, check_integer
+from itgen.lightning.dashboard import Dashboard
+from itgen.lightning.history import History
+from itgen.theory import Report
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule as _Module
+else:
+    _Module = object
+
+FORMAT = 1
+_HISTOGRAM_QUANTILES = 512
+
+
+def default_evaluate_every(steps: int) -> int:
+    return max(1, steps // 20)
+
+
+def check_replicated(trainer: Any) -> None:
+    """Refuse strategies that shard the weights or average them on their own."""
+    if type(trainer.strategy).__name__ not in ("SingleDeviceStrategy", "DDPStrategy"):
+        raise InputError(
+            f"{type(trainer.strategy).__name__} does not keep one whole copy of the weights on "
+            "each device, which the bounds need; use one device or strategy='ddp'"
+        )
+
+
+class LogTimer:
+    """Says when to move buffered steps to the record: after 50 steps, or a second."""
+
+    def __init__(self) -> None:
+        self._step, self._time = 0, time.monotonic()
+
+    def due(self, step: int) -> bool:
+        if step - self._step < 50 and time.monotonic() - self._time < 1:
+            return False
+        self._step, self._time = step, time.monotonic()
+        return True
+
+
+class _Ticks:
+    def __init__(self, module: "StepHooks") -> None:
+        self._module = module
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self._module.steps_done, self._module.steps))
+
+
+class StepHooks(_Module):
+    """Hooks for a LightningModule of either package; a method supplies the underscored parts.
+
+    The optimizer, its ledger and the history are part of `state_dict`, so they travel with the
+    weights, in a weights-only checkpoint too.
+
+    Attributes:
+        report: the bounds at the last evaluation.
+        figures: the scalars of that evaluation, by tag.
+        history: all curves so far.
+        settings: shown as hyperparameters in TensorBoard.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        steps: int,
+        evaluate_every: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model, self._optimizer = model, optimizer
+        self.steps = check_integer("steps", steps)
+        self._evaluate_every = default_evaluate_every(steps)
+        if evaluate_every is not None:
+            self._evaluate_every = check_integer("evaluate_every", evaluate_every)
+        self.history = History()
+        self.report: Report | None = None
+        self.figures: dict[str, float] = {}
+        self.settings: dict[str, Any] = {}
+        self._dashboard, self._log_timer = Dashboard([]), LogTimer()
+        self._interrupted = False
+
+    @property
+    def steps_done(self) -> int:
+        raise NotImplementedError
+
+    def _backward(self) -> None:
+        """Leave the next step's gradients in `.grad`, already summed over the ranks."""
+        raise NotImplementedError
+
+    def _new_steps(self) -> Mapping[str, np.ndarray]:
+        """Columns by tag, and `step`, for the steps after `history.steps.last_step`."""
+        raise NotImplementedError
+
+    def _evaluate(self, *, final: bool) -> tuple[Report, dict[str, float]]:
+        """The report and the scalars by tag. Every rank calls it, at the same steps."""
+        raise NotImplementedError
+
+    def _distributions(self) -> Mapping[str, Tensor]:
+        """Values to show as histograms at an evaluation."""
+        return {}
+
+    def _method_state(self) -> dict[str, Any]:
+        """All that an exact resume needs beside the model's weights."""
+        raise NotImplementedError
+
+    def _load_method_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def progress(self) -> dict[str, float]:
+        """The figures for a progress bar, by label."""
+        risk = self.figures.get("certificate/risk")
+        return {} if risk is None else {"certificate": risk}
+
+    def forward(self, inputs: Any) -> Any:
+        return self.model(inputs)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self._optimizer
+
+    def train_dataloader(self) -> Any:
+        return _Ticks(self)
+
+    def setup(self, stage: str) -> None:
+        check_replicated(self.trainer)
+        if self.trainer.precision not in ("32-true", "64-true", "bf16-mixed"):
+            raise InputError(
+                f"precision={self.trainer.precision!r} rounds the noise away or skips steps; "
+                "use '32-true' or '64-true'"
+            )
+
+    def on_train_start(self) -> None:
+        if not isinstance(self.trainer.train_dataloader, _Ticks):
+            raise InputError("this module draws its own batches; call trainer.fit(module) alone")
+        self._dashboard = Dashboard(self.trainer.loggers if self.trainer.is_global_zero else [])
+        self._dashboard.scalars(self.history.steps.columns())
+        self._dashboard.scalars(self.history.evaluations.columns())
+        self._dashboard.histograms(self.history.histograms)
+        self._interrupted = False
+        self.trainer.should_stop = self.steps_done >= self.steps
+
+    def training_step(self, tick: Any, batch_idx: int) -> None:
+        with torch.autocast(self.device.type, enabled=False):
+            self._backward()
+            self.optimizers().step()  # type: ignore[union-attr]
+            step = self.steps_done
+            if step >= self.steps:
+                self.trainer.should_stop = True
+            if step in (1, self.steps) or step % self._evaluate_every == 0:
+                self._record_evaluation(final=step == self.steps)
+            elif self._log_timer.due(step):
+                self._record_steps()
+
+    def interrupt(self) -> None:
+        """End the fit after this step, with no closing evaluation. Call it on every rank."""
+        self._interrupted = self.trainer.should_stop = True
+
+    def on_train_end(self) -> None:
+        self._record_steps()
+        if not self._interrupted:
+            if self.report is None or self.report.steps != self.steps_done:
+                self._record_evaluation(final=True)
+            assert self.report is not None
+            self._dashboard.conclude(self.report, self.settings, self.figures)
+        self._dashboard.flush()
+        self._dashboard = Dashboard([])
+
+    def get_extra_state(self) -> dict[str, Any]:
+        self._record_steps()
+        return {
+            "format": FORMAT,
+            "method": self._method_state(),
+            "history": self.history.state_dict(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["format"] > FORMAT:
+            raise InputError(f"this checkpoint has format {state['format']}; upgrade itgen")
+        self.history = History.from_state(state["history"])
+        self.report, self.figures = None, {}
+        self._load_method_state(state["method"])
+
+    def _record_steps(self) -> None:
+        if self.steps_done > self.history.steps.last_step:
+            self._dashboard.scalars(self.history.steps.extend(self._new_steps()))
+            self._show_progress()
+
+    def _record_evaluation(self, *, final: bool) -> None:
+        self._record_steps()
+        step = self.steps_done
+        self.report, self.figures = self._evaluate(final=final)
+        self._show_progress()
+        if step <= self.history.evaluations.last_step:
+            return
+        self._dashboard.scalars(self.history.evaluations.extend({"step": step, **self.figures}))
+        for tag, values in self._distributions().items():
+            if len(values := values[values.isfinite()].sort().values.cpu()):
+                kept = np.linspace(0, len(values) - 1, min(len(values), _HISTOGRAM_QUANTILES))
+                self.history.histograms.append((step, tag, values[kept.round().astype(int)]))
+                self._dashboard.histograms(self.history.histograms[-1:])
+
+    def _show_progress(self) -> None:
+        if self._trainer is not None:
+            self.trainer.progress_bar_metrics.update(self.progress())

@@ -1,0 +1,147 @@
+"""Bounds for a LightningModule of your own that trains with `itgen.SGLD`."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from itgen._ranks import Ranks
+from itgen.errors import InputError, check_integer
+from itgen.lightning.dashboard import Dashboard
+from itgen.lightning.loop import LogTimer, check_replicated
+from itgen.lightning.sgld import tightest_gap
+from itgen.sgld import guards, provenance
+from itgen.sgld.curves import step_curves
+from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
+from itgen.sgld.information import Tally
+from itgen.sgld.optimizer import SGLD
+from itgen.theory import Report
+
+# Beside the checkpoints: digests by which a later process knows their weights as trained.
+_DIGESTS_FILE = ".itgen-trained-weights"
+_SKIPPED = (
+    "the gradient scaler skipped a step because of what the batch held; use precision='bf16-mixed' "
+    "or '32-true'"
+)
+_REPLICAS_DIFFER = (
+    "the replicas' weights differ, so their gradients were not averaged; under manual "
+    "optimization call self.manual_backward, not loss.backward"
+)
+
+
+class Monitor(pl.Callback):
+    """Logs the bounds that hold for any loader, accumulation and precision, at every step.
+
+    Those are `gradient_norm`, and `pensia` if the Trainer or the optimizer clips the gradient's
+    norm. The others need the batches of an `Accountant`, as `SGLDModule` has them. It works with
+    the Trainers of `pytorch_lightning` and `lightning.pytorch`.
+
+    Args:
+        n: the number of training examples; by default the length of the loader's dataset.
+        evaluated_loss: the loss that the gap bounds speak of; 0-1 by default.
+    """
+
+    def __init__(self, *, n: int | None = None, evaluated_loss: EvaluatedLoss = ZERO_ONE) -> None:
+        self._given_n = None if n is None else check_integer("n", n)
+        self._n, self._loss = 0, evaluated_loss
+        self._optimizer: SGLD | None = None
+        self._model: nn.Module = nn.Module()
+        self._tally: Tally | None = None
+        self._dashboard, self._log_timer = Dashboard([]), LogTimer()
+        self._steps_before = 0
+
+    def report(self, *, train_error: float | None = None) -> Report:
+        """The bounds so far. `train_error` is the frozen model's mean loss on all n examples."""
+        if self._optimizer is None:
+            raise InputError(
+                "the monitor has seen no training in this process; call trainer.fit first"
+            )
+        self._check_model(self._optimizer, self._optimizer.steps)
+        return self._optimizer.report(n=self._n, evaluated_loss=self._loss, train_error=train_error)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        check_replicated(trainer)
+        found = [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, SGLD)]
+        if not found:
+            raise InputError("itgen's Monitor needs configure_optimizers to return an itgen.SGLD")
+        self._optimizer, self._model = (optimizer := found[0]), pl_module
+        self._n = self._given_n or _dataset_size(trainer.train_dataloader)
+        ranks = Ranks.current()
+        optimizer._join_replicas(ranks)
+        provenance.watch_exports(pl_module, Path(trainer.default_root_dir) / _DIGESTS_FILE)
+
+        ledger = optimizer._settled_ledger()
+        if any(ranks.gather("all" in ledger.voided)):
+            ledger.void("all", optimizer.steps, "a condition failed on another rank")
+        if len(trainer.optimizers) > 1:
+            ledger.void("all", 0, "a second optimizer updates the model without being counted")
+        if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+            ledger.void("all", 0, "the learning rate follows a metric; use a schedule of the step")
+        clips_norm = trainer.gradient_clip_algorithm in (None, "norm")
+        if trainer.gradient_clip_val and clips_norm and optimizer._gradient_bound is None:
+            optimizer._gradient_bound = float(trainer.gradient_clip_val)
+        self._check_model(optimizer, optimizer.steps)
+        self._tally = Tally(ledger)
+        self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [])
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        assert self._optimizer is not None
+        self._steps_before = self._optimizer.steps - trainer.global_step
+        try:
+            guards.check_layers(pl_module)
+        except InputError as error:
+            self._optimizer._recorder.ledger.void("all", self._optimizer.steps, str(error))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        optimizer = self._optimizer
+        assert optimizer is not None
+        if optimizer.steps - trainer.global_step < self._steps_before:
+            optimizer._recorder.ledger.void("all", optimizer.steps + 1, _SKIPPED)
+        if self._log_timer.due(optimizer.steps):
+            self._log(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._log(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._optimizer is not None
+        ledger = self._optimizer._settled_ledger()
+        sums = provenance.checksums(pl_module.parameters(), torch.device("cpu")).tolist()
+        if any(other != sums for other in Ranks.current().gather(sums)):
+            ledger.void("all", 0, _REPLICAS_DIFFER)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log(trainer)
+        self._dashboard.conclude(self.report(), {}, {})
+        self._dashboard = Dashboard([])
+
+    def _check_model(self, optimizer: SGLD, step: int) -> None:
+        if optimizer._fixed_state_changed(self._model):
+            optimizer._recorder.ledger.void("all", step, guards.FIXED_STATE_CHANGED)
+
+    def _log(self, trainer: Any) -> None:
+        if self._optimizer is None or self._tally is None:
+            return
+        self._check_model(self._optimizer, min(self._tally.steps + 1, self._optimizer.steps))
+        self._optimizer._recorder.flush()
+        curves = step_curves(self._tally, n=self._n, sub_gaussian=self._loss.constant)
+        self._dashboard.scalars(curves)
+        trainer.progress_bar_metrics.pop("gap bound", None)
+        trainer.progress_bar_metrics.update(tightest_gap(curves))
+
+
+def _dataset_size(loader: Any) -> int:
+    dataset = loader.dataset if isinstance(loader, DataLoader) else None
+    if dataset is None or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise InputError("the size of the training set is unknown; pass Monitor(n=...)")
+    whole = ("RandomSampler", "SequentialSampler", "DistributedSampler")
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+    if type(sampler).__name__ not in whole:
+        raise InputError(
+            f"a {type(sampler).__name__} may leave part of the dataset out of the training set; "
+            "pass Monitor(n=...) with the number of training examples"
+        )
+    return len(dataset)

@@ -1,0 +1,106 @@
+"""SGLD under a Lightning Trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+from torch import Tensor
+
+from itgen.lightning.loop import StepHooks
+from itgen.sgld import provenance
+from itgen.sgld.accountant import Accountant
+from itgen.sgld.curves import step_curves
+from itgen.sgld.information import Tally
+from itgen.theory import Report
+
+
+def tightest_gap(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """The smallest gap bound at the last step, labelled for a progress bar."""
+    gaps = {tag: x[-1] for tag, x in curves.items() if tag.startswith("gap_bound/") and x[-1] >= 0}
+    return {"gap bound": float(min(gaps.values()))} if gaps else {}
+
+
+class SGLDHooks(StepHooks):
+    """Runs an accountant until it has taken `steps` steps in all.
+
+    Give the Trainer `max_epochs=-1` and no loader: `trainer.fit(module)`.
+
+    Args:
+        accountant: holds the model, the optimizer and the training set.
+        test_set: a dataset for the test error and the measured gap.
+        evaluate_every: steps between certificates; by default a twentieth of the run.
+    """
+
+    def __init__(
+        self,
+        accountant: Accountant,
+        *,
+        steps: int,
+        test_set: Any = None,
+        evaluate_every: int | None = None,
+    ) -> None:
+        super().__init__(
+            accountant.model, accountant.optimizer, steps=steps, evaluate_every=evaluate_every
+        )
+        self.accountant, self._test_set = accountant, test_set
+        self._tally: Tally | None = None
+        self._tightest: dict[str, float] = {}
+
+    @property
+    def steps_done(self) -> int:
+        return self.accountant.optimizer.steps
+
+    def progress(self) -> dict[str, float]:
+        return super().progress() | self._tightest
+
+    def _backward(self) -> None:
+        self.accountant.backward(next(self.accountant.batches(steps=1)))
+
+    def _new_steps(self) -> Mapping[str, np.ndarray]:
+        accountant = self.accountant
+        ledger = accountant.optimizer._recorder.flush()
+        if self._tally is None or self._tally.ledger is not ledger:
+            self._tally = Tally(ledger)
+        curves = step_curves(
+            self._tally,
+            n=accountant._setup.n,
+            sub_gaussian=accountant._evaluated_loss.constant,
+            picked=accountant._candidates > 1,
+        )
+        self._tightest = tightest_gap(curves)
+        unrecorded = curves["step"] > self.history.steps.last_step
+        return {tag: values[unrecorded] for tag, values in curves.items()}
+
+    def _evaluate(self, *, final: bool) -> tuple[Report, dict[str, float]]:
+        report, figures = self.accountant.report(), {}
+        if report.train_error is not None:
+            figures["error/train"] = report.train_error
+            if self._test_set is not None:
+                figures["error/test"] = self.accountant.evaluate(self._test_set)
+                figures["measured_gap"] = figures["error/test"] - report.train_error
+        for name, bound in report.bounds.items():
+            if bound.risk is not None:
+                tag = "certificate/risk" if name == "certificate" else f"risk_estimate/{name}"
+                figures[tag] = bound.risk
+        return report, figures
+
+    def _distributions(self) -> Mapping[str, Tensor]:
+        norms = self.accountant._last_norms
+        return {} if norms is None else {"train/example_gradient_norm": norms}
+
+    def _method_state(self) -> dict[str, Any]:
+        return self.accountant.optimizer.state_dict()
+
+    def _load_method_state(self, state: dict[str, Any]) -> None:
+        self.accountant.optimizer.load_state_dict(state)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}_extra_state" not in state_dict:
+            # Weights without their ledger: what they have seen is unknown.
+            provenance.mark_trained(self.parameters())
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class SGLDModule(SGLDHooks, pl.LightningModule):
+    """`SGLDHooks` for the Trainer of `pytorch_lightning`."""

@@ -1,0 +1,17 @@
+"""The same modules for the Trainer of `lightning.pytorch`, which refuses the other package's."""
+
+from lightning.pytorch import LightningModule
+
+from itgen.lightning.monitor import Monitor
+from itgen.lightning.pacbayes import PacBayesHooks
+from itgen.lightning.sgld import SGLDHooks
+
+__all__ = ["Monitor", "PacBayesModule", "SGLDModule"]
+
+
+class SGLDModule(SGLDHooks, LightningModule):  # type: ignore[misc]
+    """See `itgen.lightning.SGLDModule`."""
+
+
+class PacBayesModule(PacBayesHooks, LightningModule):  # type: ignore[misc]
+    """See `itgen.lightning.PacBayesModule`."""

@@ -1,0 +1,205 @@
+"""The run folder: reading it, and writing to it so that nothing is lost or half written."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from itgen.errors import InputError
+from itgen.runs.config import Config
+from itgen.runs.config_file import load_config
+
+if TYPE_CHECKING:
+    import numpy as np
+
+FORMAT = 1
+CONFIG, RESULT, CHECKPOINT, MODEL = "config.yaml", "result.json", "checkpoint.pt", "model.pt"
+STEPS, EVALUATIONS, POINTS, EVENTS = "steps.npz", "evaluations.npz", "points.npz", "tensorboard"
+_LOCK, _PARTIAL = ".lock", ".partial"
+
+
+class RunFolder:
+    """A run on disk. Reading one never executes code from it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    def __repr__(self) -> str:
+        return f"RunFolder({str(self.path)!r})"
+
+    def config(self) -> Config:
+        """The settings, with every default filled in."""
+        return load_config(self._existing(CONFIG))
+
+    def result(self) -> dict[str, Any]:
+        """The contents of `result.json`."""
+        path = self._existing(RESULT)
+        with _reading(path):
+            return _checked(json.loads(path.read_bytes()), path)
+
+    def steps(self) -> dict[str, "np.ndarray"]:
+        """Every step in float64: `step`, and a column for each TensorBoard tag."""
+        return read_arrays(self._existing(STEPS))
+
+    def evaluations(self) -> dict[str, "np.ndarray"]:
+        """Every evaluation, in the same form."""
+        return read_arrays(self._existing(EVALUATIONS))
+
+    def _existing(self, name: str) -> Path:
+        path = self.path / name
+        if path.is_file():
+            return path
+        if (self.path / CONFIG).is_file() and not (self.path / RESULT).is_file():
+            raise InputError(f"the run in {self.path} has not finished; continue it with --resume")
+        raise InputError(f"{self.path} has no {name}; give the folder that a run wrote to")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, EOFError, LookupError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is not itgen's ({type(error).__name__})") from None
+    except (pickle.UnpicklingError, zipfile.BadZipFile):
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors and plain values"
+        ) from None
+
+
+def _checked(content: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise InputError(f"{path} was not written by itgen")
+    if content["format"] > FORMAT:
+        raise InputError(f"{path} has format {content['format']}; upgrade itgen to read it")
+    return content
+
+
+def read_arrays(path: Path) -> dict[str, "np.ndarray"]:
+    import numpy as np
+
+    with _reading(path), np.load(path, allow_pickle=False) as stored:
+        arrays = dict(stored)
+        _checked({"format": int(arrays.pop("format"))}, path)
+        return arrays
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    import torch
+
+    with _reading(path):
+        # torch does not check the archive's own checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+        return _checked(torch.load(path, map_location="cpu", weights_only=True), path)
+
+
+def read_model(folder: RunFolder) -> dict[str, Any]:
+    """The stored predictor, if it is the one that the result certifies."""
+    expected, path = folder.result().get("model_sha256"), folder._existing(MODEL)
+    if hashlib.sha256(path.read_bytes()).hexdigest() != expected:
+        raise InputError(
+            f"{path} is not the model that {RESULT} certifies; restore it, or write both again "
+            "with --resume"
+        )
+    return read_tensors(path)
+
+
+def check_factory(stored: str | None, given: str | None) -> None:
+    """A run folder never makes itgen import anything; only the user does."""
+    if stored is not None and given is None:
+        raise InputError(
+            f"this run's network is built by {stored!r}, and itgen runs no code on a folder's "
+            "word; if you trust that function, name it with --model.factory"
+        )
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace `path` in one step. On any failure the old file stays as it was."""
+    partial = path.with_name(f".{path.name}{_PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
+    write_bytes(path, (text + "\n").encode())
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    import numpy as np
+
+    np.savez(buffer := io.BytesIO(), format=FORMAT, **arrays)
+    write_bytes(path, buffer.getvalue())
+
+
+def write_tensors(path: Path, content: Mapping[str, Any]) -> str:
+    """Save plain values and tensors, and return the file's SHA-256."""
+    import torch
+
+    torch.save({"format": FORMAT, **content}, buffer := io.BytesIO())
+    write_bytes(path, buffer.getvalue())
+    return hashlib.sha256(buffer.getvalue()).hexdigest()
+
+
+def contents(path: Path) -> list[str]:
+    """The names in a folder, without what a run that never started may have left."""
+    names = sorted(os.listdir(path)) if path.is_dir() else []
+    return [name for name in names if name != _LOCK and not name.endswith(_PARTIAL)]
+
+
+@contextlib.contextmanager
+def claim(path: Path, *, resume: bool) -> Iterator[None]:
+    """Be the only writer of `path`, which must be new or empty unless its run is resumed.
+
+    A claim that wrote nothing leaves no folder behind.
+    """
+    import filelock
+
+    def check_contents() -> None:
+        if (names := contents(path)) and not resume:
+            raise InputError(
+                f"{path} already holds another run or other files ({names[0]}); choose another "
+                "--out, or add --resume to continue the run"
+            )
+
+    created, had_lock = not path.exists(), (path / _LOCK).exists()
+    try:
+        if not had_lock:
+            check_contents()
+        path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / _LOCK, blocking=False)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"another run is writing to {path}; wait, or choose another --out"
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {path}: {error.strerror}; choose another --out"
+        ) from None
+    try:
+        check_contents()
+        yield
+    finally:
+        if created and not contents(path):
+            with contextlib.suppress(OSError):
+                (path / _LOCK).unlink()
+                path.rmdir()
+        lock.release()

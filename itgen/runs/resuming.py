@@ -1,0 +1,48 @@
+"""Which settings a resumed run may change."""
+
+from typing import Any
+
+from itgen.errors import InputError
+from itgen.runs.config import Config
+from itgen.runs.config_file import flatten, load_config
+
+# Where the data lies may change, since its content is checked by its fingerprint.
+_FREE = ("steps", "evaluate_every", "root", "path", "test_path")
+
+
+def _counted(key: str, sections: tuple[str, ...]) -> bool:
+    section, _, name = key.rpartition(".")
+    if section == "trainer":
+        return name == "precision"
+    return not section or (section in sections and name not in _FREE)
+
+
+def _completed(given: Any, stored: Any) -> Any:
+    """A schedule as it was given, with the horizon that the run began with."""
+    if (
+        isinstance(given, dict)
+        and isinstance(stored, dict)
+        and given.get("kind") == stored.get("kind")
+    ):
+        return stored | {key: _completed(value, stored.get(key)) for key, value in given.items()}
+    return given
+
+
+def inherit(config: Config, stored: Config) -> Config:
+    """`config`, with what it leaves to be derived taken from the stored run."""
+    old, defaults = flatten(stored), flatten(Config())
+    settings = {
+        key: old[key] if value is None and defaults[key] is None else _completed(value, old[key])
+        for key, value in flatten(config).items()
+    }
+    return load_config(settings)
+
+
+def check_unchanged(config: Config, stored: Config, sections: tuple[str, ...]) -> None:
+    old = flatten(stored)
+    for key, value in flatten(config).items():
+        if _counted(key, sections) and value != old[key]:
+            raise InputError(
+                f"cannot resume with {key}={value!r}: the steps so far were counted with "
+                f"{old[key]!r}. Leave the setting out, or start a new run in another --out"
+            )

@@ -1,0 +1,114 @@
+"""Filling in an SGLD config. Each default follows from sizes alone, never from the rows."""
+
+import dataclasses
+import math
+from typing import Any
+
+from itgen import schedules
+from itgen.runs.config import Budget, Config
+from itgen.sgld.ledger import Setup
+from itgen.sgld.planning import Plan
+from itgen.sgld.samplers import check_batch_size, default_folds
+
+
+def _default_steps(n: int, batch_size: int) -> int:
+    passes = min(100, max(30, round(0.8 * math.sqrt(n))))
+    return min(2000, round(passes * math.sqrt(n / batch_size)))
+
+
+def _default_lr(config: Config, classes: int) -> float:
+    # On rows of norm 1 the softmax's curvature is about 1/classes, which limits the step.
+    linear = config.model.kind == "linear" and config.model.factory is None
+    return 2.0 * min(classes, 30) if linear else 0.5
+
+
+def _default_summed_noise(config: Config, n: int, batch_size: int, steps: int) -> float:
+    """σ·b/η. It spends about n^0.7 nats, so the information for each example falls as n grows."""
+    information = 1.8 * n**0.7
+    share = batch_size / n
+    return (config.sgld.clip_norm or 1.0) * math.sqrt(
+        steps * batch_size * share / (2 * information)
+    )
+
+
+def _with_horizon(setting: Any, steps: int) -> Any:
+    """Write out a cosine's length, so that asking for more steps later does not stretch it."""
+    if not isinstance(setting, dict):
+        return setting
+    explicit = {key: _with_horizon(value, steps) for key, value in setting.items()}
+    return (
+        explicit | {"steps": setting.get("steps", steps)}
+        if setting["kind"] == "cosine"
+        else explicit
+    )
+
+
+def _scaled(setting: Any, factor: float) -> Any:
+    if not isinstance(setting, dict):
+        return setting * factor
+    scaled = {"scale": 1.0} | setting if setting["kind"] == "from_lr" else dict(setting)
+    for key in scaled.keys() & {"value", "scale", "start", "floor", "schedule"}:
+        scaled[key] = _scaled(scaled[key], factor)
+    if "values" in scaled:
+        scaled["values"] = [value * factor for value in scaled["values"]]
+    return scaled
+
+
+def _with(config: Config, **settings: Any) -> Config:
+    return dataclasses.replace(config, sgld=dataclasses.replace(config.sgld, **settings))
+
+
+def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Config:
+    """`config` with every SGLD setting explicit, and a budget turned into its noise."""
+    sgld = config.sgld
+    sampling = sgld.sampling or ("full" if sgld.batch_size is None else "poisson")
+    batch_size = sgld.batch_size
+    if batch_size is None and sampling != "full":
+        batch_size = min(n, max(32, n // 10))
+    nominal = check_batch_size(sampling, batch_size, n)
+    steps = sgld.steps or _default_steps(n, nominal)
+    noise = sgld.noise_std
+    if noise is None and sgld.inverse_temperature is None:
+        scale = _default_summed_noise(config, n, nominal, steps) / nominal
+        noise = {"kind": "from_lr", "scale": float(f"{scale:.3g}"), "power": 1}
+    config = _with(
+        config,
+        steps=steps,
+        sampling=sampling,
+        batch_size=batch_size,
+        lr=_with_horizon(_default_lr(config, classes) if sgld.lr is None else sgld.lr, steps),
+        noise_std=_with_horizon(noise, steps),
+        folds=sgld.folds or default_folds(n),
+        evaluate_every=sgld.evaluate_every or max(1, steps // 20),
+    )
+    if (budget := Budget.from_setting(config.sgld.noise_std)) is None:
+        return config
+    plan = sgld_plan(_with(config, noise_std=budget.shape), n=n, parameters=parameters)
+    factor = plan.noise_factor(budget.quantity, budget.amount, budget.bound)  # type: ignore[arg-type]
+    return _with(config, noise_std=_scaled(budget.shape, factor))
+
+
+def sgld_rates(config: Config) -> tuple[Any, Any]:
+    """The step size and the noise of a resolved config, each a number or a schedule."""
+    sgld = config.sgld
+    assert sgld.steps is not None
+    lr = schedules.from_config("sgld.lr", sgld.lr, steps=sgld.steps)
+    if sgld.inverse_temperature is not None:
+        return lr, schedules.FromLr(scale=math.sqrt(2 / sgld.inverse_temperature))
+    return lr, schedules.from_config("sgld.noise_std", sgld.noise_std, steps=sgld.steps, noise=True)
+
+
+def sgld_plan(config: Config, *, n: int, parameters: int) -> Plan:
+    """What a resolved config would spend, without training."""
+    sgld, (lr, noise) = config.sgld, sgld_rates(config)
+    assert sgld.steps is not None and sgld.sampling is not None and sgld.folds is not None
+    rates = [schedules.value_at(lr, step) for step in range(1, sgld.steps + 1)]
+    setup = Setup(
+        n=n,
+        sampling=sgld.sampling,
+        batch_size=sgld.batch_size or n,
+        clip_norm=sgld.clip_norm,
+        folds=sgld.folds,
+    )
+    noises = [schedules.noise_at(noise, step, rate) for step, rate in enumerate(rates, start=1)]
+    return Plan(setup=setup, parameters=parameters, seed=config.seed, lr=rates, noise_std=noises)
