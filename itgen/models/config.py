@@ -14,16 +14,45 @@ class ModelConfig:
     hidden: list[int] | None = option(
         None, "widths of an mlp's layers (null: [128]) or a cnn's channels (null: [16, 32])"
     )
-    activation: str = option("tanh", "tanh or relu")
-    bias: bool = option(True, "give each layer a bias")
+    activation: str = option("relu", "relu or tanh")
+    bias: bool = option(True, "give each fully connected layer a bias")
+    init_scale: float = option(
+        4.0, "deviation of a hidden layer's initial weights; the larger, the less the layer moves"
+    )
+    kernel: int = option(5, "side of a cnn's first filters, odd; later ones are 3 by 3")
+    max_pool: list[bool] | None = option(
+        None, "for each layer of a cnn, whether it halves the image by max pooling, not by a stride"
+    )
+    norm: str = option("layer", "what a cnn normalizes after each convolution: layer or channel")
     factory: str | None = option(
         None, "your own network, as module:function; called as function(input_shape, classes)"
     )
 
     def __post_init__(self) -> None:
         check_choice("model.kind", self.kind, ("linear", "mlp", "cnn"))
-        check_choice("model.activation", self.activation, ("tanh", "relu"))
+        check_choice("model.activation", self.activation, ("relu", "tanh"))
+        check_choice("model.norm", self.norm, ("layer", "channel"))
+        check_number("model.init_scale", self.init_scale, above=0)
         _check_flag("model.bias", self.bias)
+        if check_integer("model.kernel", self.kernel) % 2 == 0:
+            raise InputError(f"model.kernel must be odd; got {self.kernel}")
+        self._check_layers()
+        if self.max_pool is not None:
+            self._check_pooling(self.max_pool)
+
+    def _check_pooling(self, max_pool: list[bool]) -> None:
+        if self.kind != "cnn":
+            raise InputError("model.max_pool is for model.kind cnn; set it to null")
+        layers = len(hidden_widths(self))
+        if not isinstance(max_pool, list | tuple) or len(max_pool) != layers:
+            raise InputError(
+                f"model.max_pool must list true or false for each of the {layers} layers of "
+                f"model.hidden; got {max_pool!r}"
+            )
+        for flag in max_pool:
+            _check_flag("each entry of model.max_pool", flag)
+
+    def _check_layers(self) -> None:
         if self.hidden is not None:
             if not isinstance(self.hidden, list | tuple):
                 raise InputError(f"model.hidden must be a list such as [128]; got {self.hidden!r}")
@@ -49,12 +78,20 @@ class ModelConfig:
             )
 
 
+def hidden_widths(config: ModelConfig) -> list[int]:
+    return list(config.hidden or {"linear": [], "mlp": [128], "cnn": [16, 32]}[config.kind])
+
+
 @dataclass(frozen=True, kw_only=True)
 class FeaturesConfig:
     """The map from a row to the network's input. Its stages run in the order of these keys."""
 
     power: float = option(1.0, "raise each input's magnitude to this power")
+    align: bool = option(False, "centre, straighten and resize each image by its own moments")
     kind: str = option("none", "none, or wavelets for a scattering transform of images")
+    angles: int = option(4, "orientations of the wavelets")
+    scales: int = option(2, "sizes of the wavelets, each twice the last")
+    grid: int = option(5, "each wavelet channel is pooled to grid by grid values")
     standardize: bool = option(False, "give each row (each channel of an image) mean 0, variance 1")
     center: bool = option(True, "subtract the mean of the reserved rows")
     whiten: int | None = option(None, "whiten to this many principal axes of the reserved rows")
@@ -65,7 +102,9 @@ class FeaturesConfig:
         check_choice("features.kind", self.kind, ("none", "wavelets"))
         check_number("features.power", self.power, above=0)
         check_number("features.damping", self.damping, at_least=0)
-        for name in ("standardize", "center", "unit_norm"):
+        for name in ("angles", "scales", "grid"):
+            check_integer(f"features.{name}", getattr(self, name))
+        for name in ("align", "standardize", "center", "unit_norm"):
             _check_flag(f"features.{name}", getattr(self, name))
         if self.whiten is not None:
             check_integer("features.whiten", self.whiten)

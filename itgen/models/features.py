@@ -2,25 +2,33 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from itgen.errors import InputError
 from itgen.models.config import FeaturesConfig
+from itgen.models.feature_cache import cached_block
+from itgen.models.images import align, scatter, signed_power
 
+# Raise this when a stage changes what it computes: saved maps and cached blocks both carry it.
 _FORMAT = 1
-_CHUNK_VALUES = 2**18
+
+# Rows go through in blocks, and through the wavelets in smaller pieces that fit a CPU's cache.
+_BLOCK_VALUES = 2**22
+_PIECE_VALUES = 2**16
+_FEWEST_CACHED_VALUES = 2**18
 
 
 class Features(nn.Module):
     """A fixed map from rows to a network's inputs. Make one with `fit_features`.
 
     It has no trainable parameters and treats each row on its own, so the mapped rows are as
-    independent as the rows were.
+    independent as the rows were. Call it on a batch, or give `transform` a whole data set.
 
     Attributes:
         config: the stages.
@@ -40,31 +48,58 @@ class Features(nn.Module):
         super().__init__()
         self.config = config
         self.input_shape = tuple(int(size) for size in input_shape)
+        if len(self.input_shape) != 3 and (config.align or config.kind == "wavelets"):
+            key, off = ("align", "false") if config.align else ("kind", "none")
+            raise InputError(
+                f"features.{key} needs images shaped (channels, height, width), but the rows are "
+                f"shaped {self.input_shape}; set it to {off}"
+            )
         self.register_buffer("mean", mean)
         self.register_buffer("projection", projection)
-        self.output_shape = tuple(self(torch.zeros(1, *self.input_shape)).shape[1:])
+        fixed = self._fixed(torch.zeros(1, *self.input_shape, dtype=torch.float32))
+        self._fixed_shape = tuple(fixed.shape[1:])
+        self.output_shape = self._fixed_shape if projection is None else (projection.shape[1],)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._fitted(self._fixed(inputs))
+        self._check_shape(tuple(inputs.shape[1:]))
+        if len(inputs) == 0:
+            return inputs.new_empty(0, *self.output_shape)
+        return self._finished(self._fixed(inputs))
 
     @torch.no_grad()
     def transform(self, inputs: np.ndarray) -> Tensor:
-        """The features of all `inputs`, in float32, computed a chunk at a time."""
-        if tuple(inputs.shape[1:]) != self.input_shape:
-            raise InputError(
-                f"the features were fitted on rows shaped {self.input_shape}; "
-                f"got rows shaped {tuple(inputs.shape[1:])}"
-            )
-        return _map_chunks(self, inputs, self.output_shape)
+        """The features of all `inputs`, in float32 on the CPU.
+
+        Beside its result it holds one block of rows at a time. Wavelets are cached on disk.
+        """
+        self._check_shape(tuple(inputs.shape[1:]))
+        outputs = torch.empty(len(inputs), *self.output_shape, dtype=torch.float32)
+        widest = max(math.prod(self.input_shape), math.prod(self._fixed_shape))
+        size = max(1, _BLOCK_VALUES // widest)
+        for start in range(0, len(inputs), size):
+            rows = np.array(inputs[start : start + size], dtype=np.float32, order="C")
+            block = self._finished(self._fixed_block(rows))
+            finite = np.isfinite(block.numpy()).reshape(len(rows), -1).all(1)
+            if not finite.all():
+                raise InputError(
+                    f"row {start + finite.argmin()} (counting from 0) has features that are not "
+                    "finite; look in it for NaN, infinite or huge values"
+                )
+            outputs[start : start + size] = block
+        return outputs
 
     def to_state(self) -> dict[str, Any]:
         """Plain values and tensors, which `torch.load(weights_only=True)` accepts."""
+        config = {
+            key: value.item() if isinstance(value, np.generic) else value
+            for key, value in dataclasses.asdict(self.config).items()
+        }
         return {
             "format": _FORMAT,
-            "config": dataclasses.asdict(self.config),
+            "config": config,
             "input_shape": list(self.input_shape),
-            "mean": self.mean,
-            "projection": self.projection,
+            "mean": None if self.mean is None else self.mean.cpu().clone(),
+            "projection": None if self.projection is None else self.projection.cpu().clone(),
         }
 
     @classmethod
@@ -75,51 +110,122 @@ class Features(nn.Module):
                 f"these features were saved in format {state.get('format')!r}, and this version "
                 f"of itgen reads format {_FORMAT}; use the version that saved them"
             )
-        config = FeaturesConfig(**state["config"])
-        return cls(config, tuple(state["input_shape"]), state["mean"], state["projection"])
+        try:
+            config = FeaturesConfig(**state["config"])
+            return cls(config, tuple(state["input_shape"]), state["mean"], state["projection"])
+        except (KeyError, TypeError) as error:
+            raise InputError(
+                f"the saved features are incomplete or from a newer itgen ({error}); "
+                "use the version that saved them"
+            ) from None
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if shape != self.input_shape:
+            raise InputError(
+                f"the features were fitted on rows shaped {self.input_shape}; got rows shaped "
+                f"{shape}. Give new rows the shape of the training rows"
+            )
 
     def _fixed(self, rows: Tensor) -> Tensor:
-        if self.config.power != 1:
-            rows = rows.sign() * rows.abs() ** self.config.power
-        if self.config.standardize:
-            rows = nn.functional.layer_norm(rows, rows.shape[2 if rows.ndim == 4 else 1 :])
+        config = self.config
+        if config.power != 1:
+            rows = signed_power(rows, config.power)
+        if config.align:
+            rows = align(rows)
+        if config.kind == "wavelets":
+            pieces = rows.split(max(1, _PIECE_VALUES // math.prod(self.input_shape)))
+            sizes = {"angles": config.angles, "scales": config.scales, "grid": config.grid}
+            rows = torch.cat([scatter(piece, **sizes) for piece in pieces])
         return rows
 
-    def _fitted(self, rows: Tensor) -> Tensor:
+    def _fixed_block(self, rows: np.ndarray) -> Tensor:
+        def compute(rows: np.ndarray) -> np.ndarray:
+            return self._fixed(torch.from_numpy(rows)).numpy()
+
+        config = self.config
+        if config.kind != "wavelets" or rows.size < _FEWEST_CACHED_VALUES:
+            return torch.from_numpy(compute(rows))
+        sizes = [int(config.angles), int(config.scales), int(config.grid)]
+        settings = [_FORMAT, float(config.power), config.align, *sizes]
+        shape = (len(rows), *self._fixed_shape)
+        return torch.from_numpy(cached_block(compute, rows, settings=settings, shape=shape))
+
+    def _finished(self, rows: Tensor) -> Tensor:
+        if self.config.standardize:
+            rows = F.layer_norm(rows, rows.shape[2 if rows.ndim == 4 else 1 :])
         if self.mean is not None:
-            rows = rows - self.mean
+            rows = rows - self.mean.to(rows)
         if self.projection is not None:
-            rows = rows.flatten(1) @ self.projection
-        if self.config.unit_norm:
-            rows = nn.functional.normalize(rows.flatten(1), dim=1).reshape(rows.shape)
-        return rows
+            rows = rows.flatten(1) @ self.projection.to(rows)
+        return _unit_rows(rows) if self.config.unit_norm else rows
 
 
 def fit_features(config: FeaturesConfig, reserved_inputs: np.ndarray) -> Features:
-    """The feature map of `config`, with its mean and whitening fitted on `reserved_inputs`."""
+    """The feature map of `config`, with its mean and whitening fitted on `reserved_inputs`.
+
+    Args:
+        config: the stages.
+        reserved_inputs: (rows, features) or (rows, channels, height, width). A bound holds only
+            if none of these rows is among the n that it counts. There may be no rows, if `config`
+            neither centres nor whitens.
+    """
     shape = tuple(reserved_inputs.shape[1:])
-    if len(reserved_inputs) == 0 and (config.center or config.whiten):
+    if not shape or 0 in shape:
         raise InputError(
-            "features.center and features.whiten need reserved rows; set data.reserved"
+            "the inputs must be shaped (rows, features) or (rows, channels, height, width), with "
+            f"at least one feature; got {tuple(reserved_inputs.shape)}"
         )
-    fixed = Features(dataclasses.replace(config, unit_norm=False), shape)
-    rows = fixed.transform(reserved_inputs).double()
-    mean = rows.mean(0) if config.center else None
-    projection = None
-    if config.whiten:
-        _, values, axes = torch.linalg.svd((rows - rows.mean(0)).flatten(1), full_matrices=False)
-        variances = values[: config.whiten] ** 2 / len(rows)
-        scales = (variances + config.damping * variances.mean()).rsqrt()
-        projection = (axes[: config.whiten].T * scales).float()
-    return Features(config, shape, None if mean is None else mean.float(), projection)
+    if not config.center and config.whiten is None:
+        return Features(config, shape)
+    if len(reserved_inputs) == 0:
+        key, off = ("center", "false") if config.center else ("whiten", "null")
+        raise InputError(
+            f"features.{key} is fitted on reserved rows, and there are none; raise data.reserved, "
+            f"or set features.{key} to {off}"
+        )
+    unfitted = Features(dataclasses.replace(config, unit_norm=False), shape)
+    rows = unfitted.transform(reserved_inputs).double()
+    mean = projection = None
+    if config.center:
+        mean = rows.mean(0).float()
+        rows -= mean
+    if config.whiten is not None:
+        projection = _whitening(rows.flatten(1), config.whiten, config.damping).float()
+    return Features(config, shape, mean, projection)
 
 
-def _map_chunks(
-    function: Callable[[Tensor], Tensor], inputs: np.ndarray, shape: tuple[int, ...]
-) -> Tensor:
-    outputs = torch.empty(len(inputs), *shape, dtype=torch.float32)
-    size = max(1, _CHUNK_VALUES // math.prod(inputs.shape[1:]))
-    for start in range(0, len(inputs), size):
-        chunk = np.array(inputs[start : start + size], dtype=np.float32)
-        outputs[start : start + size] = function(torch.from_numpy(chunk))
-    return outputs
+def _unit_rows(rows: Tensor) -> Tensor:
+    flat = rows.flatten(1)
+    # Dividing by the largest entry first keeps the squares from overflowing or vanishing.
+    largest = flat.abs().amax(1, keepdim=True)
+    flat = flat / largest.where(largest > 0, 1)
+    return (flat / flat.norm(dim=1, keepdim=True).clamp(min=1)).reshape(rows.shape)
+
+
+def _whitening(rows: Tensor, dimensions: int, damping: float) -> Tensor:
+    """Columns u_j/√(λ_j + damping·mean λ), for the leading eigenpairs of the second moment."""
+    count, width = rows.shape
+    if dimensions > width:
+        raise InputError(
+            f"features.whiten is {dimensions}, but a row has only {width} features; lower it"
+        )
+    if dimensions >= count:
+        raise InputError(
+            f"features.whiten is {dimensions}, which needs more than the {count} reserved rows; "
+            "lower it, or raise data.reserved"
+        )
+    wide = width > count
+    variances, axes = torch.linalg.eigh((rows @ rows.T if wide else rows.T @ rows) / count)
+    variances, axes = variances[-dimensions:].flip(0), axes[:, -dimensions:].flip(1)
+    if variances[0] <= 0:
+        raise InputError(
+            "features.whiten found no variation in the reserved rows; raise data.reserved, or "
+            "set features.whiten to null"
+        )
+    if wide:
+        axes = F.normalize(rows.T @ axes, dim=0)
+    # The sign of an eigenvector differs between machines, and with it the whole run would.
+    axes = axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()
+    scales = (variances + damping * variances.mean()).rsqrt()
+    # Along an axis with no variance there is only rounding error to magnify.
+    return axes * scales.where(variances > 1e-12 * variances[0], 0)
