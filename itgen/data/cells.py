@@ -16,12 +16,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from itgen.data.dates import ORDERS, UNIX_EPOCH, OpenDate, possible_orders, read_date
-from itgen.data.grid import Grid, Hints
+from itgen.data.grid import Grid, Hints, may_contain
 from itgen.data.numerals import AMBIGUOUS, read_numeral
 from itgen.data.source import Column, Words
 from itgen.data.text import fold, quoted, tidy
 
 _DIGITS = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
+_MARKS = {"point": ".", "comma": ","}
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
@@ -137,18 +138,15 @@ def _read_text(name: str, text: Any) -> _Cells:
 
 def _note_marks(column: _Cells, digits: Any) -> None:
     """Which decimal marks these plain numbers show, and which of the cells are ambiguous."""
-    marked = {
-        mark: rows
-        for mark, character in (("point", "."), ("comma", ","))
-        if (rows := _mask(pc.match_substring(digits, character))).any()
-    }
-    alone = len(marked) == 1 and not (column.rest and column.rest.values)
-    for mark, rows in marked.items():
-        # One unambiguous cell settles it, and most columns have one near the top.
-        top = _mask(pc.match_substring_regex(digits[:200], AMBIGUOUS))
-        if alone and np.any(rows[:200] & ~top):
-            column.marks.add(mark)
-            continue
+    marks = {mark: sign for mark, sign in _MARKS.items() if may_contain(digits, sign.encode())}
+    if len(marks) == 1 and not (column.rest and column.rest.values):
+        # One unambiguous cell settles such a column, and most have one near the top.
+        top = _mask(pc.match_substring(digits[:200], *marks.values()))
+        if np.any(top & ~_mask(pc.match_substring_regex(digits[:200], AMBIGUOUS))):
+            column.marks.update(marks)
+            return
+    for mark, sign in marks.items():
+        rows = _mask(pc.match_substring(digits, sign))
         ambiguous = rows & _mask(pc.match_substring_regex(digits, AMBIGUOUS))
         if ambiguous.any():
             column.ambiguous[mark] = ambiguous

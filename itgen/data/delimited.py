@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from itgen.data.grid import Grid, Hints, Record, check_size, columns_of, is_blank
+from itgen.data.grid import Grid, Hints, Record, check_size, columns_of, is_blank, may_contain
 from itgen.data.layout import HEAD_ROWS, find_layout
 from itgen.data.source import Indices
 from itgen.data.text import counted, quoted, tidy
@@ -191,11 +191,11 @@ def _read_regular(
             ).read_all()
     except pa.ArrowInvalid:
         return None
-    with opener() as file:
-        has_quotes = any(b'"' in block for block in iter(lambda: file.read(_BLOCK_BYTES), b""))
     # Arrow takes an unclosed quote, and a quote after a space, without complaint.
-    if has_quotes and any(
-        pc.any(pc.match_substring_regex(cells, '[\r\n]|^ +"')).as_py() for cells in table.columns
+    if any(
+        may_contain(cells, b"\r", b"\n")
+        or (may_contain(cells, b'"') and pc.any(pc.match_substring_regex(cells, '^ +"')).as_py())
+        for cells in table.columns
     ):
         return None
     return table.columns, np.arange(first, first + len(table))

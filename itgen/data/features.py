@@ -17,13 +17,13 @@ from itgen.errors import InputError
 Floats = NDArray[np.float64]
 
 _KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
-_LEAST_DEVIATION = 0.5  # so that the rare values of a near-constant column don't swamp a row
+_LEAST_DEVIATION = 1.0  # so that the rare values of a near-constant column don't swamp a row
 _RAREST_SHARE = 0.002
 _FEW_VALUES = 12
 _BOOLEANS = ({"true", "false"}, {"yes", "no"}, {"t", "f"}, {"y", "n"})
 _IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|key|index|idx|row|rowid|rownumber|no|nr|serial)([\W_]|$))"
-    r"|[a-z](Id|ID)$|^#$|^(?i:unnamed)"
+    r"(?i:(^|[\W_])(id|uuid|key|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](Id|ID)$"
+    r"|^(?i:#|index|idx|serial|(row|record|sample|serial)[\W_]?(id|number|num)?)$"
 )
 _WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]* ?([^\s0-9][^0-9]{0,7}[23]?)")
 

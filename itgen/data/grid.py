@@ -105,6 +105,12 @@ def check_size(name: str, rows: int, columns: int) -> None:
     limits.check_limit(rows * columns, limits.VALUES, f"values in {name}", "Save a random sample")
 
 
+def may_contain(cells: Any, *parts: bytes) -> bool:
+    """False only if no cell of a text column has one of `parts`. Far quicker than Arrow's test."""
+    texts = (buffer.to_pybytes() for chunk in cells.chunks if (buffer := chunk.buffers()[2]))
+    return any(part in text for text in texts for part in parts)
+
+
 def is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
 

@@ -33,27 +33,28 @@ def find_layout(head: Sequence[Record], width: int, hints: Hints, name: str) -> 
     filled = [sum(map(bool, row)) for row in rows]
     usual = sorted(filled[len(rows) // 2 :])[(len(rows) - len(rows) // 2) // 2]
 
-    def is_title(i: int) -> bool:
-        sparse = filled[i] <= 2 and filled[i] < usual and body.vote(i) >= 0
-        return sparse or len(head[i][1]) < width - 1 or head[i][1][0].startswith("```")
-
-    start = next((i for i in top if not is_title(i) and body.vote(i) < 0), None)
-    above = [i for i in top[:start] if not is_title(i)]
+    sparse = [count <= 2 and count < usual for count in filled]
+    in_table = [
+        i for i in top if len(head[i][1]) >= width - 1 and not (sparse[i] and body.vote(i) >= 0)
+    ]
+    first = in_table[0] if in_table else 0
+    data = next((i for i in in_table if not sparse[i] and body.vote(i) < 0), len(top))
     header = None
     if hints.header is not False:
-        named = [i for i in top[: None if start is None else start + 1] if _named(head[i], hints)]
-        headings = [i for i in above if body.vote(i) > 0]
+        named = [i for i in top[: data + 1] if _named(head[i], hints)]
+        headings = [i for i in in_table if i < data and body.vote(i) > 0]
         if named:
             header = max(named, key=lambda i: filled[i])
         elif headings:
             # Group names above the header and units below it have gaps or repeats.
             header = max(headings, key=lambda i: len(set(rows[i]) - {""}))
+        elif first and _could_be_names(rows[first - 1], len(voters)):
+            header = first - 1  # too few names for the rows, which the reader then refuses
         else:
-            first = next((i for i in top if not is_title(i)), 0)
             counting = width > 3 and rows[first][:-1] == [str(i) for i in voters[:-1]]
             header = first if hints.header or (counting and body.differs(first)) else None
     if header is None:
-        start = next((i for i in top if not is_title(i)), 0)
+        start = first
     else:
         start = header + 1
         while start < min(header + 3, len(rows) - 1) and body.is_units(start):
@@ -68,10 +69,18 @@ def find_layout(head: Sequence[Record], width: int, hints: Hints, name: str) -> 
 def _named(record: Record, hints: Hints) -> bool:
     """Whether a row holds the target's name, or most of the names that were trained on."""
     cells = set(map(fold, record[1]))
-    known = {fold(name) for name in hints.known_names if not _is_value(fold(name))}
-    if known:
-        return 2 * len(cells & known) > min(len(known), max(len(cells), 2))
-    return hints.target is not None and fold(hints.target) in cells
+    known = set(map(fold, hints.known_names))
+    if not known:
+        return hints.target is not None and fold(hints.target) in cells
+    shared = cells & known
+    if all(map(_is_value, shared)):
+        return len(shared) >= max(2, len(known) - 1)
+    return 2 * len(shared) > min(len(known), len(cells))
+
+
+def _could_be_names(row: Sequence[str], width: int) -> bool:
+    cells = list(filter(None, row))
+    return len(cells) >= max(3, width / 2) and not any(map(_is_value, cells))
 
 
 def _is_value(text: str) -> bool:
@@ -113,5 +122,8 @@ class _Body:
         return self.rows.count(self.rows[row]) == 1
 
     def is_units(self, row: int) -> bool:
+        if set(self.rows[row]) <= {"", "-", "–"}:
+            return True
         numeric, repeating = self._votes(row)
-        return bool(numeric) and all(numeric) and all(repeating)
+        alone = len(numeric) == sum(cell not in NO_NUMBER for cell in self.rows[row]) == 1
+        return (len(numeric) > 1 or alone) and all(numeric) and all(repeating)

@@ -98,6 +98,12 @@ def data_warnings(source: Source, encoder: Encoder, dropped: Mapping[str, str]) 
             f"{listed(names)}. List a column in data.drop to confirm this, or in data.categorical "
             "to keep it."
         )
+    kinds = {feature.column: feature.kind for feature in encoder.features}
+    if names := [c.name for c in used if kinds[c.name] == "category" and _mostly_numbers(c)]:
+        warnings.append(
+            f"Read as categories, since words stand among their numbers: {listed(names)}. Correct "
+            "the words or list them in data.missing, or confirm this in data.categorical."
+        )
     rows = len(source.contents) - source.held_out
     warnings += [
         f"Column {quoted(column.name)} counts the rows, like an identifier. It can give away the "
@@ -116,6 +122,10 @@ def data_warnings(source: Source, encoder: Encoder, dropped: Mapping[str, str]) 
     return warnings
 
 
+def _mostly_numbers(column: Column) -> bool:
+    return bool(np.mean(np.isfinite(column.numbers)) > 0.9)
+
+
 def _counts_rows(column: Column, rows: int) -> bool:
     values = column.numbers[:rows].astype(np.float64)
     return bool(
@@ -129,14 +139,14 @@ def _counts_rows(column: Column, rows: int) -> bool:
 def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
     own, held_out = np.split(example_hashes(source, used), [len(source.contents) - source.held_out])
     warnings = []
-    repeats = len(own) - len(np.unique(own))
+    repeats = int(np.sum(np.diff(np.sort(own)) == 0))
     if repeats > _NOTABLE_SHARE * len(own):
         warnings.append(
             f"{repeats:,} of {len(own):,} rows repeat another row. Every bound assumes independent "
             "rows: equal rows that arose by chance are fine, but copies (oversampling, a join, a "
             "file appended twice) make it false. Remove any copies."
         )
-    if shared := int(np.isin(held_out, own).sum()):
+    if source.held_out and (shared := int(np.isin(held_out, own).sum())):
         warnings.append(
             f"{shared:,} of the test file's {len(held_out):,} rows are also in {source.name}. "
             "Unless they are equal by chance, the test error and the held-out bound are too low: "
