@@ -238,7 +238,7 @@ def _settle_order(
 def _finished(column: _Cells, decimal: str | None, order: str | None) -> Column:
     words = column.rest
     if words is not None:
-        used = np.flatnonzero(words.counts())
+        used = np.flatnonzero(words.counts()).tolist()
         moved = np.full(len(words.values) + 1, -1, np.int32)
         moved[used] = np.arange(len(used))
         words = Words(moved[words.codes], [words.values[i] for i in used]) if len(used) else None

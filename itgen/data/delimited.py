@@ -125,7 +125,7 @@ def _records(lines: Iterable[str], separator: str, name: str, strict: bool) -> I
 
 def _dialect(records: Callable[..., Iterator[Record]], name: str) -> tuple[str, int, list[Record]]:
     """The separator that cuts the most rows into equally many cells, that number, and the rows."""
-    found = []
+    found: list[tuple[float, str, int, list[Record]]] = []
     for separator in (*_SEPARATORS, " "):
         head = list(itertools.islice(records(separator, strict=False), HEAD_ROWS + 1))
         if head and head[0][1][0].lower().startswith("sep="):

@@ -20,7 +20,7 @@ _KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
 _LEAST_DEVIATION = 1.0  # so that the rare values of a near-constant column don't swamp a row
 _RAREST_SHARE = 0.002
 _FEW_VALUES = 12
-_BOOLEANS = ({"true", "false"}, {"yes", "no"}, {"t", "f"}, {"y", "n"})
+_BOOLEANS = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"), ("0", "1"))
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](Id|ID)$"
     r"|^(?i:#|index|idx|serial|(row|record|sample|serial)[\W_]?(id|number|num)?)$"
@@ -77,6 +77,9 @@ class CategoryFeature:
     def positions(self, column: Column) -> Indices:
         codes, keys = _category_keys(column)
         index = {key: position for position, key in enumerate(self.categories)}
+        if self.kind == "boolean":
+            for synonyms in zip(*_BOOLEANS, strict=True):
+                index |= dict.fromkeys(synonyms, max(index.get(word, -1) for word in synonyms))
         return np.array([index.get(key, -1) for key in keys], np.int64)[codes]
 
     def write(self, column: Column, out: NDArray[np.float32]) -> None:
@@ -148,7 +151,7 @@ def _fit_categories(reserved: Column, declared: bool) -> CategoryFeature | str:
         return "no value is common"
     return CategoryFeature(
         column=reserved.name,
-        kind="boolean" if set(filled) in _BOOLEANS else "category",
+        kind="boolean" if tuple(sorted(filled)) in _BOOLEANS else "category",
         categories=tuple(sorted(kept, key=natural_order)),
     )
 

@@ -18,7 +18,8 @@ def _mix(values: Hashes) -> Hashes:
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values ^= values >> 27
     values *= np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    values ^= values >> 31
+    return values
 
 
 def _hash(content: Any) -> int:
@@ -30,10 +31,12 @@ def _text_hash(text: str) -> int:
 
 
 def _cell_hashes(column: Column) -> Hashes:
-    """0 for a missing value. Fractions count to single precision, which any export keeps."""
+    """0 if missing. Fractions count to single precision and times to the second, as exported."""
     numbers = column.numbers.astype(np.float64)
     with np.errstate(over="ignore"):
         rounded = np.where(numbers == np.floor(numbers), numbers, numbers.astype(np.float32))
+    if column.dates is not None:
+        rounded[column.dates] = np.round(numbers[column.dates] * 86_400) / 86_400
     hashes = _mix((rounded + 0.0).view(np.uint64) + np.uint64(1))
     hashes[np.isnan(numbers)] = 0
     if column.words is not None:

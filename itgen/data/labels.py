@@ -144,7 +144,7 @@ def _declared(config: DataConfig) -> tuple[str, ...]:
 
 def _spellings_in(labels: Words) -> dict[str, int]:
     counts = labels.counts()
-    return {labels.values[code]: int(counts[code]) for code in np.flatnonzero(counts)}
+    return {labels.values[code]: int(counts[code]) for code in np.flatnonzero(counts).tolist()}
 
 
 def _spellings(labels: Words) -> dict[str, dict[str, int]]:

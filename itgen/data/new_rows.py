@@ -1,5 +1,6 @@
 """Encoding a file of new rows, to predict on."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -13,11 +14,13 @@ from itgen.data.arrays import check_same_scale, read_inputs
 from itgen.data.encoder import Encoder, encode_columns, encode_images
 from itgen.data.features import CategoryFeature, check_cells
 from itgen.data.formats import file_format, shown_name
-from itgen.data.grid import Hints
+from itgen.data.grid import Grid, Hints
 from itgen.data.source import Column, array_columns
 from itgen.data.tables import match_columns, read_grid, read_values
-from itgen.data.text import fold, quoted
+from itgen.data.text import fold, listed, quoted
 from itgen.errors import InputError
+
+_log = logging.getLogger("itgen")
 
 
 def encode_file(encoder: Encoder, file: str | os.PathLike[str]) -> NDArray[np.float32]:
@@ -39,6 +42,14 @@ def encode_file(encoder: Encoder, file: str | os.PathLike[str]) -> NDArray[np.fl
     return _table(encoder, columns, lambda row: f"{name}, index {row}")
 
 
+def _grid(path: Path, hints: Hints) -> Grid:
+    grid = read_grid(path, hints)
+    for note in grid.notes:
+        if "skipped" in note:
+            _log.warning("%s", note)
+    return grid
+
+
 def _table_columns(encoder: Encoder, path: Path) -> tuple[list[Column], Callable[[int], str]]:
     reading = encoder.reading or {}
     hints = Hints(
@@ -50,7 +61,7 @@ def _table_columns(encoder: Encoder, path: Path) -> tuple[list[Column], Callable
         known_decimals=reading.get("known_decimals", {}),
         known_orders=reading.get("known_orders", {}),
     )
-    grid = read_grid(path, hints)
+    grid = _grid(path, hints)
     match_columns(grid, encoder.layout, encoder.target, {f.column for f in encoder.features})
     declared = {f.column for f in encoder.features if isinstance(f, CategoryFeature)}
     declared &= set(reading.get("categorical", ()))
@@ -63,12 +74,22 @@ def _table(
     named = {column.name: column for column in columns}
     for feature in encoder.features:
         check_cells(feature, named[feature.column], where)
+        if isinstance(feature, CategoryFeature):
+            unknown = feature.positions(named[feature.column]) < 0
+            if unknown.mean() > 0.5:
+                _log.warning(
+                    "%s: column %s holds none of the values that were trained on (%s), as in most "
+                    "rows. It has no say in their predictions.",
+                    where(int(unknown.argmax())),
+                    quoted(feature.column),
+                    listed(feature.categories, 5),
+                )
     return encode_columns(encoder, named, np.arange(len(columns[0].numbers)))
 
 
 def _pixels(encoder: Encoder, path: Path) -> NDArray[Any]:
     """A table with one pixel a column. A label column is known by its name."""
-    grid = read_grid(path, Hints())
+    grid = _grid(path, Hints())
     grid.keep_columns(grid.filled_columns())
     labels = {"label", "target", "class", "y", fold(encoder.target)}
     grid.keep_columns([i for i, name in enumerate(grid.names) if fold(name) not in labels])

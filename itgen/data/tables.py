@@ -27,7 +27,7 @@ _USUAL_TARGETS = ("label", "target", "class", "y")
 def read_grid(path: Path, hints: Hints) -> Grid:
     name, kind = shown_name(path), file_format(path)
     if kind == "text":
-        return _tidied(read_delimited(partial(path.open, "rb"), name, hints))
+        return _tidied(read_delimited(lambda: path.open("rb"), name, hints))
     if kind == "xlsx":
         from itgen.data.workbook import read_workbook
 
@@ -81,6 +81,8 @@ def published_table(name: str, files: Sequence[bytes]) -> Source:
 
 
 def _source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
+    if len(grid.lines) == 1:
+        raise InputError(f"{grid.name} has no rows of data beyond the first: export it again")
     grid.keep_columns(grid.filled_columns())
     check_names(grid)
     names = grid.names

@@ -1,0 +1,134 @@
+"""The published sets, on small stand-ins that a server on loopback hands out."""
+
+import functools
+import gzip
+import hashlib
+import http.server
+import threading
+
+import numpy as np
+import pytest
+
+from itgen.data import DataConfig, builtin, load_split
+from itgen.data.cache import cache_folder
+from itgen.errors import InputError
+
+
+class QuietHandler(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+def idx_files(count, seed):
+    labels = (np.arange(count) % 10).astype(np.uint8)
+    images = np.random.default_rng(seed).integers(256, size=(count, 784), dtype=np.uint8)
+    images[:, 0] = labels
+    return bytes(16) + images.tobytes(), bytes(8) + labels.tobytes()
+
+
+def adult_file(start, stop, end):
+    return "".join(
+        f"{i}, {'?' if i % 3 else 'Private'}, {'1, ' * 12}{'>50K' if i % 2 else '<=50K'}{end}\n"
+        for i in range(start, stop)
+    )
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """The folder behind the only mirrors there are; the first mirror has no files."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    adult = adult_file(0, 150, ""), "|title\n" + adult_file(150, 200, ".")
+    contents = {
+        "mnist": [*idx_files(1200, 0), *idx_files(200, 1)],
+        "adult": [text.encode() for text in adult],
+    }
+    sums = {}
+    for name, files in contents.items():
+        sums[name] = [hashlib.sha256(content).hexdigest() for content in files]
+        for file, content in zip(builtin.FILES[name], files, strict=True):
+            (folder / file).write_bytes(gzip.compress(content, 0) if ".gz" in file else content)
+    handler = functools.partial(QuietHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/"
+        monkeypatch.setattr(builtin, "MIRRORS", dict.fromkeys(sums, (address + "gone/", address)))
+        monkeypatch.setattr(builtin, "SHA256", sums)
+        monkeypatch.setenv("ITGEN_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "*")
+        yield folder
+        server.shutdown()
+
+
+def split_of(name, seed=0, **options):
+    return load_split(DataConfig(name=name, **options), seed=seed)
+
+
+def digit_by_id(split):
+    parts = (split.train, split.test, split.reserved)
+    return {i: round(255 * x[0, 0, 0]) for p in parts for i, x in zip(p.ids, p.inputs, strict=True)}
+
+
+def test_a_download_is_cached_and_a_damaged_copy_fetched_again(served, assert_same):
+    first = split_of("mnist")
+    assert (len(first.train), len(first.test), len(first.reserved)) == (200, 200, 1000)
+    cached = sorted((cache_folder() / "mnist").iterdir())
+    assert [path.name for path in cached] == sorted(builtin.FILES["mnist"])
+    cached[0].write_bytes(cached[0].read_bytes()[:100])
+    for path in cached[1:]:
+        (served / path.name).unlink()
+    assert_same(split_of("mnist"), first)
+    assert cached[0].read_bytes() == (served / cached[0].name).read_bytes()
+
+
+def test_a_download_with_the_wrong_sum_is_not_kept(served):
+    (served / "adult.data").write_text("<html>moved</html>")
+    with pytest.raises(InputError, match=r"404.*wrong SHA-256.*data\.root"):
+        split_of("adult")
+    assert not list(cache_folder().rglob("*"))
+
+
+def test_a_root_may_be_unpacked_is_checked_and_downloads_nothing(served, tmp_path):
+    packed = served / builtin.FILES["mnist"][1]
+    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    packed.unlink()
+    assert len(split_of("mnist", root=str(served)).train) == 200
+    packed.with_suffix("").write_bytes(b"other")
+    with pytest.raises(InputError, match="wrong SHA-256"):
+        split_of("mnist", root=str(served))
+    with pytest.raises(InputError, match="holds no train-images"):
+        split_of("mnist", root=str(tmp_path))
+    assert not cache_folder().exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("mnist17", {1}, {7}),
+        ("mnist49", {4}, {9}),
+        ("mnist56", {5}, {6}),
+        ("mnist-low-high", {0, 1, 2, 3, 4}, {5, 6, 7, 8, 9}),
+    ],
+)
+def test_two_class_tasks_pool_the_files_and_share_ids_with_mnist(name, first, second, served):
+    split = split_of(name, seed=1, root=str(served))
+    assert len(split.train) + len(split.reserved) == 0.75 * 140 * len(first | second)
+    digits = digit_by_id(split_of("mnist", root=str(served)))
+    assert digit_by_id(split).items() <= digits.items()
+    for target, wanted in enumerate((first, second)):
+        assert {digits[i] for i in split.train.ids[split.train.targets == target]} == wanted
+
+
+def test_adult_pools_its_files_and_shares_ids_with_the_plain_file(served):
+    split = split_of("adult")
+    assert (len(split.train) + len(split.reserved), len(split.test)) == (150, 50)
+    assert split.feature_names == ("age", "workclass = ?", "workclass = private")
+    assert set(split.train.targets) == set(split.test.targets) == {0, 1}
+    plain = load_split(DataConfig(path=str(served / "adult.data"), target=-1), seed=5)
+    assert set(plain.train.ids) < {*split.train.ids, *split.test.ids, *split.reserved.ids}
+
+
+def test_the_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("ITGEN_CACHE", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_folder() == tmp_path / "itgen"
