@@ -7,7 +7,7 @@ from itgen._lazy import lazy_exports
 if TYPE_CHECKING:
     from itgen.pacbayes.aggregation import expected_sign
     from itgen.pacbayes.config import PacBayesConfig
-    from itgen.pacbayes.evaluation import Errors, evaluate, vote
+    from itgen.pacbayes.evaluation import Errors, evaluate, predict
     from itgen.pacbayes.learner import Learner
     from itgen.pacbayes.network import SignNetwork
     from itgen.pacbayes.priors import learn_prior, transfer_prior
@@ -20,8 +20,8 @@ __all__ = [
     "evaluate",
     "expected_sign",
     "learn_prior",
+    "predict",
     "transfer_prior",
-    "vote",
 ]
 
 __getattr__ = lazy_exports(
@@ -29,7 +29,7 @@ __getattr__ = lazy_exports(
     {
         ".aggregation": ["expected_sign"],
         ".config": ["PacBayesConfig"],
-        ".evaluation": ["Errors", "evaluate", "vote"],
+        ".evaluation": ["Errors", "evaluate", "predict"],
         ".learner": ["Learner"],
         ".network": ["SignNetwork"],
         ".priors": ["learn_prior", "transfer_prior"],

@@ -1,6 +1,5 @@
 """From a frozen posterior and its training rows to the report."""
 
-from itgen.errors import check_integer, check_number
 from itgen.pacbayes.evaluation import Errors, measure
 from itgen.pacbayes.examples import Examples, check_unseen
 from itgen.pacbayes.network import SignNetwork
@@ -19,12 +18,12 @@ def certify(
     candidates: int,
     draws: int | None,
     seed: int,
+    quick: bool,
 ) -> tuple[Report, Errors]:
     """The report after `steps` steps, and the errors that it rests on."""
-    check_number("delta", delta, above=0, below=1)
-    check_integer("candidates", candidates)
     check_unseen(model, examples.ids)
-    errors = measure(model, examples, draws=draws, key=(seed, "certificate", steps))
+    key = (seed, "quick certificate" if quick else "certificate", steps)
+    errors = measure(model, examples, draws=draws, key=key, quick=quick)
     kl = float(model.kl().detach()) * (1 + 1e-12)
     risk, spending = gibbs_certificate(errors, kl, steps=steps, delta=delta / candidates)
     if candidates > 1:
@@ -79,13 +78,14 @@ def gibbs_certificate(errors: Errors, kl: float, *, steps: int, delta: float) ->
     """The bound on the Gibbs risk, and what `delta` was spent on.
 
     Seeger's bound holds for all posteriors at once, but a sampled error holds only for the one it
-    was drawn for. Step t therefore has fresh draws and 1/((t + 1)(t + 2)) of their delta, so the
-    certificates of all steps hold together, however often a run is extended.
+    was drawn for. Step t therefore has fresh draws and 1/((t + 1)(t + 2)) of their delta, half for
+    a quick pass and half for a full one. So the certificates of all steps hold together, however
+    often a run is extended.
     """
     error = errors.gibbs
     spending = "all spent on Seeger's bound, as the training error is exact"
     if errors.draws is not None:
-        share = SAMPLING_SHARE * delta / ((steps + 1) * (steps + 2))
+        share = SAMPLING_SHARE * delta / (2 * (steps + 1) * (steps + 2))
         error = sampled_error_bound(error, n=errors.n, draws=errors.draws, delta=share)
         delta *= 1 - SAMPLING_SHARE
         spending = (

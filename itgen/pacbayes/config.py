@@ -9,6 +9,15 @@ AGGREGATIONS = ("auto", "quadrature", "enumeration", "sampling")
 OBJECTIVES = ("catoni", "linear")
 POSTERIORS = ("shared", "tree")
 MAX_ENUMERATED_WIDTH = 20
+_COUNTS = (
+    "prior_steps",
+    "steps",
+    "batch_size",
+    "decay_steps",
+    "samples",
+    "draws",
+    "evaluate_every",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +50,7 @@ class PacBayesConfig:
     aggregation: str = option("auto", f"how training sums over signs: {', '.join(AGGREGATIONS)}")
     samples: int | None = option(None, "sign vectors for each row, where training samples them")
     draws: int | None = option(None, "networks drawn for each row, where the error is sampled")
+    evaluate_every: int | None = option(None, "steps between certificates")
 
     def __post_init__(self) -> None:
         for key in ("hidden", "extractor"):
@@ -56,7 +66,7 @@ class PacBayesConfig:
         for key in ("lam", "lr"):
             if getattr(self, key) is not None:
                 check_number(f"pacbayes.{key}", getattr(self, key), above=0)
-        for key in ("prior_steps", "steps", "batch_size", "decay_steps", "samples", "draws"):
+        for key in _COUNTS:
             if getattr(self, key) is not None:
                 check_integer(f"pacbayes.{key}", getattr(self, key))
         check_integer("pacbayes.extractor_epochs", self.extractor_epochs)

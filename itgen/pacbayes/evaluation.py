@@ -21,6 +21,7 @@ from itgen.pacbayes.quadrature import count_terms, quadrature_error
 
 _ROWS = 512  # Blocks have a stream each and are never cut, so the ranks don't change the draws.
 _TOLERANCE = 1e-10
+_QUICK_DIVISOR = 20
 _DRAWS_IN_ALL, _MOST_DRAWS, _VOTERS = 2_000_000, 2_000, 101
 
 
@@ -58,11 +59,17 @@ def evaluate(model: SignNetwork, rows: Data, *, draws: int | None = None, seed: 
 
 @torch.no_grad()
 def measure(
-    model: SignNetwork, examples: Examples, *, draws: int | None, key: tuple[Any, ...]
+    model: SignNetwork,
+    examples: Examples,
+    *,
+    draws: int | None,
+    key: tuple[Any, ...],
+    quick: bool = False,
 ) -> Errors:
-    """`evaluate` on embedded rows, with the draws of the stream `key`."""
+    """`evaluate` on embedded rows, with the draws of the stream `key`; fewer if `quick`."""
     n, ranks = len(examples), Ranks.current()
     draws = default_draws(n) if draws is None else check_integer("draws", draws)
+    draws = math.ceil(draws / _QUICK_DIVISOR) if quick else draws
     tolerance = _tolerance(model)
     starts = range(0, n, _ROWS)
     sums = torch.zeros(len(starts), 2, dtype=torch.float64, device=model.device)
@@ -88,24 +95,30 @@ def measure(
     )
 
 
-@torch.no_grad()
-def vote(model: SignNetwork, inputs: Any, *, draws: int = _VOTERS, seed: int = 0) -> np.ndarray:
-    """The vote's label for each row. A sampled posterior polls `draws` networks for each."""
-    positions = vote_positions(model, model.embed(inputs), draws=draws, seed=seed)
+def predict(model: SignNetwork, inputs: Any, *, vote: bool = False, seed: int = 0) -> np.ndarray:
+    """A label for each row, by a network drawn afresh for it: what `certificate` speaks of.
+
+    With `vote`, the most probable label instead; a sampled posterior polls 101 networks a row.
+    """
+    positions = classify(model, model.embed(inputs), vote=vote, generator=stream(seed, "predict"))
     mixed = len(set(map(type, model.classes))) > 1
     return np.array(model.classes, object if mixed else None)[positions.cpu().numpy()]
 
 
 @torch.no_grad()
-def vote_positions(
-    model: SignNetwork, features: Tensor, *, draws: int = _VOTERS, seed: int = 0
+def classify(
+    model: SignNetwork, features: Tensor, *, vote: bool, generator: np.random.Generator
 ) -> Tensor:
-    check_integer("draws", draws)
+    """`predict` on embedded rows, as positions in the model's classes."""
     _check_finite(model)
-    parts = [
-        _scores(model, block.double(), draws, stream(seed, "vote", number)).argmax(1)
-        for number, block in enumerate(features.split(_ROWS))
-    ]
+    parts = []
+    for block in features.split(_ROWS):
+        scores = _scores(model, block.double(), _VOTERS if vote else 1, generator)
+        if not vote and not model.sampled and model.binary:
+            scores[:, 0] = torch.from_numpy(generator.random(len(block))).to(scores)
+        elif not vote and not model.sampled:
+            scores += torch.from_numpy(generator.standard_normal(tuple(scores.shape))).to(scores)
+        parts.append(scores.argmax(1))
     return torch.cat(parts)
 
 

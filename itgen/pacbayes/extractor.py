@@ -57,9 +57,10 @@ def train_extractor(
     extractor: Extractor, rows: Rows, *, classes: int, epochs: int, shift: int, seed: int
 ) -> None:
     """Cross-entropy on randomly shifted images, with one cycle of the learning rate."""
-    images, targets = torch.from_numpy(rows.inputs).float(), torch.from_numpy(rows.targets)
+    dtype = next(extractor.parameters()).dtype
+    images, targets = torch.from_numpy(rows.inputs).to(dtype), torch.from_numpy(rows.targets)
     with seeded_torch(seed, "extractor head"):
-        head = nn.Linear(FEATURES, classes)
+        head = nn.Linear(FEATURES, classes, dtype=dtype)
     batch_size = min(_BATCH_SIZE, len(rows))
     steps = max(10, epochs * len(rows) // batch_size)
     sampler = Sampler(

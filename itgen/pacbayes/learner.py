@@ -24,7 +24,7 @@ from itgen.sgld.samplers import Sampler
 from itgen.theory import Bound, Report
 
 _FORMAT = 1
-_COLUMNS = ("batch_gibbs_error", "kl", "c", "batch_bound")
+_COLUMNS = ("batch_gibbs_error", "c", "batch_bound", "kl")
 _LOG_C_RATE = 0.05
 # Counting the quadrature's terms waits for the device, so training does it rarely. A count that
 # falls behind the weights only blurs a gradient: a certificate counts afresh.
@@ -82,44 +82,53 @@ class Learner:
         self.model, self.steps = model, 0
         self._inputs, self._targets, self._ids = unpack(model, rows)
         check_unseen(model, self._ids)
-        self._embedded: tuple[str, Examples] | None = None
-        self._examples = self._embed()
-        n, learned = len(self._targets), bool(model.seen.size)
+        self._embedded: tuple[object, Examples] | None = None
+        self.n = n = len(self._targets)
         if batch_size is None:
             batch_size = defaults.default_batch_size(n)
-        if decay_steps is None:
-            decay_steps = defaults.default_steps(n, learned=learned)
         if samples is None:
             samples = 2 if model.sampled else 32
         self._batch_size = min(n, check_integer("batch_size", batch_size))
-        self._decay_steps = check_integer("decay_steps", decay_steps)
-        self._lr = defaults.default_lr(learned=learned) if lr is None else lr
-        self._lr = check_number("lr", self._lr, above=0)
+        self._given_lr = None if lr is None else check_number("lr", lr, above=0)
+        self._given_decay = (
+            None if decay_steps is None else check_integer("decay_steps", decay_steps)
+        )
         self._aggregation, self._samples = aggregation, check_integer("samples", samples)
         self._delta = check_number("delta", delta, above=0, below=1)
-        self._candidates = check_integer("candidates", candidates)
+        self.candidates = check_integer("candidates", candidates)
         self._draws = None if draws is None else check_integer("draws", draws)
-        self._seed = check_integer("seed", seed, at_least=0)
+        self.seed = check_integer("seed", seed, at_least=0)
         self._sampler = Sampler("shuffle", n=n, batch_size=self._batch_size, seed=seed)
         self._objective = Objective(objective, n=n, delta=delta / candidates, lam=lam)
         # Computed features may differ by rounding between machines, so ids come first.
         self._data = _digest([self._targets, self._inputs if self._ids is None else self._ids])
         groups = [[layer.mean for layer in model.layers], [self._objective.log_c]]
-        self.optimizer = torch.optim.Adam([{"params": group} for group in groups], lr=self._lr)
+        self.optimizer = torch.optim.Adam([{"params": group} for group in groups])
         self.optimizer.register_step_post_hook(self._count_step)
         self._terms: list[int] = []
         self._joined = Ranks()
         self._monitored: Tensor | None = None
         self._pending: list[Tensor] = []
         self._record = [torch.empty(0, len(_COLUMNS), dtype=torch.float64)]
+        self._follow_model()
         self._note_rows()
+
+    # Not fixed when the learner is built, since a state that it loads may bring a learned prior.
+    @property
+    def _lr(self) -> float:
+        return self._given_lr or defaults.default_lr(learned=bool(self.model.seen.size))
+
+    @property
+    def _decay_steps(self) -> int:
+        learned = bool(self.model.seen.size)
+        return self._given_decay or defaults.default_steps(self.n, learned=learned)
 
     def backward(self) -> Tensor:
         """Leave the next step's gradients in `.grad`, and return its batch's Gibbs error."""
         ranks, model = self._join_ranks(), self.model
-        if self._examples.features.device != model.device or self._objective_is_elsewhere():
-            self._follow_device()
         weights = [layer.mean for layer in model.layers]
+        if self._placement != (weights[0].device, weights[0].dtype):
+            self._follow_model()
         indices = self._sampler.indices(self.steps + 1)
         share = ranks.share(len(indices))
         if self.steps % _RECOUNT_EVERY == 0 or not self._terms:
@@ -136,7 +145,7 @@ class Learner:
                     self._examples.targets[mine],
                     aggregation=self._aggregation,
                     samples=self._samples,
-                    draws=Draws(stream(self._seed, "signs", self.steps), len(indices), share),
+                    draws=Draws(stream(self.seed, "signs", self.steps), len(indices), share),
                     terms=self._terms,
                 ).sum()
                 parts = [loss.detach(), *torch.autograd.grad(loss, weights)]
@@ -159,23 +168,27 @@ class Learner:
         """The bounds of `report`, by name."""
         return dict(self.report().bounds)
 
-    def certify(self) -> tuple[Report, Errors]:
-        """The report, with the Gibbs and vote errors of its pass."""
+    def certify(self, *, quick: bool = False) -> tuple[Report, Errors]:
+        """The report, with the Gibbs and vote errors of its pass.
+
+        Where the error is sampled, `quick` takes a twentieth of the draws: valid, but looser.
+        """
         self._join_ranks()
         return certify(
             self.model,
             self._embed(),
             steps=self.steps,
             delta=self._delta,
-            candidates=self._candidates,
+            candidates=self.candidates,
             draws=self._draws,
-            seed=self._seed,
+            seed=self.seed,
+            quick=quick,
         )
 
     def record(self, after: int = 0) -> dict[str, np.ndarray]:
-        """For each step that follows `after`, its batch's figures before the update.
+        """For each step that follows `after`, its batch's figures, and the KL after it.
 
-        They are for monitoring: `batch_bound` is no guarantee.
+        The batch's figures are for monitoring: `batch_bound` is no guarantee.
         """
         self._flush()
         tail, missing = [], self.steps - after
@@ -230,18 +243,18 @@ class Learner:
         c, bound = self._objective(error, kl)
         gradients = means[1:].split([layer.mean.numel() for layer in model.layers])
         for layer, copies, gradient in zip(model.layers, model.copies(), gradients, strict=True):
-            pull = (layer.mean - layer.prior) * (copies / len(self._targets) / c)
+            pull = (layer.mean - layer.prior) * (copies / self.n / c)
             layer.mean.grad = pull.add_(gradient.view_as(pull))
         factor = defaults.rate_factor(self.steps, self._decay_steps)
         for group, rate in zip(self.optimizer.param_groups, (self._lr, _LOG_C_RATE), strict=True):
             group["lr"] = rate * factor
-        self._monitored = torch.stack([error, kl, c.to(error), bound.to(error)])
+        self._monitored = torch.stack([error, c.to(error), bound.to(error)])
         return error
 
     def _count_step(self, *_: Any) -> None:
         if self._monitored is None:
             raise InputError("call learner.backward() before each optimizer.step()")
-        self._pending.append(self._monitored)
+        self._pending.append(torch.cat([self._monitored, self.model.kl().detach()[None]]))
         self._monitored = None
         self.steps += 1
         if self.model.fitted is not self._noted:
@@ -267,28 +280,25 @@ class Learner:
             "objective": "catoni" if self._objective.log_c.requires_grad else "linear",
             "lam": self._objective.lam,
             "batch_size": self._batch_size,
-            "seed": self._seed,
+            "seed": self.seed,
             "draws": self._draws,
         }
 
     def _embed(self) -> Examples:
-        """The rows' features, computed anew only if the feature map has changed."""
+        """The rows' features, computed anew only if the model has moved or its map has changed."""
         model = self.model
-        key = f"{id(model.feature_map)} {_digest(model.feature_map.state_dict().values())}"
+        like, weights = model.layers[0].mean, model.feature_map.state_dict().values()
+        key = (like.device, like.dtype, id(model.feature_map), _digest(weights))
         if self._embedded is None or self._embedded[0] != key:
             targets = torch.from_numpy(self._targets).to(model.device)
             self._embedded = (key, Examples(model.embed(self._inputs), targets, self._ids))
         return self._embedded[1]
 
-    def _objective_is_elsewhere(self) -> bool:
-        return self._objective.log_c.device != self.model.device
-
-    def _follow_device(self) -> None:
-        device, examples = self.model.device, self._examples
-        self._examples = Examples(
-            examples.features.to(device), examples.targets.to(device), examples.ids
-        )
-        self._objective.to(device)
+    def _follow_model(self) -> None:
+        like = self.model.layers[0].mean
+        self._placement = (like.device, like.dtype)
+        self._examples = self._embed()
+        self._objective.to(like)
         # Loading moves the optimizer's state to its parameters' devices.
         self.optimizer.load_state_dict(self.optimizer.state_dict())
 

@@ -17,8 +17,10 @@ from itgen.pacbayes.network import SignNetwork
 from itgen.sgld.samplers import Sampler
 
 _RATE = 0.5
-_PENALTIES = (0.003, 0.05, 0.5)
-_SHARPENING = 8.0
+_PENALTIES = (0.005, 0.1, 1.0)
+_SHARPENING = 16.0
+_FINAL_GAIN = 4.0
+_LATER_LAYERS_START = 0.2
 _PROBIT_TO_LOGIT = 1.7
 
 
@@ -65,7 +67,7 @@ def learn_prior(
 
 
 def fit_prior(model: SignNetwork, rows: Rows, *, steps: int | None, seed: int) -> None:
-    """Minimize a smooth cross-entropy under the posterior's noise, then scale the weights up.
+    """Minimize a smooth loss under the posterior's noise, then scale the weights up.
 
     Scaling changes no sign network's predictions, and leaves the unit noise little to flip. The
     weight penalty is picked on a quarter of these same rows, so it costs no delta.
@@ -75,8 +77,8 @@ def fit_prior(model: SignNetwork, rows: Rows, *, steps: int | None, seed: int) -
     features = model.embed(rows.inputs)
     targets = torch.from_numpy(rows.targets).to(model.device)
     model.exclude(rows.ids)
-    for layer in model.layers:
-        layer.prior /= _SHARPENING if model.sharpened else 1
+    for k, layer in enumerate(model.layers):
+        layer.prior *= 1 / _SHARPENING if model.sharpened else _LATER_LAYERS_START if k else 1
     held = max(1, len(rows) // 4)
 
     def held_out_error(penalty: float) -> float:
@@ -98,7 +100,11 @@ def fit_prior(model: SignNetwork, rows: Rows, *, steps: int | None, seed: int) -
 def _descend(
     model: SignNetwork, features: Tensor, targets: Tensor, penalty: float, steps: int, seed: int
 ) -> None:
-    """Train the means from the prior's, and sharpen them."""
+    """Train the means from the prior's, and sharpen them.
+
+    The loss (1 − p^q)/q moves from the cross-entropy, which is easy to descend, at q = 0, to the
+    chance of an error at q = 1 (Zhang and Sabuncu, 2018). The hidden units harden along the way.
+    """
     n = len(targets)
     with torch.no_grad():
         for layer in model.layers:
@@ -110,12 +116,14 @@ def _descend(
         optimizer.param_groups[0]["lr"] = _RATE * defaults.rate_factor(step, steps)
         optimizer.zero_grad()
         with torch.enable_grad():
-            logits = _logits(model, features[batch])
-            loss = nn.functional.cross_entropy(
-                logits, targets[batch], ignore_index=-1, reduction="sum"
+            progress = (step + 1) / steps
+            logits = _logits(model, features[batch], _FINAL_GAIN**progress)
+            surprise = nn.functional.cross_entropy(
+                logits, targets[batch], ignore_index=-1, reduction="none"
             )
+            loss = -torch.expm1(-progress * surprise).mean() / progress
             distance = sum((layer.mean - layer.prior).square().sum() for layer in model.layers)
-            (loss / len(batch) + penalty * distance / (2 * n)).backward()
+            (loss + penalty * distance / (2 * n)).backward()
         optimizer.step()
     optimizer.zero_grad()
     with torch.no_grad():
@@ -123,11 +131,11 @@ def _descend(
             layer.mean *= _SHARPENING
 
 
-def _logits(model: SignNetwork, features: Tensor) -> Tensor:
+def _logits(model: SignNetwork, features: Tensor, gain: float = 1.0) -> Tensor:
     """Each layer's input to its sign is taken as Gaussian, with its true mean and variance."""
     margins = model.margins(features)
     for layer in model.layers[1:]:
-        means = mean_sign(margins)
+        means = mean_sign(gain * margins)
         u, v = layer.standardized(means.dtype)
         variances = 1 + (1 - means.square()) @ u.square().T
         if layer is model.layers[-1]:  # or a class could gain by being uncertain

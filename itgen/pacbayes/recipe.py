@@ -4,8 +4,6 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from itgen._torch_streams import seeded_torch
 from itgen.data import Rows
 from itgen.errors import InputError
@@ -30,6 +28,7 @@ def with_defaults(config: PacBayesConfig, *, rows: int, classes: int) -> PacBaye
         "prior_steps": defaults.default_prior_steps(prior_rows) if fraction else None,
         "steps": steps,
         "decay_steps": steps,
+        "evaluate_every": max(steps, config.steps or 0) // 10,
         "batch_size": defaults.default_batch_size(n),
         "lr": defaults.default_lr(learned=learned),
     }
@@ -121,26 +120,3 @@ def _train_prior(config: PacBayesConfig, model: SignNetwork, rows: Rows, seed: i
             seed=seed,
         )
     fit_prior(model, rows, steps=config.prior_steps, seed=seed)
-
-
-def unseen_rows(rows: Rows, *, seen: np.ndarray, pool: np.ndarray) -> Rows:
-    """The rows that an earlier run, which drew its own at random from `pool`, never saw.
-
-    Dropping rows keeps the rest i.i.d. only if the choice was blind to their content. A run on
-    digits 1 and 7 saw no 4, so dropping its rows from all ten digits would change the task.
-    """
-    overlap = np.isin(rows.ids, seen)
-    if not overlap.any():
-        return rows
-    if not np.isin(rows.ids, pool).all():
-        raise InputError(
-            f"the run in pacbayes.prior_run saw {int(overlap.sum()):,} of these {len(rows):,} "
-            "rows, and did not pick them at random from this data, so leaving them out would "
-            "bias the rest: use a run on separate rows, or on data that holds all of these"
-        )
-    if overlap.all():
-        raise InputError(
-            "the run in pacbayes.prior_run saw every one of these rows, which leaves none to "
-            "certify: use a run on other rows, or another seed"
-        )
-    return rows.take(~overlap)

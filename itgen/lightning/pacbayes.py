@@ -1,0 +1,92 @@
+"""PAC-Bayes learning under a Lightning Trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+
+from itgen.lightning.loop import StepHooks
+from itgen.pacbayes.evaluation import measure
+from itgen.pacbayes.examples import Data, Examples, embed_examples, unpack
+from itgen.pacbayes.learner import Learner
+from itgen.theory import Report
+
+
+class PacBayesHooks(StepHooks):
+    """Runs a learner until it has taken `steps` steps in all.
+
+    Give the Trainer `max_epochs=-1` and no loader: `trainer.fit(module)`. The tags under
+    `monitoring/` come from one batch and guarantee nothing.
+
+    Args:
+        learner: holds the model, the optimizer and the training rows.
+        test_set: rows for the test error, in any form that the learner takes.
+        evaluate_every: steps between certificates; by default a twentieth of the run.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        *,
+        steps: int,
+        test_set: Data | None = None,
+        evaluate_every: int | None = None,
+    ) -> None:
+        super().__init__(
+            learner.model, learner.optimizer, steps=steps, evaluate_every=evaluate_every
+        )
+        if test_set is not None:
+            unpack(learner.model, test_set)  # Refuses bad rows before training.
+        self.learner, self._test_set = learner, test_set
+        self._test_examples: Examples | None = None
+
+    @property
+    def steps_done(self) -> int:
+        return self.learner.steps
+
+    def _backward(self) -> None:
+        self.learner.backward()
+
+    def _new_steps(self) -> Mapping[str, np.ndarray]:
+        record, n = self.learner.record(self.history.steps.last_step), self.learner.n
+        curves = {
+            "step": record["step"],
+            "monitoring/batch_gibbs_error": record["batch_gibbs_error"],
+            "monitoring/batch_bound": record["batch_bound"],
+            "pacbayes/kl_over_n": record["kl"] / n,
+            "pacbayes/c": record["c"],
+            "information/certificate": record["kl"],
+        }
+        if self.learner.candidates == 1:
+            curves |= {
+                "information/kl": record["kl"],
+                "gap_bound/kl": (record["kl"] / (2 * n)) ** 0.5,
+            }
+        return curves
+
+    def _evaluate(self, *, final: bool) -> tuple[Report, dict[str, float]]:
+        learner = self.learner
+        report, errors = learner.certify(quick=not final)
+        figures = {"error/train": errors.gibbs, "vote/train_error": errors.vote}
+        if self._test_set is not None:
+            if self._test_examples is None:
+                self._test_examples = embed_examples(learner.model, self._test_set)
+            key = (learner.seed, "test", learner.steps)
+            test = measure(learner.model, self._test_examples, draws=None, key=key, quick=not final)
+            figures |= {"error/test": test.gibbs, "vote/test_error": test.vote}
+            figures["measured_gap"] = test.gibbs - errors.gibbs
+        tags = {"certificate": "certificate/risk", "vote": "vote/risk", "kl": "risk_estimate/kl"}
+        figures |= {tags[name]: b.risk for name, b in report.bounds.items() if b.risk is not None}
+        return report, figures
+
+    def _method_state(self) -> dict[str, Any]:
+        return self.learner.state_dict()
+
+    def _load_method_state(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state)
+        self._test_examples = None
+
+
+class PacBayesModule(PacBayesHooks, pl.LightningModule):
+    """`PacBayesHooks` for the Trainer of `pytorch_lightning`."""

@@ -1,0 +1,118 @@
+"""A PAC-Bayes model in a run folder, and such a model as the prior of another run."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from itgen.data import Encoder, Rows, Split
+from itgen.errors import InputError
+from itgen.models import Features
+from itgen.pacbayes.extractor import Extractor
+from itgen.pacbayes.network import SignNetwork
+from itgen.runs.folder import RunFolder, read_model
+from itgen.runs.prepare import Prepared
+
+_FORMAT = 1
+
+
+def _all_ids(split: Split) -> np.ndarray:
+    return np.concatenate([split.train.ids, split.test.ids, split.reserved.ids])
+
+
+def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
+    """Plain values and tensors, with what a later run needs in order to use this as its prior."""
+    extractor = None
+    if isinstance(model.feature_map, Extractor):
+        extractor = [model.feature_map.input_shape, model.feature_map.channels]
+    state = {
+        name: value.cpu() if isinstance(value, torch.Tensor) else value
+        for name, value in model.state_dict().items()
+    }
+    return {
+        "format": _FORMAT,
+        "settings": model.settings(),
+        "extractor": extractor,
+        "state": state,
+        "reserved": torch.from_numpy(split.reserved.ids),
+        "pool": torch.from_numpy(_all_ids(split)),
+        "data": split.fingerprint,
+    }
+
+
+def load_network(stored: dict[str, Any]) -> SignNetwork:
+    """The model that `store_network` described. No code comes from the run."""
+    if stored["format"] > _FORMAT:
+        raise InputError(f"this PAC-Bayes model has format {stored['format']}; upgrade itgen")
+    extractor = None if stored["extractor"] is None else Extractor(*stored["extractor"])
+    model = SignNetwork(**stored["settings"], feature_map=extractor)
+    model.to(stored["state"]["stack.0.mean"].dtype).load_state_dict(stored["state"])
+    return model
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Transfer:
+    """An earlier run's model, the features that it reads, and the rows that it never saw."""
+
+    path: str
+    source: SignNetwork
+    prepared: Prepared
+    train: Rows
+    test: Rows
+
+
+def read_transfer(run: str, prepared: Prepared) -> Transfer:
+    path, split = os.path.abspath(os.path.expanduser(run)), prepared.split
+    stored = read_model(RunFolder(path))
+    if stored["method"] != "pacbayes":
+        raise InputError(f"pacbayes.prior_run must be a PAC-Bayes run; {run} is {stored['method']}")
+    source = load_network(stored["model"])
+    source.exclude(stored["model"]["reserved"])
+    seen, ids = np.union1d(source.seen, source.fitted), _all_ids(split)
+    # Dropping rows leaves the rest i.i.d. only if the choice was blind to their content. A run
+    # on the digits 1 and 7 saw no 4, so dropping its rows from all ten would change the task.
+    blind = stored["model"]["data"] == split.fingerprint
+    blind = blind or np.isin(ids, stored["model"]["pool"].numpy()).all()
+    if (shared := int(np.isin(ids, seen).sum())) and not blind:
+        raise InputError(
+            f"the run in {run} saw {shared:,} of these {len(ids):,} rows, and did not pick them at "
+            "random from this data, so leaving them out would bias the rest: use a run on "
+            "separate rows, or on data that holds all of these"
+        )
+    train, test = (rows.take(~np.isin(rows.ids, seen)) for rows in (split.train, split.test))
+    if not len(train):
+        raise InputError(
+            f"the run in {run} saw every one of these training rows, which leaves none to "
+            "certify: use a run on other rows, or another seed"
+        )
+
+    features = Features.from_state(stored["features"])
+    if features.config != prepared.features.config:
+        raise InputError(f"the features section must be the same as in {run}")
+    names = Encoder.from_dict(stored["encoder"]).feature_names
+    if (names, features.input_shape) == (split.feature_names, prepared.features.input_shape):
+        prepared = Prepared(split, features)
+    elif set(names) & set(split.feature_names) and not features.config.whiten:
+        source = _reading_columns(source, names, split.feature_names)
+    else:
+        raise InputError(
+            f"the run in {run} reads other inputs than this data has: images need the same shape, "
+            "and tables the same column names (all of them, with features.whiten)"
+        )
+    return Transfer(path=path, source=source, prepared=prepared, train=train, test=test)
+
+
+def _reading_columns(
+    source: SignNetwork, old: tuple[str, ...], new: tuple[str, ...]
+) -> SignNetwork:
+    """`source` for the features `new`, with weights of 0 for those that it does not know."""
+    state = source.state_dict()
+    place = {name: k for k, name in enumerate(old)}
+    columns = [place.get(name, -1) for name in new] + [len(old)] * source.bias
+    for key in ("stack.0.mean", "stack.0.prior"):
+        state[key] = torch.nn.functional.pad(state[key], (0, 1))[:, columns]
+    model = SignNetwork(**source.settings() | {"features": len(new)})
+    model.load_state_dict(state)
+    return model
