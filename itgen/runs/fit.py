@@ -113,7 +113,7 @@ class Run:
             self._checkpoint = folder.read_tensors(path / folder.CHECKPOINT)
             if self._checkpoint["method"] != method:
                 raise InputError(
-                    f"{path} holds a {self._checkpoint['method']} run; resume it with its own command"
+                    f"{path} holds a {self._checkpoint['method']} run; use its own command"
                 )
             self._stored = folder.RunFolder(path).config()
             config = resuming.inherit(config, self._stored)

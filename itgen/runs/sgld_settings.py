@@ -22,13 +22,13 @@ def _default_lr(config: Config, classes: int) -> float:
     return 2.0 * min(classes, 30) if linear else 0.5
 
 
-def _default_summed_noise(config: Config, n: int, batch_size: int, steps: int) -> float:
-    """σ·b/η. It spends about n^0.7 nats, so the information for each example falls as n grows."""
-    information = 1.8 * n**0.7
-    share = batch_size / n
-    return (config.sgld.clip_norm or 1.0) * math.sqrt(
-        steps * batch_size * share / (2 * information)
-    )
+def _default_summed_noise(
+    config: Config, n: int, classes: int, batch_size: int, steps: int
+) -> float:
+    """σ·b/η, for an a priori information that grows far more slowly than n."""
+    information = 12 * n**0.3 * (classes / 10) ** 0.25
+    clip_norm = config.sgld.clip_norm or 1.0
+    return clip_norm * batch_size * math.sqrt(steps / (2 * n * information))
 
 
 def _with_horizon(setting: Any, steps: int) -> Any:
@@ -69,7 +69,7 @@ def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Co
     steps = sgld.steps or _default_steps(n, nominal)
     noise = sgld.noise_std
     if noise is None and sgld.inverse_temperature is None:
-        scale = _default_summed_noise(config, n, nominal, steps) / nominal
+        scale = _default_summed_noise(config, n, classes, nominal, steps) / nominal
         noise = {"kind": "from_lr", "scale": float(f"{scale:.3g}"), "power": 1}
     config = _with(
         config,

@@ -1,0 +1,274 @@
+"""What the guarantee costs, as ratios within one run.
+
+    python experiments/benchmark.py [--device cuda] [--only PART ...] [--write docs/results/speed.md]
+
+Contenders take turns in one process, on one thread, and each figure is a ratio of medians. Peak
+memory is that of the live tensors; the full batch is measured as the size of a process of its own.
+"""
+
+import argparse
+import itertools
+import logging
+import multiprocessing
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from benchmark_cases import Case, Step, stepper
+from torch.utils.data import TensorDataset
+
+import itgen
+
+# What was measured, its value, and the target as a comparison and a number, if it has one.
+Row = tuple[str, float, str, float | None]
+
+
+def clock(device: str) -> float:
+    """CPU time, which other processes disturb less; on a GPU, the wall clock after a sync."""
+    if device == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def medians(
+    contenders: Mapping[str, Step], device: str, rounds: int, burst: int = 3
+) -> dict[str, float]:
+    """Each turn is an unmeasured step, which warms the cache, and then `burst` measured ones."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, step in contenders.items():
+            step()
+            start = clock(device)
+            for _ in range(burst):
+                step()
+            times[name].append((clock(device) - start) / burst)
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def optimizer_alone(device: str) -> Iterator[Row]:
+    for kind in ("mlp", "cnn"):
+        case = Case(kind, 128, n=128, device=device)
+        t = medians({k: case.optimizer_alone(k) for k in ("itgen", "torch-sgld")}, device, 20, 25)
+        yield f"{kind}: optimizer alone / torch-sgld", t["itgen"] / t["torch-sgld"], "≤", 1.05
+
+
+def clipping(device: str) -> Iterator[Row]:
+    for kind, size, limit in [
+        ("mlp", 128, 1.5), ("mlp", 512, 1.2), ("cnn", 128, 1.5), ("cnn", 512, 1.2), ("transformer", 128, None),
+    ]:  # fmt: skip
+        case, label = Case(kind, size, device=device), f"{kind}, batch {size}"
+        contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
+        t = medians(
+            contenders | {"ghost": case.opacus("ghost")}, device, 30 if kind == "mlp" else 7
+        )
+        yield f"{label}: clipped step / plain SGD", t["itgen"] / t["plain"], "≤", limit
+        yield (
+            f"{label}: Opacus ghost / clipped step",
+            t["ghost"] / t["itgen"],
+            "≥",
+            1.4 if limit else 1,
+        )
+        if size == 128:
+            t = medians(contenders | {"hooks": case.opacus("hooks")}, device, 3)
+            yield f"{label}: Opacus hooks / clipped step", t["hooks"] / t["itgen"], "≥", None
+
+
+def folds(device: str) -> Iterator[Row]:
+    for kind in ("mlp", "cnn"):
+        case = Case(kind, 2048, device=device)
+        contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant(None))}
+        t = medians(contenders, device, 15 if kind == "mlp" else 3)
+        yield (
+            f"{kind}, batch 2,048: unclipped step, 4 folds / plain SGD",
+            t["itgen"] / t["plain"],
+            "≤",
+            1.15,
+        )
+
+
+def peak_tensor_bytes(build: Any, device: str) -> int:
+    """Over building a contender and three steps: weights, gradients, buffers and activations."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step = build()
+        for _ in range(3):
+            step()
+    events = profile.profiler.kineto_results.events()
+    changes = [
+        e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device
+    ]
+    sizes = [event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]
+    return int(torch.tensor(sizes).cumsum(0).max())
+
+
+def _full_batch_bytes() -> int:
+    torch.set_num_threads(1)
+    stepper(Case("cnn", 60_000, n=60_000).accountant())()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def memory(device: str) -> Iterator[Row]:
+    for kind in ("mlp", "cnn"):
+        for size in (128, 512):
+            case = Case(kind, size, device=device)
+            ours = peak_tensor_bytes(lambda case=case: stepper(case.accountant()), device)
+            ratio = ours / peak_tensor_bytes(case.plain_sgd, device)
+            yield f"{kind}, batch {size}: peak tensor memory, clipped / plain SGD", ratio, "≤", 2.5
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        yield (
+            "cnn, a full batch of 60,000: whole process, in GB",
+            pool.apply(_full_batch_bytes) / 1e9,
+            "≤",
+            2,
+        )
+
+
+def lightning(device: str) -> Iterator[Row]:
+    import pytorch_lightning as pl
+
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="pytorch_lightning")
+
+    class TakeTurns(pl.Callback):
+        """Times stretches of the Trainer's steps, and as many of a plain loop between them."""
+
+        def __init__(self, plain: Step, stretch: int) -> None:
+            self.plain, self.stretch, self.marks = plain, stretch, []
+
+        def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+            if trainer.global_step % self.stretch == 0:
+                time.sleep(0.05)  # lets the logger's thread finish on the Trainer's account
+                paused = clock(device)
+                for _ in range(self.stretch):
+                    self.plain()
+                self.marks.append((paused, clock(device)))
+
+    for kind, stretch in (("mlp", 50), ("cnn", 10)):
+        case = Case(kind, 512, device=device)
+        turns, steps = TakeTurns(stepper(case.accountant()), stretch), 8 * stretch + 1
+        with tempfile.TemporaryDirectory() as folder:
+            pl.Trainer(
+                accelerator=device,
+                devices=1,
+                max_epochs=-1,
+                default_root_dir=folder,
+                callbacks=[turns],
+                enable_progress_bar=False,
+                enable_checkpointing=False,
+                enable_model_summary=False,
+            ).fit(itgen.lightning.SGLDModule(case.accountant(), steps=steps, evaluate_every=steps))
+        ratios = [(b[0] - a[1]) / (b[1] - b[0]) for a, b in itertools.pairwise(turns.marks)]
+        yield (
+            f"{kind}, batch 512: Lightning, every step logged / plain loop",
+            statistics.median(ratios),
+            "≤",
+            1.15,
+        )
+
+
+def long_run(device: str) -> Iterator[Row]:
+    """On a tiny model, so that any cost that grows with the ledger would show."""
+
+    def after(steps: int) -> Step:
+        model = torch.nn.Linear(4, 2, device=device)
+        optimizer = itgen.SGLD(model.parameters(), lr=0.1, noise_std=0.01, weight_decay=0.1, seed=0)
+        data = TensorDataset(torch.randn(256, 4), torch.randint(2, (256,)))
+        accountant = itgen.Accountant(
+            model,
+            optimizer,
+            data,
+            loss_fn=F.cross_entropy,
+            sampling="poisson",
+            batch_size=16,
+            clip_norm=1,
+        )
+        step = stepper(accountant)
+        for _ in range(steps):
+            step()
+        return lambda: (step(), accountant.bounds(evaluate=False))
+
+    t = medians({"early": after(100), "late": after(100_000)}, device, 25)
+    yield "a step and its bounds: at step 100,000 / at step 100", t["late"] / t["early"], "≤", 1.05
+
+
+def quadrature(device: str) -> Iterator[Row]:
+    torch.manual_seed(0)
+    means = torch.rand(64, 100, device=device).mul(2).sub(1).requires_grad_()
+    weight = torch.randn(1, 100, device=device, requires_grad=True)
+    bias = torch.randn(1, device=device, requires_grad=True)
+
+    @torch.no_grad()
+    def sampled() -> torch.Tensor:
+        signs = 2 * torch.bernoulli(((1 + means) / 2).expand(10_000, -1, -1)) - 1
+        return torch.erf(F.linear(signs, weight, bias) / 202**0.5).mean(0)
+
+    def exact() -> None:
+        for _ in range(50):
+            itgen.pacbayes.expected_sign(means, weight, bias).sum().backward()
+
+    t = medians({"sampled": sampled, "exact": exact}, device, 5, 1)
+    label = "width 100, batch 64: 10,000 samples, forward / expected_sign, forward and backward"
+    yield label, 50 * t["sampled"] / t["exact"], "≥", 300
+
+
+def start_up(device: str) -> Iterator[Row]:
+    for words in (["--help"], ["train", "--no.such.key=1"]):
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            subprocess.run(
+                [sys.executable, "-m", "itgen", *words], capture_output=True, check=False
+            )
+            times.append(time.perf_counter() - start)
+        yield f"`itgen {' '.join(words)}`, in seconds", statistics.median(times), "≤", 1
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"one thread of {names[0] if names else platform.processor()}"
+
+
+def main() -> None:
+    parts = [optimizer_alone, clipping, folds, memory, lightning, long_run, quadrature, start_up]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--only", nargs="+", choices=[part.__name__ for part in parts])
+    parser.add_argument("--write", type=Path, help="also write the table to this Markdown file")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    lines = ["| | measured | target | |", "|---|---:|---:|---|"]
+    for part in parts:
+        if arguments.only and part.__name__ not in arguments.only:
+            continue
+        for label, value, sign, target in part(arguments.device):
+            met = target is None or (value <= target if sign == "≤" else value >= target)
+            wanted = "" if target is None else f"{sign} {target:g}"
+            lines.append(f"| {label} | {value:,.2f} | {wanted} | {'' if met else 'missed'} |")
+            print(lines[-1], flush=True)
+    if arguments.write:
+        heading = (
+            f"# Speed: measurements\n\nWritten by `python experiments/benchmark.py` on "
+            f"{hardware(arguments.device)}, with torch {torch.__version__}.\n"
+            "[Speed](../speed.md) explains the method.\n"
+        )
+        arguments.write.write_text("\n".join([heading, *lines, ""]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
