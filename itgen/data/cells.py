@@ -183,11 +183,7 @@ def _settle_decimal(column: _Cells, in_file: set[str], grid: Grid, hints: Hints)
         shown = {"point"}
     decimal = hints.decimal or (next(iter(shown)) if len(shown) == 1 else None)
     if decimal is None and column.ambiguous and not shown:
-        usual = {";": "comma", ",": "point"}.get(grid.separator)
-        if (before := hints.known_decimals.get(column.name)) and usual in (None, before):
-            decimal = before
-        elif usual == "point" or (usual is None and set(column.ambiguous) == {"point"}):
-            decimal = "point"
+        decimal = _assumed_decimal(column, grid, hints)
     for mark, rows in column.ambiguous.items():
         if decimal is None:
             row = int(rows.argmax())
@@ -201,6 +197,27 @@ def _settle_decimal(column: _Cells, in_file: set[str], grid: Grid, hints: Hints)
         elif mark != decimal:
             column.numbers[rows] = np.round(column.numbers[rows] * 1000, 6)
     return decimal
+
+
+def _assumed_decimal(column: _Cells, grid: Grid, hints: Hints) -> str | None:
+    """The decimal mark of a file that shows none, where custom leaves little doubt."""
+    usual = {";": "comma", ",": "point"}.get(grid.separator)
+    before = hints.known_decimals.get(column.name)
+    if before and (usual in (None, before) or grid.separator == hints.known_separator):
+        return before
+    if set(column.ambiguous) == {"point"}:
+        if usual != "comma":
+            return "point"
+        # Among counts with points between thousands, some would be below a thousand.
+        if column.ambiguous["point"].sum() < max(20, np.isfinite(column.numbers).sum()):
+            return None
+    elif usual != "point":
+        return None
+    grid.notes.append(
+        f"{grid.name}: the decimal mark of column {quoted(column.name)} is taken to be a point "
+        "(see data.decimal)."
+    )
+    return "point"
 
 
 def _settle_order(

@@ -55,11 +55,11 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     if not data:
         table = columns_of([], width, name)
     elif separator != " ":
-        table = _read_regular(opener, encoding, separator, width, data[0][0])
+        with io.TextIOWrapper(opener(), encoding) as file:
+            table = _read_regular(file, separator, width, data[0][0], name)
     if table is None:
         rows = (record for record in records(separator) if record[0] >= data[0][0])
         table = columns_of(_full_rows(rows, width, widths, name, notes), width, name)
-    check_size(name, len(table[1]), width)
     return Grid(
         name=name,
         header=header,
@@ -169,56 +169,68 @@ def _header(
 
 
 def _read_regular(
-    opener: Opener, encoding: str, separator: str, width: int, first: int
+    file: IO[str], separator: str, width: int, first: int, name: str
 ) -> tuple[list[Any], Indices] | None:
     """The fast way, by Arrow, for a file with one full row on each line; otherwise None."""
     names = [str(position) for position in range(width)]
-    try:
-        with opener() as file:
-            table = pyarrow.csv.open_csv(
-                file,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=_BLOCK_BYTES,
-                    skip_rows=first - 1,
-                    column_names=names,
-                    encoding="utf8" if encoding == "utf-8-sig" else encoding,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            ).read_all()
-    except pa.ArrowInvalid:
-        return None
-    # Arrow takes an unclosed quote, and a quote after a space, without complaint.
-    if any(
-        may_contain(cells, b"\r", b"\n")
-        or (may_contain(cells, b'"') and pc.any(pc.match_substring_regex(cells, '^ +"')).as_py())
-        for cells in table.columns
-    ):
-        return None
-    return table.columns, np.arange(first, first + len(table))
+    options = (
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=2**30, column_names=names),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    for _ in range(first - 1):
+        file.readline()
+    blocks, rows = [], 0
+    while text := file.read(_BLOCK_BYTES * (1 + width // 500)) + file.readline():
+        # A copy that Arrow owns: its reading thread can abort Python at exit if it holds ours.
+        copy = pa.BufferOutputStream()
+        copy.write(text.encode())
+        try:
+            block = pyarrow.csv.read_csv(pa.BufferReader(copy.getvalue()), *options)
+        except pa.ArrowInvalid:
+            return None
+        if '"' in text and any(map(_misquoted, block.columns)):
+            return None
+        blocks.append(block)
+        check_size(name, rows := rows + len(block), width)
+    return pa.concat_tables(blocks).columns, np.arange(first, first + rows)
+
+
+def _misquoted(cells: Any) -> bool:
+    """Arrow takes an unclosed quote, and a quote after a space, without complaint."""
+    return may_contain(cells, b"\n") or (
+        may_contain(cells, b'"') and pc.any(pc.match_substring_regex(cells, '^ +"')).as_py()
+    )
 
 
 def _full_rows(
     records: Iterable[Record], width: int, widths: set[int], name: str, notes: list[str]
 ) -> Iterator[Record]:
-    comments = 0
+    """Rows of `width` cells. Comments, and notes below an empty line at the end, are skipped."""
+    comments, previous = 0, 0
+    footer: list[Record] = []
     for line, cells in records:
-        if len(cells) in widths:
+        if len(cells) in widths and not footer:
             yield line, cells + [""] * (width - len(cells))
         elif cells[0].startswith(("#", "```", "\x1a")) and 2 * len(cells) <= width:
             comments += 1
+        elif len(cells) == 1 and (footer or line > previous + 1) and len(footer) < 20:
+            footer.append((line, cells))
         else:
-            cause = (
-                "Put values that contain the separator in quotes"
-                if len(cells) > width
-                else "If the file is truncated, copy it again; else complete or delete the line"
-            )
-            raise InputError(
-                f"{name}, line {line} has {counted(len(cells), 'field')} where the other rows "
-                f"have {width} (it starts with {quoted(cells[0])}). {cause}"
-            )
-    if comments:
-        notes.append(f"{name}: skipped {counted(comments, 'comment line')}.")
+            raise _ragged(footer[0] if footer else (line, cells), width, name)
+        previous = line
+    if comments or footer:
+        notes.append(f"{name}: skipped {counted(comments + len(footer), 'line')} of comment.")
+
+
+def _ragged(record: Record, width: int, name: str) -> InputError:
+    line, cells = record
+    fix = "If the file is truncated, copy it again; else complete or delete the line"
+    if len(cells) > width:
+        fix = "Put values that contain the separator in quotes"
+    return InputError(
+        f"{name}, line {line} has {counted(len(cells), 'field')} where the other rows have "
+        f"{width} (it starts with {quoted(cells[0])}). {fix}"
+    )

@@ -31,6 +31,7 @@ class Hints:
     decimal: str | None = None
     date_order: str | None = None
     known_names: Sequence[str] = ()
+    known_separator: str = ""
     known_decimals: Mapping[str, str] = field(default_factory=dict)
     known_orders: Mapping[str, str] = field(default_factory=dict)
 

@@ -51,7 +51,7 @@ def find_layout(head: Sequence[Record], width: int, hints: Hints, name: str) -> 
         elif first and _could_be_names(rows[first - 1], len(voters)):
             header = first - 1  # too few names for the rows, which the reader then refuses
         else:
-            counting = width > 3 and rows[first][:-1] == [str(i) for i in voters[:-1]]
+            counting = _counts_columns(head[first][1])
             header = first if hints.header or (counting and body.differs(first)) else None
     if header is None:
         start = first
@@ -78,9 +78,15 @@ def _named(record: Record, hints: Hints) -> bool:
     return 2 * len(shared) > min(len(known), len(cells))
 
 
+def _counts_columns(cells: Sequence[str]) -> bool:
+    """Whether a row reads 0, 1, 2, ..., as pandas names the columns of an array."""
+    inner = cells[1 if cells[0] == "" else 0 : -1]
+    return len(inner) >= 3 and all(cell == str(i) for i, cell in enumerate(inner))
+
+
 def _could_be_names(row: Sequence[str], width: int) -> bool:
     cells = list(filter(None, row))
-    return len(cells) >= max(3, width / 2) and not any(map(_is_value, cells))
+    return len(cells) >= max(2, width / 2) and not any(map(_is_value, cells))
 
 
 def _is_value(text: str) -> bool:

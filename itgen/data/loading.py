@@ -161,6 +161,7 @@ def _reading(source: Source, config: DataConfig) -> dict[str, Any]:
         "decimal": config.decimal,
         "date_order": config.date_order,
         "categorical": sorted(_named_columns(source, config.categorical, "data.categorical")),
+        "known_separator": source.separator,
         "known_decimals": {c.name: c.decimal for c in source.columns if c.decimal},
         "known_orders": {c.name: c.date_order for c in source.columns if c.date_order},
     }

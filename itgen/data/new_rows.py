@@ -58,6 +58,7 @@ def _table_columns(encoder: Encoder, path: Path) -> tuple[list[Column], Callable
         decimal=reading.get("decimal"),
         date_order=reading.get("date_order"),
         known_names=encoder.layout,
+        known_separator=reading.get("known_separator", ""),
         known_decimals=reading.get("known_decimals", {}),
         known_orders=reading.get("known_orders", {}),
     )

@@ -14,7 +14,7 @@ from itgen.data.text import tidy
 
 
 def read_parquet(path: Path, name: str) -> Grid:
-    with path.open("rb") as handle:
+    with pa.OSFile(str(path)) as handle:
         file = pyarrow.parquet.ParquetFile(handle)
         check_size(name, file.metadata.num_rows, file.metadata.num_columns)
         unpacked = (file.metadata.row_group(i) for i in range(file.metadata.num_row_groups))

@@ -109,6 +109,7 @@ class Source:
     brightest: float | None = None
     target: str = "label"
     layout: tuple[str, ...] = ()
+    separator: str = ""
     held_out: int = 0
     classes: tuple[str, ...] | None = None
     reserved: int | None = None

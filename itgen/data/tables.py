@@ -21,7 +21,7 @@ from itgen.data.source import Column, Source, Words, unnamed
 from itgen.data.text import counted, find_name, fold, listed, quoted, value_key
 from itgen.errors import InputError
 
-_USUAL_TARGETS = ("label", "target", "class", "y")
+_USUAL_TARGETS = ("label", "target", "class")
 
 
 def read_grid(path: Path, hints: Hints) -> Grid:
@@ -66,6 +66,7 @@ def table_source(path: Path, config: DataConfig) -> Source:
     hints = replace(
         hints,
         known_names=source.layout,
+        known_separator=source.separator,
         known_decimals={c.name: c.decimal for c in source.columns if c.decimal},
         known_orders={c.name: c.date_order for c in source.columns if c.date_order},
     )
@@ -95,8 +96,6 @@ def _find_target(target: str | int | None, names: Sequence[str], file: str) -> i
     if target is not None:
         return find_name(target, names, "data.target")
     usual = [position for position, name in enumerate(names) if fold(name) in _USUAL_TARGETS]
-    # Beside x, a column y is a coordinate.
-    usual = [position for position in usual if fold(names[position]) != "y"] or usual
     if len(usual) != 1:
         raise InputError(
             f"data.target must name the column of {file} that holds the labels: one of "
@@ -139,6 +138,7 @@ def _labelled_rows(
         columns=columns[:target] + columns[target + 1 :],
         target=names[target],
         layout=tuple(names),
+        separator=grid.separator,
         where=grid.where,
         notes=grid.notes,
         warnings=warnings,

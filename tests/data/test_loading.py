@@ -67,11 +67,11 @@ def test_only_reserved_rows_shape_the_encoder_and_the_classes(table, load, monke
         row[:3] = [None if age > 60 else 1e6 * age, age, "Lima"]
         row[4:] = ["1970-01-01", "GOOD" if age > 0 else "ugly", f"value {age % 2}"]
     after = load(table)
-    assert after.encoder == before.encoder
+    assert after.encoder.features == before.encoder.features
     assert after.classes == before.classes == ("bad", "good")
     assert set(after.train.targets) == {-1, 1}
     table[1][0] = 1000
-    assert load(table).encoder != before.encoder
+    assert load(table).encoder.features != before.encoder.features
 
 
 def test_a_file_sorted_by_class_gives_the_same_split(table, load, assert_same):

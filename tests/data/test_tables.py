@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from itgen.data import DataConfig, limits, load_split
+from itgen.data import DataConfig, delimited, limits, load_split
 from itgen.errors import InputError
 
 
@@ -71,6 +71,7 @@ FORMS = {
     "group names": lambda t, text: [["person", "", "", "account", "", "result"], *t],
     "empty rows": lambda t, text: [*t[:9], [], ["  "], *t[9:], [""] * 6, []],
     "comments": lambda t, text: [["# exported"], *t[:9], ["# checked"], *t[9:]],
+    "footer": lambda t, text: [*t, [], ["Source: a survey"]],
     "repeated header": lambda t, text: [*t[:99], t[0], *t[99:]],
     "totals": lambda t, text: [*t, ["Total", 12345, "", "", "", "300"]],
     "trailing separator": lambda t, text: [t[0], *([*row, ""] for row in t[1:])],
@@ -143,6 +144,28 @@ def test_ambiguous_numbers_need_evidence_or_the_option(table, as_text, load, ass
     assert "income" not in str(load(text, drop=["income"]).feature_names)
 
 
+def test_three_decimals_throughout_are_decimals(table, as_text, load, save, assert_same):
+    rows = respelled(table, 1, lambda x: f"{1 + x % 8:.3f}")
+    split = load(as_text(rows, delimiter=";"))
+    assert_same(split, load(rows))
+    inputs = split.encoder.encode_file(save(as_text(rows[:2], delimiter=";")))
+    np.testing.assert_array_equal(inputs, split.encoder.encode_file(save(rows[:2])))
+
+
+def test_a_file_of_many_blocks_keeps_its_rows_and_lines(table, load, assert_same, monkeypatch):
+    clean = load(table)
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 100)
+    assert_same(load(table), clean)
+    assert_same(load(respelled(table, 2, lambda city: city.replace(" ", "\n"))), clean)
+    with pytest.raises(InputError, match="line 281: column 'age'"):
+        load(with_cell(table, 280, 0, "inf"))
+
+
+def test_the_names_that_pandas_gives_an_array(table, load):
+    rows = [[i, row[0], row[0] ** 2, -row[0], int(row[3])] for i, row in enumerate(table[1:])]
+    assert load([["", 0, 1, 2, 3], *rows], target="3").feature_names == ("0", "1", "2")
+
+
 def test_a_workbook_number_is_never_taken_for_thousands(table, load, assert_same):
     rows = respelled(table, 1, lambda x: round(1.001 + x % 8, 3))
     assert_same(load(workbook(data=respelled(rows, 0, "{},0".format))), load(rows))
@@ -204,6 +227,7 @@ REFUSALS = {
     "line 251: a quote is not closed": lambda t, text: (
         text(t[:250]) + '1,2,a,True,2020-01-01,"good\n' + "1,2,a,True,2020-01-01,bad\n" * 9
     ),
+    "line 11 has 1 field": lambda t, text: [*t[:9], [], ["Second part"], *t[9:]],
     "header has 4 names": lambda t, text: [t[0][2:], *t[1:]],
     "line 9: column 'age' holds an infinite": lambda t, text: with_cell(t, 8, 0, "-Inf"),
     "line 9: 'about 5' is not a number": lambda t, text: with_cell(t, 8, 0, "about 5"),
