@@ -91,6 +91,7 @@ class FeaturesConfig:
     kind: str = option("none", "none, or wavelets for a scattering transform of images")
     angles: int = option(4, "orientations of the wavelets")
     scales: int = option(2, "sizes of the wavelets, each twice the last")
+    frequency: float = option(0.25, "of the finest wavelets, in cycles a pixel")
     grid: int = option(5, "each wavelet channel is pooled to grid by grid values")
     standardize: bool = option(False, "give each row (each channel of an image) mean 0, variance 1")
     center: bool = option(True, "subtract the mean of the reserved rows")
@@ -101,6 +102,7 @@ class FeaturesConfig:
     def __post_init__(self) -> None:
         check_choice("features.kind", self.kind, ("none", "wavelets"))
         check_number("features.power", self.power, above=0)
+        check_number("features.frequency", self.frequency, at_least=0.05, at_most=0.5)
         check_number("features.damping", self.damping, at_least=0)
         for name in ("angles", "scales", "grid"):
             check_integer(f"features.{name}", getattr(self, name))

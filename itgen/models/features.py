@@ -18,6 +18,8 @@ from itgen.models.images import align, scatter, signed_power
 # Raise this when a stage changes what it computes: saved maps and cached blocks both carry it.
 _FORMAT = 1
 
+_WAVELET_KEYS = ("angles", "scales", "frequency", "grid")
+
 # Rows go through in blocks, and through the wavelets in smaller pieces that fit a CPU's cache.
 _BLOCK_VALUES = 2**22
 _PIECE_VALUES = 2**16
@@ -134,8 +136,8 @@ class Features(nn.Module):
             rows = align(rows)
         if config.kind == "wavelets":
             pieces = rows.split(max(1, _PIECE_VALUES // math.prod(self.input_shape)))
-            sizes = {"angles": config.angles, "scales": config.scales, "grid": config.grid}
-            rows = torch.cat([scatter(piece, **sizes) for piece in pieces])
+            wavelets = {name: getattr(config, name) for name in _WAVELET_KEYS}
+            rows = torch.cat([scatter(piece, **wavelets) for piece in pieces])
         return rows
 
     def _fixed_block(self, rows: np.ndarray) -> Tensor:
@@ -145,8 +147,8 @@ class Features(nn.Module):
         config = self.config
         if config.kind != "wavelets" or rows.size < _FEWEST_CACHED_VALUES:
             return torch.from_numpy(compute(rows))
-        sizes = [int(config.angles), int(config.scales), int(config.grid)]
-        settings = [_FORMAT, float(config.power), config.align, *sizes]
+        keys = ("power", "align", *_WAVELET_KEYS)
+        settings = [_FORMAT, *(float(getattr(config, key)) for key in keys)]
         shape = (len(rows), *self._fixed_shape)
         return torch.from_numpy(cached_block(compute, rows, settings=settings, shape=shape))
 

@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The wavelet: radians a pixel, and the deviations of its envelope along and across the wave.
-_FREQUENCY = math.pi / 2
-_ALONG = 1.9 / _FREQUENCY
+# The deviations of a wavelet's envelope, along and across the wave, in radians of the wave.
+_ALONG = 1.9
 _ACROSS = 1.25 * _ALONG
-_RADIUS = 4
 
 # The deviations that alignment aims at, where an image spans -1 to 1.
 _HEIGHT_SPREAD, _WIDTH_SPREAD = 0.42, 0.3
@@ -43,16 +41,17 @@ def align(images: Tensor) -> Tensor:
     return F.grid_sample(images, grid, align_corners=False)
 
 
-def scatter(images: Tensor, *, angles: int, scales: int, grid: int) -> Tensor:
+def scatter(images: Tensor, *, angles: int, scales: int, frequency: float, grid: int) -> Tensor:
     """A second-order scattering transform, after Bruna and Mallat (2013).
 
     With ψ the Morlet wavelets, the channels are x, each |x * ψ|, and each ||x * ψ| * ψ'| whose ψ'
     is coarser than its ψ, in that order. Each is averaged to `grid` by `grid` values, of which the
-    signed square root is returned. A coarser wavelet is the same filter on a halved image.
+    signed square root is returned. The finest wavelets have `frequency` cycles a pixel; a coarser
+    one is the same filter on a halved image.
 
     A channel of the input gives 1 + scales·angles + scales·(scales − 1)·angles²/2 channels.
     """
-    filters = _morlet_filters(angles).to(images)
+    filters = _morlet_filters(angles, 2 * math.pi * frequency).to(images)
     zeroth, first, second = [_pool(images, grid)], [], []
     finer: list[Tensor] = []
     for scale in range(scales):
@@ -64,22 +63,23 @@ def scatter(images: Tensor, *, angles: int, scales: int, grid: int) -> Tensor:
     return signed_power(torch.cat(zeroth + first + second, dim=1), 0.5)
 
 
-def _morlet_filters(angles: int) -> Tensor:
+def _morlet_filters(angles: int, radians_per_pixel: float) -> Tensor:
     """The real parts of all angles, then the imaginary parts. Each sums to zero."""
     angle = torch.arange(angles, dtype=torch.float64)[:, None, None] * math.pi / angles
-    offsets = torch.arange(-_RADIUS, _RADIUS + 1, dtype=torch.float64)
+    radius = math.ceil(3 * _ALONG / radians_per_pixel)
+    offsets = radians_per_pixel * torch.arange(-radius, radius + 1, dtype=torch.float64)
     y, x = offsets[:, None], offsets[None, :]
     along, across = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
     envelope = torch.exp(-((along / _ALONG) ** 2 + (across / _ACROSS) ** 2) / 2)
     envelope /= envelope.sum((1, 2), keepdim=True)
-    real, imaginary = envelope * (_FREQUENCY * along).cos(), envelope * (_FREQUENCY * along).sin()
+    real, imaginary = envelope * along.cos(), envelope * along.sin()
     real -= envelope * real.sum((1, 2), keepdim=True)
     return torch.cat([real, imaginary])[:, None]
 
 
 def _moduli(images: Tensor, filters: Tensor) -> Tensor:
     rows, _, height, width = images.shape
-    responses = F.conv2d(images.reshape(-1, 1, height, width), filters, padding=_RADIUS)
+    responses = F.conv2d(images.reshape(-1, 1, height, width), filters, padding="same")
     real, imaginary = responses.square().chunk(2, dim=1)
     return (real + imaginary).sqrt().reshape(rows, -1, height, width)
 
