@@ -1,0 +1,109 @@
+"""The table of bounds as LaTeX floats, which need only the booktabs package."""
+
+from collections.abc import Sequence
+
+from itgen.report.rows import Row
+from itgen.report.text import as_latex
+from itgen.theory.bound import format_bound
+
+_CERTIFICATES = (
+    r"Certificates. Each bounds the risk of its own predictor with probability at least "
+    r"$1-\delta$; the best of several holds with one minus the sum of their $\delta$. "
+    r"Bounds are rounded up, and the two errors are measured."
+)
+_GAPS = (
+    r"Bounds on the expected generalization gap, an average over training sets; they certify no "
+    r"single predictor. A priori bounds follow from the settings alone, and estimates are measured "
+    r"on one run. Bounds are rounded up."
+)
+_VACUOUS = r"$^\dagger$Vacuous: it says no more than the range of the loss does."
+
+
+def latex_tables(rows: Sequence[Row], notes: Sequence[str]) -> str:
+    """Certificates and bounds on the expected gap, each in a table of their own."""
+    certificates = [row for row in rows if row.kind == "certificate"]
+    gaps = [row for row in rows if row.kind not in ("certificate", None)]
+    remarks = [
+        as_latex(f"Unavailable: {row.run}, {row.bound}: {row.unavailable}.")
+        for row in rows
+        if row.kind is None
+    ]
+    remarks += map(as_latex, notes)
+    parts = ["% Written by itgen. Needs \\usepackage{booktabs}."]
+    if certificates:
+        header = ["$n$", "Train", "Test", "Nats", r"$\delta$", r"Risk $\le$"]
+        cells = [
+            [
+                _count(row.n),
+                _error(row.train_error),
+                _error(row.test_error),
+                _bound(row.information_nats),
+                repr(row.delta),
+                _bound(row.certified_risk, row.vacuous),
+            ]
+            for row in certificates
+        ]
+        parts.append(_table("certificates", _CERTIFICATES, certificates, header, cells, remarks))
+    if gaps:
+        header = ["Kind", "$n$", "Nats", r"Expected gap $\le$"]
+        cells = [
+            [
+                str(row.kind).replace("_", " "),
+                _count(row.n),
+                _bound(row.information_nats),
+                _bound(row.expected_gap, row.vacuous),
+            ]
+            for row in gaps
+        ]
+        parts.append(_table("gaps", _GAPS, gaps, header, cells, [] if certificates else remarks))
+    if not certificates and not gaps:
+        parts += remarks
+    return "\n\n".join(parts) + "\n"
+
+
+def _count(value: int | None) -> str:
+    return "--" if value is None else f"{value:,}"
+
+
+def _error(value: float | None) -> str:
+    return "--" if value is None else f"{value:.4f}"
+
+
+def _bound(value: float | None, vacuous: bool | None = False) -> str:
+    return "--" if value is None else format_bound(value) + r"\rlap{$^\dagger$}" * bool(vacuous)
+
+
+def _table(
+    label: str,
+    caption: str,
+    rows: Sequence[Row],
+    header: Sequence[str],
+    cells: Sequence[Sequence[str]],
+    remarks: Sequence[str],
+) -> str:
+    conditions = list(dict.fromkeys(row.conditions for row in rows if row.conditions))
+    lines = []
+    for row, own in zip(rows, cells, strict=True):
+        mark = f"$^{{{conditions.index(row.conditions) + 1}}}$" if row.conditions else ""
+        lines.append(" & ".join([as_latex(row.run), as_latex(row.bound) + mark, *own]) + r" \\")
+    footnotes = [f"$^{{{k}}}${as_latex(text)}." for k, text in enumerate(conditions, 1)]
+    footnotes += [_VACUOUS] * any(row.vacuous for row in rows)
+    return "\n".join(
+        [
+            r"\begin{table}[tbp]",
+            rf"\caption{{{caption}}}\label{{tab:itgen-{label}}}",
+            r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\smallskip",
+            rf"\begin{{tabular}}{{ll{'r' * len(header)}}}",
+            r"\toprule",
+            " & ".join(["Run", "Bound", *header]) + r" \\",
+            r"\midrule",
+            *lines,
+            r"\bottomrule",
+            r"\end{tabular}\par\smallskip",
+            r"\parbox{\linewidth}{\scriptsize\raggedright",
+            *footnotes,
+            *(rf"\par {remark}" for remark in remarks),
+            "}",
+            r"\end{table}",
+        ]
+    )

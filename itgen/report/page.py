@@ -1,0 +1,103 @@
+"""From run folders to the report's files."""
+
+import base64
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+import itgen
+from itgen.report import (
+    board,
+    comparison,
+    curves,
+    drawing,
+    output,
+    record,
+    regions,
+    tables,
+    verdict,
+)
+from itgen.report.parts import Section, plots_of
+from itgen.report.reading import Run, read_runs
+from itgen.report.text import listed, percent, percent_bound, visible
+from itgen.theory.bound import format_bound
+
+PAGE = "report.html"
+
+
+def write_report(
+    runs: Sequence[str | os.PathLike[str]],
+    out: str | os.PathLike[str],
+    *,
+    factory: str | None = None,
+) -> Path:
+    """Write the report on finished runs into the folder `out`, and return the page's path.
+
+    Beside `report.html`, which needs no other file, go the table of bounds as CSV, JSON and LaTeX,
+    the figures as PDF and PNG, and both for TensorBoard. An earlier report in `out` is replaced;
+    any other file of the same name is refused, and the runs' own files are only read.
+
+    Args:
+        runs: folders of single runs, or of comparisons.
+        factory: the `model.factory` that runs were trained with. Their decision regions are drawn
+            only if it is given, since no code is imported on a folder's word.
+    """
+    found, path = read_runs(runs), Path(out)
+    output.check_replaceable(path, [PAGE])
+    with drawing.styled():
+        sections = _sections(found, factory)
+    files = {name: content for section in sections for name, content in section.files.items()}
+    for plot in plots_of(sections):
+        files |= {f"figures/{plot.name}.png": plot.png, f"figures/{plot.name}.pdf": plot.pdf}
+    files |= board.event_file(sections)
+    files[PAGE] = render(found, sections).encode()
+    output.write_files(path, files)
+    return path / PAGE
+
+
+def _sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
+    """In the order of the page. Each module picks the runs that it knows, and may return nothing.
+
+    A further method needs its name in `reading.METHOD_NAMES`, and a line here.
+    """
+    return [
+        *verdict.sections(runs),
+        *tables.sections(runs),
+        *comparison.risk_sections(runs),
+        *curves.sections(runs),
+        *comparison.information_sections(runs),
+        *regions.sections(runs, factory),
+        *record.sections(runs),
+    ]
+
+
+def render(runs: Sequence[Run], sections: Sequence[Section]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("itgen.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bound": lambda value: "–" if value is None else format_bound(value),
+        "percent_bound": percent_bound,
+        "percent": percent,
+        "thousands": lambda value: "–" if value is None else f"{value:,}",
+        "base64": lambda content: base64.b64encode(content).decode(),
+    }
+    names = dict.fromkeys(run.data["name"] for run in runs if "name" in run.data)
+    return environment.get_template("page.html").render(
+        subject=listed(names) if 0 < len(names) <= 3 else f"{len(runs)} runs",
+        sections=sections,
+        version=itgen.__version__,
+    )
+
+
+def _finalize(value: Any) -> Any:
+    """Markup, which a macro returns, is a subclass of str and has been through this already."""
+    return visible(value) if type(value) is str else value

@@ -1,0 +1,57 @@
+"""One row for each bound of a run; every form of the table is made from these."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from itgen.report.reading import Run
+from itgen.report.verdict import certified_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """The fields are the columns of `bounds.csv`, and the keys in `bounds.json`.
+
+    A certificate fills `certified_risk` and `delta`; any other bound fills `expected_gap` and
+    `estimated_risk`. So no column holds both a guarantee and an estimate of the risk.
+    """
+
+    run: str
+    method: str
+    bound: str
+    kind: str | None = None
+    certified_risk: float | None = None
+    delta: float | None = None
+    expected_gap: float | None = None
+    estimated_risk: float | None = None
+    information_nats: float | None = None
+    vacuous: bool | None = None
+    n: int | None = None
+    train_error: float | None = None
+    test_error: float | None = None
+    conditions: str | None = None
+    unavailable: str | None = None
+    data_sha256: str | None = None
+
+
+def rows_of(run: Run) -> Iterator[Row]:
+    shared = {"run": run.label, "method": run.method, "data_sha256": run.data.get("sha256")}
+    for name, bound in run.bounds.items():
+        values: dict[str, Any] = {"n": certified_rows(run) if run.trained else run.result.get("n")}
+        if bound.kind == "certificate":
+            values |= {"certified_risk": bound.risk, "delta": bound.delta}
+        else:
+            values |= {"expected_gap": bound.gap, "estimated_risk": bound.risk}
+        # A run's errors are those of a classifier drawn from the posterior, not the vote's.
+        prefix = "vote_" if name == "vote" else ""
+        values |= {key: run.result.get(prefix + key) for key in ("train_error", "test_error")}
+        yield Row(
+            bound=name,
+            kind=bound.kind,
+            information_nats=bound.information,
+            vacuous=bool(bound.vacuous),
+            conditions=bound.conditions,
+            **shared | values,
+        )
+    for name, reason in run.unavailable.items():
+        yield Row(bound=name, unavailable=reason, **shared)  # type: ignore[arg-type]

@@ -1,0 +1,91 @@
+"""Numbers as a reader sees them, and users' text as nothing but text."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+
+from itgen.theory.bound import format_bound
+
+_JOINERS = "\u200c\u200d"  # Part of ordinary spelling in Persian and in Indic scripts.
+_LATEX = {
+    **{sign: "\\" + sign for sign in "#$%&{}"},
+    **{sign: f"{{{sign}}}" for sign in "[]*`"},  # Each would be read together with what precedes.
+    "_": r"\_",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "ß": r"\ss{}",
+    "æ": r"\ae{}",
+    "Æ": r"\AE{}",
+    "ø": r"\o{}",
+    "Ø": r"\O{}",
+    "ł": r"\l{}",
+    "Ł": r"\L{}",
+    "δ": r"$\delta$",
+    "−": "$-$",
+    "×": r"$\times$",
+    "≤": r"$\le$",
+}
+_ACCENTS = dict(
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
+)
+
+
+def code_point(character: str) -> str:
+    return f"<U+{ord(character):04X}>"
+
+
+def visible(text: str) -> str:
+    """`text` on one line, with each control or direction character spelled out."""
+    if text.isprintable():
+        return text
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(
+        code_point(c) if unicodedata.category(c) in hidden and c not in _JOINERS else c
+        for c in text
+    )
+
+
+def as_latex(text: str) -> str:
+    """ASCII that any TeX engine prints as `text`. What its base fonts lack is spelled out."""
+    characters = unicodedata.normalize("NFC", visible(text))
+    return re.sub(r"-(?=-)", "-{}", "".join(map(_latex_character, characters)))
+
+
+def _latex_character(character: str) -> str:
+    if character in _LATEX or character.isascii():
+        return _LATEX.get(character, character)
+    letter, *marks = unicodedata.normalize("NFD", character)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return as_latex(code_point(character))
+
+
+def percent_bound(value: float) -> str:
+    """An upper bound as a percentage, rounded up to three digits."""
+    rounded = Decimal(format_bound(value, 3).replace(",", "")).scaleb(2)
+    return f"{rounded:.1f}%" if 10 <= rounded < 100 else f"{rounded:f}%"
+
+
+def percent(value: float | None) -> str:
+    """A measured share, rounded to the nearest."""
+    return "–" if value is None else f"{value:.2%}" if abs(value) < 0.1 else f"{value:.1%}"
+
+
+def confidence(deltas: Iterable[float]) -> Decimal:
+    """1 − Σδ in percent, in decimal arithmetic so that it is not rounded up; at least 0."""
+    return max(Decimal(0), (100 * (1 - sum(Decimal(repr(d)) for d in deltas))).normalize())
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
