@@ -1,5 +1,6 @@
 """Training a posterior, and certifying it on the same rows."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -230,7 +231,7 @@ class Learner:
         self.model.load_state_dict(state["model"])
         check_unseen(self.model, self._ids)
         self._objective.load_state_dict(state["objective"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         self.steps, self._terms = state["steps"], list(state["terms"])
         self._record, self._pending, self._monitored = [state["record"].cpu()], [], None
         self._examples = self._embed()
@@ -325,7 +326,13 @@ class Learner:
 def _digest(arrays: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
-        if isinstance(array, Tensor | np.ndarray):
-            values = torch.as_tensor(array).detach().cpu().contiguous().flatten()
+        if isinstance(array, Tensor | np.ndarray) and 0 not in array.shape:
+            values = (
+                (array if isinstance(array, Tensor) else torch.tensor(array.copy()))
+                .detach()
+                .cpu()
+                .contiguous()
+                .flatten()
+            )
             digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+
+from itgen.data import Rows, load_split
+from itgen.errors import InputError
+from itgen.runs import Predictor, load_config, run_pacbayes
+from itgen.runs.config_file import flatten
+from itgen.runs.pacbayes import train_pacbayes
+from itgen.runs.prepare import prepare
+from tests.helpers import ROOT
+
+QUICK = {"trainer.progress": False, "trainer.accelerator": "cpu", "pacbayes.draws": 3}
+LINEAR = QUICK | {"pacbayes.hidden": [], "pacbayes.prior_fraction": 0, "pacbayes.steps": 5}
+CNN = QUICK | {
+    "pacbayes.extractor": [8],
+    "pacbayes.extractor_epochs": 4,
+    "pacbayes.prior_steps": 60,
+    "pacbayes.steps": 4,
+    "pacbayes.evaluate_every": 100,
+}
+
+
+def run(out, settings, **options):
+    return run_pacbayes(load_config(settings), out, **options)
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("learned"), CNN)
+
+
+def table(path, rows, columns="abc"):
+    values = np.random.default_rng(0).standard_normal((600, 4)).round(4)[rows]
+    kept = values[:, ["abcd".index(name) for name in columns]]
+    lines = [
+        ",".join([*map(str, x), "yes" if y else "no"])
+        for x, y in zip(kept, values[:, 1] > 0, strict=True)
+    ]
+    path.write_text("\n".join([",".join([*columns, "label"]), *lines]))
+    return LINEAR | {"data.path": str(path), "data.target": "label", "pacbayes.lr": 1.0}
+
+
+def test_a_linear_model_with_a_random_prior_certifies_digits():
+    config = load_config(
+        LINEAR | {"pacbayes.steps": 150, "pacbayes.decay_steps": 150, "pacbayes.lr": 0.3}
+    )
+    prepared = prepare(config)
+    train = prepared.split.train
+    rows = Rows(prepared.train.tensors[0].numpy(), train.targets, train.ids)
+    report = train_pacbayes(config, rows, classes=10, seed=0).report()
+    assert report.n == 1450
+    assert report.bounds["certificate"].risk <= 0.40
+
+
+def test_a_learned_prior_and_feature_map_certify_the_other_half(learned):
+    result = learned.result()
+    assert (result["method"], result["n"], result["prior_rows"]) == ("pacbayes", 725, 725)
+    assert result["test_error"] < result["bounds"]["certificate"]["risk"] < 0.5
+
+
+@pytest.mark.parametrize(("vote", "field"), [(False, "test_error"), (True, "vote_test_error")])
+def test_the_stored_predictor_has_the_reported_error(learned, vote, field):
+    test = load_split(learned.config().data, seed=0).test
+    predicted = Predictor(learned.path, vote=vote).predict_encoded(test.inputs)
+    assert np.mean(predicted != test.targets) == pytest.approx(learned.result()[field], abs=0.03)
+
+
+def test_an_extended_run_equals_an_uninterrupted_one(learned, tmp_path):
+    run(tmp_path, CNN | {"pacbayes.steps": 2})
+    resumed = run(tmp_path, CNN, resume=True)
+    for key in ("bounds", "train_error", "test_error"):
+        assert resumed.result()[key] == learned.result()[key]
+    np.testing.assert_equal(resumed.steps(), learned.steps())
+
+
+def test_rows_that_an_earlier_run_saw_leave_n(learned, tmp_path):
+    settings = QUICK | {"pacbayes.prior_run": str(learned.path), "pacbayes.prior_fraction": 0}
+    with pytest.raises(InputError, match="leaves none to certify"):
+        run(tmp_path, settings)
+    result = run(tmp_path, settings | {"seed": 1, "pacbayes.steps": 1}).result()
+    old, new = (load_split(learned.config().data, seed=seed) for seed in (0, 1))
+    assert result["n"] == np.isin(new.train.ids, old.test.ids).sum()
+    assert result["prior_rows"] == 1500
+    assert result["train_error"] < 0.25
+
+
+def test_transfer_between_tables_matches_columns_and_refuses_a_biased_overlap(tmp_path):
+    source = run(tmp_path / "source", table(tmp_path / "a.csv", slice(300))).path
+    transfer = {"pacbayes.prior_run": str(source), "pacbayes.steps": 1, "pacbayes.lr": 1e-6}
+    result = run(
+        tmp_path / "b", table(tmp_path / "b.csv", slice(300, 600), "bd") | transfer
+    ).result()
+    assert result["n"] == result["data"]["train_size"]
+    assert result["train_error"] < 0.15
+    with pytest.raises(InputError, match="would bias the rest"):
+        run(tmp_path / "c", table(tmp_path / "c.csv", slice(200, 500)) | transfer)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/pacbayes/*.yaml")), ids=lambda p: p.stem)
+def test_each_config_lies_in_the_lattice_that_it_pays_for(path):
+    config, default = load_config(path), load_config({})
+    lattice = {
+        "features.power": [0.5, 1],
+        "features.center": [False, True],
+        "features.unit_norm": [False, True],
+        "pacbayes.hidden": [[], [4], [10], [24]],
+        "pacbayes.input_scale": [1.5, 5, 20],
+        "pacbayes.weight_scale": [3, 10, 50],
+        "pacbayes.prior_fraction": [0],
+    }
+    ways_to_train = 1
+    if path.stem.endswith("-prior"):
+        ways_to_train = 2
+        lattice = {
+            "features.center": [False, True],
+            "pacbayes.hidden": [[], [12]],
+            "pacbayes.prior_fraction": [0.4, 0.5, 0.7],
+            "pacbayes.extractor": [None, [16, 32], [16, 32, 64], [32, 64]],
+            "pacbayes.extractor_epochs": [5, 10, 20, 40],
+        }
+    assert config.candidates == ways_to_train * np.prod([len(axis) for axis in lattice.values()])
+    free = {"data.name", "candidates"}
+    free |= {f"pacbayes.{key}" for key in ("steps", "decay_steps", "lr", "batch_size")}
+    for key, value in flatten(config).items():
+        assert key in free or value in lattice.get(key, [flatten(default)[key]]), key
