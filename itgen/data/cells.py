@@ -205,19 +205,19 @@ def _assumed_decimal(column: _Cells, grid: Grid, hints: Hints) -> str | None:
     before = hints.known_decimals.get(column.name)
     if before and (usual in (None, before) or grid.separator == hints.known_separator):
         return before
-    if set(column.ambiguous) == {"point"}:
-        if usual != "comma":
-            return "point"
-        # Among counts with points between thousands, some would be below a thousand.
-        if column.ambiguous["point"].sum() < max(20, np.isfinite(column.numbers).sum()):
-            return None
-    elif usual != "point":
+    (mark, rows), *others = column.ambiguous.items()
+    if mark == "point" and not others and usual != "comma":
+        return "point"
+    # Among counts with a separator of thousands, some would be below a thousand.
+    throughout = rows.sum() >= max(20, np.isfinite(column.numbers).sum())
+    if others or not (usual == "point" or (usual == "comma" and throughout)):
         return None
+    decimal = "point" if usual == "point" else mark
     grid.notes.append(
-        f"{grid.name}: the decimal mark of column {quoted(column.name)} is taken to be a point "
-        "(see data.decimal)."
+        f"{grid.name}: the decimal mark of column {quoted(column.name)} is taken to be a "
+        f"{decimal} (see data.decimal)."
     )
-    return "point"
+    return decimal
 
 
 def _settle_order(

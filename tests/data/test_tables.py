@@ -148,6 +148,7 @@ def test_three_decimals_throughout_are_decimals(table, as_text, load, save, asse
     rows = respelled(table, 1, lambda x: f"{1 + x % 8:.3f}")
     split = load(as_text(rows, delimiter=";"))
     assert_same(split, load(rows))
+    assert_same(split, load(as_text(rows, delimiter=";").replace(".", ",")))
     inputs = split.encoder.encode_file(save(as_text(rows[:2], delimiter=";")))
     np.testing.assert_array_equal(inputs, split.encoder.encode_file(save(rows[:2])))
 
