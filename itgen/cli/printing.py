@@ -78,8 +78,8 @@ def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
     print()
     _say(
         f"Each certified risk bounds that method's error on new examples with probability "
-        f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it holds "
-        f"with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the held-out bound "
-        "needs the test rows."
+        f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "
+        f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
+        "held-out bound needs the test rows."
     )
     print(f"Report: {page}\nCurves: tensorboard --logdir {shlex.quote(str(page.parent))}")

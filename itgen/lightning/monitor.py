@@ -18,6 +18,7 @@ from itgen.sgld.curves import step_curves
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.sgld.information import Tally
 from itgen.sgld.optimizer import SGLD
+from itgen.sgld.statistics import FIXED_STATE_CHANGED
 from itgen.theory import Report
 
 # Beside the checkpoints: digests by which a later process knows their weights as trained.
@@ -119,8 +120,8 @@ class Monitor(pl.Callback):
         self._dashboard = Dashboard([])
 
     def _check_model(self, optimizer: SGLD, step: int) -> None:
-        if optimizer._fixed_state_changed(self._model):
-            optimizer._recorder.ledger.void("all", step, guards.FIXED_STATE_CHANGED)
+        if not optimizer._fixed_state(self._model):
+            optimizer._recorder.ledger.void("all", step, FIXED_STATE_CHANGED)
 
     def _log(self, trainer: Any) -> None:
         if self._optimizer is None or self._tally is None:

@@ -87,7 +87,7 @@ class SGLDHooks(StepHooks):
 
     def _distributions(self) -> Mapping[str, Tensor]:
         norms = self.accountant._last_norms
-        return {} if norms is None else {"train/example_gradient_norm": norms}
+        return {} if norms is None else {"train/example_gradient_norm": norms.double().norm(dim=1)}
 
     def _method_state(self) -> dict[str, Any]:
         return self.accountant.optimizer.state_dict()

@@ -1,35 +1,30 @@
 """The one place where sampling, clipping, noise and accounting meet."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from itgen._ranks import Ranks
 from itgen._torch_streams import seeded_torch
 from itgen.errors import InputError, check_integer, check_number
-from itgen.sgld import guards, provenance
+from itgen.sgld import guards, provenance, statistics
 from itgen.sgld.bounds import build_report
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
 from itgen.sgld.evaluation import mean_loss
 from itgen.sgld.examples import Examples
-from itgen.sgld.gradients import GradientEngine, clip_factors
+from itgen.sgld.gradients import GradientEngine
 from itgen.sgld.ledger import Ledger, Setup
 from itgen.sgld.optimizer import SGLD
-from itgen.sgld.recorder import Alarm, Entry
+from itgen.sgld.recorder import Reader
 from itgen.sgld.samplers import Sampler, check_batch_size, deal_folds, default_folds
+from itgen.sgld.statistics import BatchSums
 from itgen.sgld.training_loss import ExampleLoss
-from itgen.sgld.update import squared_norm
 from itgen.theory import Bound, Report
-
-_EDITED = (
-    "the gradient was changed between accountant.backward and the step; use the accountant's "
-    "clip_norm and the optimizer's weight_decay instead"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +43,9 @@ class _Differentiated:
     """What `backward` measured, waiting for the step that says what it costs."""
 
     batch: Batch
-    gradient: Tensor
-    views: list[Tensor]
+    sums: BatchSums
     checksum: Tensor
-    norms: Tensor
-    scatter: list[Tensor]
-    loss: Tensor
+    engine: GradientEngine
 
 
 class Accountant:
@@ -141,6 +133,10 @@ class Accountant:
         optimizer._describe_batch = self._describe_batch
         provenance.watch_exports(model)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The engine's buffers are views of one another, which a pickle would take apart.
+        return vars(self) | {"_engine_for": None, "_differentiated": None}
+
     @property
     def gradient_path(self) -> str:
         """`one_pass`; or `vmap`, `loop` or `sums` (no per-example norms), with the reason."""
@@ -169,7 +165,7 @@ class Accountant:
             raise InputError(
                 "backward takes the batch that accountant.batches() last gave, before its step"
             )
-        engine, setup, ranks = self._engine(), self._setup, self._joined
+        engine, ranks = self._engine(), self._joined
         folds = self._streams()[1][batch.indices]
         order = np.argsort(folds, kind="stable")
         fold_sizes = np.bincount(folds)
@@ -177,29 +173,11 @@ class Accountant:
         with seeded_torch(self.optimizer.seed, "dropout", batch.step, ranks.rank, device=device):
             sums = engine.sums(batch.indices[order], fold_sizes[fold_sizes > 0], ranks)
 
-        total = sums.fold_sums.sum(0)
-        deviations = sums.fold_sums.sub_(total, alpha=1 / setup.folds)
-        absent = setup.folds - len(deviations)
-        scatter = []
-        for rows, whole in zip(
-            deviations.split(engine.group_sizes, dim=1),
-            total.split(engine.group_sizes),
-            strict=True,
-        ):
-            present = squared_norm([rows] if rows.is_contiguous() else rows.unbind(), device)
-            if absent:
-                present = present + absent / setup.folds**2 * squared_norm([whole], device)
-            scatter.append(present)
-        gradient = total.div_(setup.batch_size)
-        pieces = gradient.split([p.numel() for p in engine.parameters])
-        views = [piece.view(p.shape) for p, piece in zip(engine.parameters, pieces, strict=True)]
-        for parameter, view in zip(engine.parameters, views, strict=True):
-            parameter.grad = view
-        loss = sums.loss / max(1, len(batch))
-        self._differentiated = _Differentiated(
-            batch, gradient, views, provenance.checksum(gradient), sums.norms, scatter, loss
-        )
-        return loss
+        for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
+            parameter.grad = view.detach()
+        checksum = provenance.checksum(engine.gradient.values)
+        self._differentiated = _Differentiated(batch, sums, checksum, engine)
+        return sums.loss
 
     def evaluate(self, dataset: Any = None) -> float:
         """The predictor's mean evaluated loss on `dataset`, by default the training set."""
@@ -247,8 +225,8 @@ class Accountant:
 
     def _settled_ledger(self) -> Ledger:
         ledger = self.optimizer._settled_ledger()
-        if self.optimizer._fixed_state_changed(self.model):
-            ledger.void("all", ledger.steps, guards.FIXED_STATE_CHANGED)
+        if not self.optimizer._fixed_state(self.model):
+            ledger.void("all", ledger.steps, statistics.FIXED_STATE_CHANGED)
         return ledger
 
     def _streams(self) -> tuple[Sampler, np.ndarray]:
@@ -276,7 +254,7 @@ class Accountant:
                 groups,
                 self._examples,
                 self._loss,
-                clip_norm=self._setup.clip_norm,
+                setup=self._setup,
                 example_norms=self._example_norms,
                 chunk_size=self._chunk_size,
             )
@@ -295,32 +273,25 @@ class Accountant:
                 )
             self._joined = ranks
 
-    def _describe_batch(self, precisions: Sequence[float]) -> Entry:
+    def _describe_batch(self, precisions: Sequence[float]) -> list[Reader]:
         done, self._differentiated = self._differentiated, None
-        changed = self.optimizer._fixed_state_changed(self.model)
-        entry = Entry(alarms=[Alarm(changed, "all", guards.FIXED_STATE_CHANGED, fatal=True)])
-        trainable = [p for group in self.optimizer._trainable() for p in group]
-        if (
-            done is None
-            or done.batch.step != self.optimizer.steps + 1
-            or [None if p.grad is None else p.grad.data_ptr() for p in trainable]
-            != [view.data_ptr() for view in done.views]
+        fixed_state = self.optimizer._fixed_state(self.model)
+        readers: list[Reader] = [functools.partial(statistics.require_fixed_state, fixed_state)]
+        if done is None or done.batch.step != self.optimizer.steps + 1:
+            return readers
+        gradient = done.engine.gradient
+        grads = [p.grad for group in self.optimizer._trainable() for p in group]
+        if len(grads) != len(gradient.parameters) or not all(
+            grad is not None
+            and grad.data_ptr() == view.data_ptr()
+            and grad.stride() == view.stride()
+            for grad, view in zip(grads, gradient.parameters, strict=True)
         ):
-            return entry
-        edited = provenance.checksum(done.gradient) != done.checksum
-        entry.alarms.append(Alarm(edited, "batches", _EDITED))
-        entry.indices = done.batch.indices
-        entry.known["batch_size"] = len(done.batch)
-        weights = [a / self._setup.batch_size**2 for a in precisions]
-        scatter = torch.stack([w * x for w, x in zip(weights, done.scatter, strict=True)])
-        entry.measured = {"loss": done.loss, "weighted_scatter": scatter.sum()}
-        squares = done.norms.square()
-        self._last_norms = squares.sum(1).sqrt()
-        if self._setup.clip_norm is not None:
-            factors = clip_factors(squares, self._setup.clip_norm)
-            squares *= factors.square()[:, None]
-            entry.measured["clipped_share"] = (factors < 1).sum().double() / max(1, len(factors))
-        entry.squared_shifts = torch.stack([w * squares[:, k] for k, w in enumerate(weights)]).sum(
-            0
-        )
-        return entry
+            return readers
+        self._last_norms = done.sums.norms
+        unedited = statistics.Unchanged(done.checksum, provenance.checksum(gradient.values))
+        indices = done.batch.indices
+        return [
+            *readers,
+            statistics.BatchStatistics(self._setup, indices, done.sums, unedited, precisions),
+        ]

@@ -1,8 +1,10 @@
 """A batch's clipped gradient, summed for each fold, in chunks of bounded memory."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,29 +15,18 @@ from itgen._ranks import Ranks
 from itgen.errors import InputError
 from itgen.sgld import guards
 from itgen.sgld.examples import Examples, tensors_in
+from itgen.sgld.fold_sums import FoldSums
 from itgen.sgld.general import Looped, Vectorized, plain_gradients
-from itgen.sgld.layers import Gradient, Segments
+from itgen.sgld.layers import Gradient
+from itgen.sgld.ledger import Setup
 from itgen.sgld.one_pass import OnePass, UnsupportedError
-from itgen.sgld.optimizer import CLIP_MARGIN
+from itgen.sgld.statistics import BatchSums, clip_factors
 from itgen.sgld.training_loss import ExampleLoss
 
 # How many numbers a chunk may hold: near the cache's size on a CPU, far more on an accelerator.
 _CHUNK_NUMBERS = {True: 2**22, False: 2**28}
-_FOLD_SUM_LIMIT = 2**30
 
 Path = OnePass | Vectorized | Looped
-
-
-def clip_factors(squared_norms: Tensor, clip_norm: float) -> Tensor:
-    """min(1, ρ/‖g_i‖), one norm over all groups, less a margin for rounding."""
-    return (clip_norm / CLIP_MARGIN / squared_norms.sum(1).sqrt()).clamp(max=1)
-
-
-@dataclass(frozen=True)
-class BatchSums:
-    fold_sums: Tensor  # (folds in the batch, d); valid until the next batch
-    norms: Tensor  # (examples, parameter groups), before clipping; NaN where not measured
-    loss: Tensor  # summed over the batch
 
 
 @contextmanager
@@ -70,25 +61,25 @@ class GradientEngine:
         examples: Examples,
         loss: ExampleLoss,
         *,
-        clip_norm: float | None,
+        setup: Setup,
         example_norms: bool | None,
         chunk_size: int | None,
     ) -> None:
         self._model, self._examples, self._loss = model, examples, loss
-        self._clip_norm, self._chunk_size = clip_norm, chunk_size
-        self._norms_required = clip_norm is not None or bool(example_norms)
+        self._setup, self._chunk_size = setup, chunk_size
         self.parameters = [p for group in groups for p in group]
         self._group_of = {p: number for number, group in enumerate(groups) for p in group}
-        self.group_sizes = [sum(p.numel() for p in group) for group in groups]
+        self._group_count = len(groups)
         self._like = self.parameters[0]
         if len({(p.device, p.dtype) for p in self.parameters}) > 1:
             raise InputError(
                 "the accountant needs all trained parameters on one device, in one dtype"
             )
-        self._buffer = self._like.new_empty(0)
+        self._fold_sums = FoldSums(groups)
+        self.gradient = self._fold_sums.gradient
         self.fallback_reason = ""
         self._untried: list[type[Path]] = [] if example_norms is False else [OnePass]
-        self._untried += [Vectorized, Looped] if self._norms_required else []
+        self._untried += [Vectorized, Looped] if example_norms else []
         with full_precision(self._like.device), guards.trial_weights(model, self.parameters):
             guards.check_examples_stay_apart(model, examples, self._like)
             with guards.evaluation_mode(model):
@@ -160,65 +151,57 @@ class GradientEngine:
         return sum(gradient.size() for gradient in gradients.values())
 
     def _squared_norms(self, losses: Tensor, gradients: dict[Tensor, Gradient]) -> Tensor:
-        totals = losses.new_zeros(len(self.group_sizes), len(losses), dtype=torch.float64)
+        totals = losses.new_zeros(self._group_count, len(losses), dtype=torch.float64)
         for parameter, gradient in gradients.items():
             totals[self._group_of[parameter]] += gradient.squared_norms()
         return totals.T
 
     def sums(self, indices: np.ndarray, fold_sizes: np.ndarray, ranks: Ranks) -> BatchSums:
-        """For a batch sorted by fold. Each rank takes a share, and one reduction joins them."""
-        rows, d, groups = len(fold_sizes), sum(self.group_sizes), len(self.group_sizes)
-        if rows * d > max(_FOLD_SUM_LIMIT, 4 * d):
-            raise InputError(f"{rows:,} folds of {d:,} parameters do not fit; use fewer folds")
-        lengths = [rows * d, len(indices) * groups, 1]
-        if len(self._buffer) < sum(lengths):
-            self._buffer = self._like.new_empty(sum(lengths) + lengths[1])
-        buffer = self._buffer[: sum(lengths)].zero_()
-        flat_sums, flat_norms, loss = buffer.split(lengths)
-        fold_sums, norms = flat_sums.view(rows, d), flat_norms.view(len(indices), groups)
-        columns = fold_sums.split([p.numel() for p in self.parameters], dim=1)
-        sums = dict(zip(self.parameters, columns, strict=True))
-
-        ends, share = np.cumsum(fold_sizes), ranks.share(len(indices))
+        """Leave G/b in `gradient`, for a batch sorted by fold. Each rank takes a share of it."""
+        norms, loss = self._fold_sums.begin(len(fold_sizes), len(indices), ranks)
+        ends, share = np.cumsum(fold_sizes).tolist(), ranks.share(len(indices))
         start = share.start
-        with torch.enable_grad(), full_precision(self._like.device):
+        with full_precision(self._like.device):
             while start < share.stop:
                 left = share.stop - start
-                stop = start + -(-left // -(-left // self.chunk_size))  # equal chunks
-                first, last = np.searchsorted(ends, [start, stop - 1], side="right").tolist()
+                stop = start + math.ceil(left / math.ceil(left / self.chunk_size))
+                first, last = bisect.bisect(ends, start), bisect.bisect(ends, stop - 1)
                 if self._path is None:
-                    last, stop = first, min(stop, int(ends[first]))
-                edges = [0, *(ends[first:last] - start).tolist(), stop - start]
-                segments = [(first + k, slice(*edges[k : k + 2])) for k in range(len(edges) - 1)]
+                    last, stop = first, min(stop, ends[first])
+                edges = [0, *(end - start for end in ends[first:last]), stop - start]
+                folds = dict(enumerate(itertools.starmap(slice, itertools.pairwise(edges)), first))
                 batch = self._examples.gather(indices[start:stop], self._like)
                 try:
-                    loss += self._add_chunk(batch, segments, sums, norms[start:stop])
+                    loss += self._add_chunk(batch, folds, norms[start:stop])
                     start = stop
                 except UnsupportedError as error:
                     # Control flow can take a batch where the trial did not go.
                     self.fallback_reason = self.fallback_reason or str(error)
                     self._choose_path()
-        ranks.sum_(buffer)
-        return BatchSums(fold_sums, norms.double(), loss[0].clone())
+            scatter = self._fold_sums.finish(self._setup.folds, self._setup.batch_size)
+        return BatchSums(scatter, norms.clone(), loss / max(1, len(indices)))
 
-    def _add_chunk(
-        self, batch: tuple[Any, Any], segments: Segments, sums: dict[Tensor, Tensor], norms: Tensor
-    ) -> Tensor:
+    def _add_chunk(self, batch: tuple[Any, Any], folds: dict[int, slice], norms: Tensor) -> Tensor:
         if self._path is None:
-            loss = self._loss(self._model(batch[0]), batch[1]).sum()
+            with torch.enable_grad():
+                loss = self._loss(self._model(batch[0]), batch[1]).sum()
             grads = plain_gradients(loss, self.parameters)
-            for parameter, grad in zip(self.parameters, grads, strict=True):
-                sums[parameter][segments[0][0]] += grad.reshape(-1)
+            for total, grad in zip(self._fold_sums.target(min(folds)), grads, strict=True):
+                total += grad
             norms.fill_(torch.nan)
             return loss.detach()
-        losses, gradients = self._path(*batch)
-        with torch.no_grad():
-            squares = self._squared_norms(losses, gradients)
-            norms.copy_(squares.sqrt())
-            factors = None
-            if self._clip_norm is not None:
-                # An infinite norm must spoil the sum, not scale a finite gradient to nothing.
-                factors = (clip_factors(squares, self._clip_norm) + 0 * squares.sum(1)).to(norms)
-            for parameter, gradient in gradients.items():
-                gradient.add_to(sums[parameter], segments, factors)
-            return losses.sum()
+        with torch.enable_grad():
+            losses, gradients = self._path(*batch)
+        squares = self._squared_norms(losses, gradients)
+        norms.copy_(squares.sqrt())
+        if self._setup.clip_norm is None:
+            factors = norms.new_ones(len(losses))
+        else:
+            factors = clip_factors(squares.sum(1).sqrt(), self._setup.clip_norm).to(norms)
+        ordered = [gradients.get(parameter) for parameter in self.parameters]
+        for fold, part in folds.items():
+            part_factors = factors[part]
+            for total, gradient in zip(self._fold_sums.target(fold), ordered, strict=True):
+                if gradient is not None:
+                    gradient.add_to(total, part, part_factors)
+        return losses.sum()

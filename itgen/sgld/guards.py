@@ -13,11 +13,6 @@ from itgen.errors import InputError
 from itgen.sgld.examples import Examples, tensors_in
 from itgen.sgld.provenance import checksum
 
-FIXED_STATE_CHANGED = (
-    "a buffer, or a parameter that SGLD does not train, had changed; whatever it learned from the "
-    "data had no noise, so freeze it, or train it with SGLD"
-)
-
 
 def check_layers(model: nn.Module) -> None:
     for name, module in model.named_modules():

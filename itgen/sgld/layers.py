@@ -1,18 +1,15 @@
 """Per-example gradients of stock layers, from each layer's input and its output's gradient.
 
 A gradient is held in whichever form is smallest. Each form gives the examples' squared norms and
-adds their scaled sum to each fold, and never forms the unscaled sum.
+adds a scaled sum of some of them to a total, and never forms the unscaled sum.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-# For each fold that a chunk touches: its row in the sums, and its examples within the chunk.
-Segments = Sequence[tuple[int, slice]]
 
 # Image patches are copied out in blocks of about this many numbers, which stay in the cache.
 _PATCH_BLOCK = 2**18
@@ -20,10 +17,6 @@ _PATCH_BLOCK = 2**18
 
 def _row_squares(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows.flatten(1), dim=1).double().square()
-
-
-def _scaled(values: Tensor, factors: Tensor | None) -> Tensor:
-    return values if factors is None else values * factors[:, None, None]
 
 
 def _gram_squares(input_gram: Tensor, grads: Tensor) -> Tensor:
@@ -45,11 +38,8 @@ class Dense:
     def squared_norms(self) -> Tensor:
         return _row_squares(self.grads.reshape(len(self.grads), -1))
 
-    def add_to(self, sums: Tensor, segments: Segments, factors: Tensor | None) -> None:
-        flat = self.grads.reshape(len(self.grads), -1)
-        weights = flat.new_ones(len(flat)) if factors is None else factors
-        for row, part in segments:
-            sums[row].addmv_(flat[part].T, weights[part])
+    def add_to(self, total: Tensor, part: slice, factors: Tensor) -> None:
+        total.view(-1).addmv_(self.grads[part].reshape(factors.numel(), -1).T, factors)
 
 
 @dataclass
@@ -67,11 +57,9 @@ class Outer:
             return _row_squares(self.inputs) * _row_squares(self.grads)
         return _gram_squares(self.inputs @ self.inputs.mT, self.grads)
 
-    def add_to(self, sums: Tensor, segments: Segments, factors: Tensor | None) -> None:
-        grads = _scaled(self.grads, factors)
-        for row, part in segments:
-            total = sums[row].view(grads.shape[2], -1)
-            total.addmm_(grads[part].flatten(0, 1).T, self.inputs[part].flatten(0, 1))
+    def add_to(self, total: Tensor, part: slice, factors: Tensor) -> None:
+        grads = (self.grads[part] * factors.view(-1, 1, 1)).flatten(0, 1)
+        total.flatten(1).addmm_(grads.T, self.inputs[part].flatten(0, 1))
 
 
 @dataclass
@@ -87,11 +75,9 @@ class Lookups:
     def squared_norms(self) -> Tensor:
         return _gram_squares(self.ids[:, :, None] == self.ids[:, None, :], self.grads)
 
-    def add_to(self, sums: Tensor, segments: Segments, factors: Tensor | None) -> None:
-        grads = _scaled(self.grads, factors)
-        for row, part in segments:
-            table = sums[row].view(-1, grads.shape[2])
-            table.index_add_(0, self.ids[part].flatten(), grads[part].flatten(0, 1))
+    def add_to(self, total: Tensor, part: slice, factors: Tensor) -> None:
+        grads = (self.grads[part] * factors.view(-1, 1, 1)).flatten(0, 1)
+        total.index_add_(0, self.ids[part].flatten(), grads)
 
 
 Gradient = Dense | Outer | Lookups

@@ -1,7 +1,6 @@
 """Stochastic gradient Langevin dynamics, with a ledger of every step."""
 
 import copy
-import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,21 +18,13 @@ from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.sgld.information import Tally
 from itgen.sgld.ledger import Ledger
 from itgen.sgld.rates import GroupRates, StepRates, explained_by_scheduler, follows_a_metric
-from itgen.sgld.recorder import Alarm, Entry, Recorder, reads_are_free
+from itgen.sgld.recorder import Reader, Recorder, reads_are_free
+from itgen.sgld.statistics import WEIGHTS_MOVED, GradientStatistics, Unchanged
 from itgen.theory import Bound, Report
 
 # How many steps an accelerator runs ahead of the host.
 SYNC_INTERVAL = 50
-CLIP_MARGIN = 1 + 1e-6
 
-NON_FINITE = (
-    "the gradient is not finite; look for NaN or infinite values in the data, or lower the "
-    "learning rate"
-)
-_MOVED = (
-    "the weights had been changed outside the optimizer, or were not those of its ledger; load "
-    "the model's state with the optimizer's, and let nothing else update the weights"
-)
 _NO_LEDGER = (
     "these weights were trained before and came without their ledger; load the optimizer's "
     "state_dict too, or pass independent_start=True if they never saw these examples"
@@ -101,11 +92,12 @@ class SGLD(torch.optim.Optimizer):
         self._rates: list[GroupRates] = []
         self._noise: list[update.NoiseBuffers] = []
         self._smallest_noise: list[float] = []
+        self._checksummer = provenance.Checksummer()
         self._checksums: Tensor | None = None
         self._fixed_checksums: Tensor | None = None
         self._scheduler_checked = self._averaged = False
-        # The accountant's part of an entry, from each group's precision.
-        self._describe_batch: Callable[[Sequence[float]], Entry] | None = None
+        # The accountant's part of a ledger row, from each group's precision.
+        self._describe_batch: Callable[[Sequence[float]], list[Reader]] | None = None
         defaults = {"lr": lr, "noise_std": noise_std, "inverse_temperature": inverse_temperature}
         super().__init__(params, defaults | {"momentum": momentum, "weight_decay": weight_decay})
 
@@ -113,7 +105,8 @@ class SGLD(torch.optim.Optimizer):
         # torch keeps only the groups and their state, which would lose the ledger in a copy.
         self._recorder.flush()
         kept = {key: value for key, value in vars(self).items() if key != "step"}
-        return kept | {"_noise": [update.NoiseBuffers() for _ in self._noise]}
+        noise = [update.NoiseBuffers() for _ in self._noise]
+        return kept | {"_noise": noise, "_checksummer": provenance.Checksummer()}
 
     @property
     def steps(self) -> int:
@@ -227,29 +220,26 @@ class SGLD(torch.optim.Optimizer):
     def _trainable(self) -> list[list[Tensor]]:
         return [[p for p in group["params"] if p.requires_grad] for group in self.param_groups]
 
-    def _weights_moved(self) -> Tensor:
+    def _weights(self) -> Unchanged:
+        """The weights now, against those that the last step left."""
+        before = None if self._averaged else self._checksums
         parameters = self._parameters()
-        device = parameters[0].device
-        if self._checksums is None or self._averaged:
-            return torch.zeros((), dtype=torch.bool, device=device)
-        now = provenance.checksums(parameters[: len(self._checksums)], device)
-        return (now != self._checksums.to(device)).any()
+        return Unchanged(
+            before, self._checksummer(parameters[: None if before is None else len(before)])
+        )
 
-    def _fixed_state_changed(self, model: torch.nn.Module) -> Tensor:
-        """Whether the model's buffers or other parameters differ from those of the first step."""
+    def _fixed_state(self, model: torch.nn.Module) -> Unchanged:
+        """The model's buffers and other parameters now, against those of the first step."""
         now = provenance.fixed_state(model, self._parameters())
         if self._fixed_checksums is None or not self.steps:
             self._fixed_checksums = now
-        if now.shape != self._fixed_checksums.shape:
-            return now.new_ones((), dtype=torch.bool)
-        self._fixed_checksums = self._fixed_checksums.to(now.device)
-        return (now != self._fixed_checksums).any()
+        return Unchanged(self._fixed_checksums, now)
 
     def _settled_ledger(self) -> Ledger:
         """The ledger with every step in it, checked against the weights as they are now."""
         ledger = self._recorder.flush()
-        if self._weights_moved():
-            ledger.void("all", ledger.steps, f"after step {ledger.steps}, {_MOVED}")
+        if not self._weights():
+            ledger.void("all", ledger.steps, f"after step {ledger.steps}, {WEIGHTS_MOVED}")
         if not ledger.steps:
             self._check_start()
         return ledger
@@ -269,14 +259,18 @@ class SGLD(torch.optim.Optimizer):
         step, groups = self.steps + 1, self._trainable()
         trainable = [p for group in groups for p in group]
         self._check_ready(step, trainable)
-        device = trainable[0].device
-        immediate = reads_are_free(device)
         rates = self._step_rates(step, groups)
-        entry, clip_factor = self._measure(groups, rates, device)
-        if immediate:
-            self._recorder.refuse_if_fatal(entry)
+        statistics = GradientStatistics(
+            groups,
+            rates,
+            self._weights(),
+            enforced_bound=self._max_grad_norm,
+            declared_bound=self._gradient_bound,
+        )
+        batch = self._describe_batch(statistics.precisions) if self._describe_batch else []
+        self._recorder.count([*batch, statistics], now=reads_are_free(trainable[0].device))
+        provenance.mark_trained(trainable)
 
-        self._recorder.pending.append(entry)
         for number, (parameters, group_rates) in enumerate(zip(groups, rates, strict=True)):
             labels = ("noise", self._noise_label, step, number)
             noises = self._noise[number].draw(
@@ -286,17 +280,16 @@ class SGLD(torch.optim.Optimizer):
                 state = self.state[parameter]
                 if self._average_power is not None and "average" not in state:
                     state["average"] = parameter.detach().clone()
-                update.apply_update(parameter, noise, state, group_rates, clip_factor)
+                update.apply_update(parameter, noise, state, group_rates, statistics.clip_factor)
         if self._average_power is not None:
             self._average_mass += (weight := step**self._average_power)
             for parameter, state in self.state.items():
                 if "average" in state:
                     state["average"].lerp_(parameter, weight / self._average_mass)
-        self._checksums = provenance.checksums(self._parameters(), device)
-        provenance.mark_trained(trainable)
+        self._checksums = self._checksummer(self._parameters())
         for group, schedules in zip(self.param_groups, self._rates, strict=True):
             schedules.prepare(group, step + 1)
-        if immediate or step % SYNC_INTERVAL == 0:
+        if step % SYNC_INTERVAL == 0:
             self._recorder.flush()
 
     def _check_ready(self, step: int, trainable: list[Tensor]) -> None:
@@ -338,40 +331,3 @@ class SGLD(torch.optim.Optimizer):
             return False
         first, self._scheduler_checked = not self._scheduler_checked, True
         return not (first and follows_a_metric(self))
-
-    def _measure(
-        self, groups: list[list[Tensor]], rates: list[StepRates], device: torch.device
-    ) -> tuple[Entry, Tensor | None]:
-        """The step's entry, and the factor that clips its batch gradient."""
-        precisions = [
-            rate.precision if group else 0.0 for rate, group in zip(rates, groups, strict=True)
-        ]
-        entry = Entry() if self._describe_batch is None else self._describe_batch(precisions)
-        if entry.indices is None:
-            reason = f"the gradient of step {self.steps + 1} did not come from accountant.backward"
-            self._recorder.ledger.void("batches", self.steps + 1, reason)
-        squares = [
-            update.squared_norm([p.grad.to_dense() for p in group if p.grad is not None], device)
-            for group in groups
-        ]
-        norm = torch.stack(squares).sum().sqrt()
-        weighted = torch.stack([a * x for a, x in zip(precisions, squares, strict=True)]).sum()
-        entry.alarms.append(Alarm(~norm.isfinite(), "all", NON_FINITE, fatal=True))
-        entry.alarms.append(Alarm(self._weights_moved(), "all", _MOVED))
-        factor = None
-        if self._max_grad_norm is not None:
-            factor = (self._max_grad_norm / (norm * CLIP_MARGIN)).clamp(max=1)
-            norm, weighted = norm * factor, weighted * factor**2
-            reason = "max_grad_norm clips the batch gradient, which reads every example at once"
-            self._recorder.ledger.void("batches", 0, reason)
-        loudest = rates[precisions.index(max(precisions))]
-        entry.measured |= {"gradient_norm": norm, "weighted_gradient": weighted}
-        entry.known |= {
-            "lr": loudest.lr,
-            "noise_std": loudest.noise_std,
-            "precision": max(precisions),
-            "parameters": sum(p.numel() for group in groups for p in group),
-            "enforced_bound": self._max_grad_norm or math.nan,
-            "declared_bound": self._gradient_bound or math.nan,
-        }
-        return entry, factor

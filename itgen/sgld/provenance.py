@@ -20,21 +20,48 @@ def _raw_bytes(tensor: Tensor) -> Tensor:
     return dense.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def checksum(tensor: Tensor) -> Tensor:
-    """A wrapping sum of the bits: exact, the same on any device, and computed without a sync."""
+def _words(tensor: Tensor) -> list[Tensor]:
+    """The bytes as whole 64-bit words and a remainder; views, if the memory allows it."""
     if not tensor.numel():
-        return torch.zeros((), dtype=torch.int64, device=tensor.device)
+        return [torch.zeros(0, dtype=torch.int64, device=tensor.device)]
     raw = _raw_bytes(tensor)
     if raw.storage_offset() % 8:
         raw = raw.clone()
-    if tail := len(raw) % 8:
-        return raw[:-tail].view(torch.int64).sum() + raw[-tail:].sum()
-    return raw.view(torch.int64).sum()
+    whole = raw.numel() // 8 * 8
+    return [raw[:whole].view(torch.int64), *([raw[whole:]] if whole < raw.numel() else [])]
+
+
+def _sum_words(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0].sum() if len(parts) == 1 else parts[0].sum() + parts[1].sum()
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """A wrapping sum of the bits: exact, the same on any device, and computed without a sync."""
+    return _sum_words(_words(tensor))
 
 
 def checksums(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     sums = [checksum(tensor).to(device) for tensor in tensors]
-    return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64, device=device)
+    return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64)
+
+
+class Checksummer:
+    """`checksums` for tensors that are read at every step, with their views kept."""
+
+    def __init__(self) -> None:
+        self._places: list[tuple[int, int, bool]] = []
+        self._views: list[list[Tensor]] | None = None
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        places = [(t.data_ptr(), t.nbytes, t.is_contiguous()) for t in tensors]
+        if places != self._places:
+            views = [_words(tensor) for tensor in tensors]
+            shared = [v[0].data_ptr() for v in views] == [t.data_ptr() for t in tensors]
+            together = len({tensor.device for tensor in tensors}) == 1
+            self._places, self._views = places, views if shared and together else None
+        if self._views is None:
+            return checksums(tensors, tensors[0].device)
+        return torch.stack([_sum_words(parts) for parts in self._views])
 
 
 def fixed_state(model: nn.Module, trained: Sequence[Tensor]) -> Tensor:

@@ -19,14 +19,6 @@ from itgen.sgld.rates import StepRates
 _RESOLUTION_UNITS = 4
 
 
-def squared_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The joint squared norm, in float64."""
-    flat = [tensor.reshape(-1) for tensor in tensors]
-    if not flat:
-        return torch.zeros((), dtype=torch.float64, device=device)
-    return torch.stack([x.dot(x).to(device) for x in flat]).sum(dtype=torch.float64)
-
-
 def check_dtype(parameter: Tensor) -> None:
     if parameter.dtype not in (torch.float32, torch.float64):
         raise InputError(
