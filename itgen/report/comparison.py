@@ -1,10 +1,10 @@
 """The runs side by side: what makes up each certified risk, and the information in nats."""
 
+import math
 from collections.abc import Sequence
 
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from itgen.report import drawing
 from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, EXPECTED, MEASURED, as_label
@@ -14,11 +14,11 @@ from itgen.report.text import percent_bound
 from itgen.report.verdict import certified_rows, differences
 from itgen.theory.bound import format_bound
 
-_WIDTH = 6.0
+_WIDTH = 5.4
 _KIND_STYLES = {
     "a_priori": ("a priori, on average", {"color": EXPECTED[0]}),
     "estimate": ("estimate, on average", {"color": "#fbd9c0", "edgecolor": EXPECTED[0]}),
-    "certificate": ("a certificate's complexity term", {"color": CERTIFIED}),
+    "certificate": ("in a certificate", {"color": CERTIFIED}),
 }
 
 
@@ -50,13 +50,10 @@ def risk_sections(runs: Sequence[Run]) -> list[Section]:
 def risk_figure(runs: Sequence[Run]) -> Figure:
     figure, axes = drawing.canvas(_WIDTH, 1.05 + 0.45 * len(runs))
     entries: dict[str, Artist] = {}
+    markers = []
     for place, run in enumerate(runs):
         assert run.certificate is not None and run.certificate.risk is not None
-        risk, train, test = (
-            run.certificate.risk,
-            run.result["train_error"],
-            run.result["test_error"],
-        )
+        risk, train = run.certificate.risk, run.result["train_error"]
         if run.method == "held_out":
             bars = axes.barh(place, risk, 0.56, color="white", edgecolor=CERTIFIED, hatch="////")
             entries["held-out bound"] = bars[0]
@@ -64,11 +61,12 @@ def risk_figure(runs: Sequence[Run]) -> Figure:
             entries["training error"] = axes.barh(place, train, 0.56, color=CERTIFIED)[0]
             bars = axes.barh(place, risk - train, 0.56, left=train, color=CERTIFIED_LIGHT)
             entries["complexity"] = bars[0]
-        (marker,) = axes.plot(test, place, "D", color=MEASURED, mec="white", ms=7, clip_on=False)
+        if (test := run.result.get("test_error")) is not None:
+            markers = axes.plot(test, place, "D", color=MEASURED, mec="white", ms=7, clip_on=False)
         text = f"≤ {percent_bound(risk)}" + ", vacuous" * run.certificate.vacuous
         axes.annotate(
             text,
-            (max(risk, test), place),
+            (max(risk, test or 0), place),
             (7, 0),
             textcoords="offset points",
             va="center",
@@ -79,9 +77,10 @@ def risk_figure(runs: Sequence[Run]) -> Figure:
     axes.tick_params(axis="y", length=0)
     axes.set(xlabel="error on new examples", ylim=(len(runs) - 0.45, -0.55))
     axes.set_xlim(0, min(1.0, 1.15 * axes.dataLim.x1) or 1.0)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     axes.grid(axis="x")
-    entries["test error"] = marker
+    if markers:
+        entries["test error"] = markers[0]
     drawing.legend(figure, [(handle, label) for label, handle in entries.items()], columns=4)
     return figure
 
@@ -95,10 +94,10 @@ def information_sections(runs: Sequence[Run]) -> list[Section]:
     if not informed:
         return []
     caption = (
-        "Orange bars bound I(S;W), the information that the weights W hold about the training set "
-        "S. Blue bars are the divergence that a certificate pays for. What counts in a bound is "
-        "the information for each example, so mind each run's n. The axis is linear up to 1 nat "
-        "and logarithmic beyond."
+        "Orange bars bound I(S;W), the information that the weights W hold about the n training "
+        "examples S. Blue bars are the divergence that a certificate pays for. What counts in a "
+        "bound is the information for each example, so mind each run's n. The axis is linear up "
+        "to 1 nat and logarithmic beyond."
     )
     if len(informed) > drawing.MOST_RUNS:
         caption += f" Only the first {drawing.MOST_RUNS} runs are drawn."
@@ -131,6 +130,8 @@ def information_figure(runs: Sequence[Run]) -> Figure:
     axes.set_xscale("symlog", linthresh=1, linscale=0.5)
     axes.set(xlabel="nats", xlim=(0, max(2, 4 * axes.dataLim.x1)), ylim=(len(labels) - 0.4, -0.6))
     drawing.plain_ticks(axes.xaxis)
+    decades = math.floor(math.log10(axes.get_xlim()[1]))
+    axes.set_xticks([0, *(10.0**k for k in range(0, decades + 1, 1 + decades // 5))])
     axes.set_yticks(range(len(labels)), labels)
     for place in headings:
         axes.get_yticklabels()[place].set_fontweight("bold")

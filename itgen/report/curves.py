@@ -44,6 +44,11 @@ def sections(runs: Sequence[Run]) -> list[Section]:
                 if tag in curves
             ]
             caption = f"{run.label}: the certificate and the measured errors at each evaluation."
+            if run.method == "pacbayes":
+                caption += (
+                    " If the training error is sampled, the last evaluation draws the most, which "
+                    "by itself tightens its certificate."
+                )
             risks.append(_exhibit(run, "certificate", "error", lines, caption))
         if lines := gap_lines(run, curves):
             caption = (
@@ -83,9 +88,12 @@ def gap_lines(run: Run, curves: Curves) -> list[Line]:
     lines = []
     for group in groups:
         group.sort(key=names.index)
+        place = names.index(group[0])
+        # Dashes of different lengths, so that both of two close estimates show.
+        dashes = (0, (2 + 1.5 * (place % 3), 1.6))
         style = {
-            "color": EXPECTED[names.index(group[0]) % len(EXPECTED)],
-            "linestyle": "-" if run.bounds[group[0]].kind == "a_priori" else (0, (4, 1.5)),
+            "color": EXPECTED[place % len(EXPECTED)],
+            "linestyle": "-" if run.bounds[group[0]].kind == "a_priori" else dashes,
         }
         label = "\n= ".join(map(as_label, group))
         lines.append(Line(label, *curves[f"gap_bound/{group[0]}"], style))
@@ -112,7 +120,9 @@ def _exhibit(run: Run, name: str, quantity: str, lines: Sequence[Line], caption:
         for scale in ("linear", "log")
     ]
     if any(line.values.max() > 1 for line in lines):
-        caption += " Above 1 a bound is vacuous; the logarithmic axes show all of it."
+        caption += (
+            " A bound above 1 is vacuous. It may run off the linear axes, but never the others."
+        )
     if any((line.values[line.steps > 0] <= 0).any() for line in lines):
         caption += " Values of 0 or less have no place on the logarithmic axes."
     return Exhibit(plots=plots, caption=caption)
@@ -139,8 +149,9 @@ def curve_figure(lines: Sequence[Line], *, title: str, quantity: str, scale: str
         drawing.plain_ticks(axes.yaxis)
     else:
         # A vacuous bound leaves the axes, where it would flatten all the others.
-        useful = [line.values.max() for line in lines[:-1] if line.values.max() <= 1]
-        top = 1.1 * max([*useful, lines[-1].values.max()]) if useful else 1.1 * min(highest, 1)
+        within = [line for line in lines if line.values.max() <= 1]
+        shown = within if any(line.style is not _DOTS for line in within) else lines
+        top = 1.1 * max(line.values.max() for line in shown)
         bottom = min(0, 1.1 * min(line.values.min() for line in lines))
         axes.set_ylim(bottom, top if top > bottom else 1)
         axes.set_xlim(left=0)

@@ -9,7 +9,7 @@ import matplotlib.style
 from matplotlib import font_manager, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, YAxis
 from matplotlib.figure import Figure
 
 from itgen.report.parts import Plot
@@ -17,10 +17,11 @@ from itgen.report.text import code_point, visible
 
 CERTIFIED, CERTIFIED_LIGHT, MEASURED, MUTED = "#1b4f8a", "#a3c4e8", "#1a1a1a", "#6b7078"
 EXPECTED = ("#c2410c", "#15803d", "#a21caf", "#ca8a04", "#7c4a21", "#e0529c", "#84a611", "#991b1b")
-HALF, FULL = 3.7, 7.4  # Widths in inches: a column of a paper, and its page.
+HALF = 3.7  # inches: the width of a plot that stands beside another
 MOST_RUNS = 12  # that get figures of their own
 
 _FONT = "DejaVu Sans"
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _STYLE = {
     "font.family": _FONT,
     "font.size": 8.5,
@@ -57,7 +58,7 @@ def canvas(width: float, height: float) -> tuple[Figure, Axes]:
 
 @functools.cache
 def _glyphs() -> frozenset[int]:
-    faces = (font_manager.FontProperties(_FONT.split(","), weight=w) for w in ("normal", "bold"))
+    faces = (font_manager.FontProperties(family=_FONT, weight=w) for w in ("normal", "bold"))
     fonts = (font_manager.get_font(font_manager.findfont(face)) for face in faces)
     return frozenset.intersection(*(frozenset(font.get_charmap()) for font in fonts))
 
@@ -84,10 +85,14 @@ def plain_ticks(axis: Axis) -> None:
     """Label a logarithmic axis without mathematical text."""
 
     def label(value: float, _: object) -> str:
-        return f"{value:,.0f}" if 1 <= value < 1e6 else f"{value:g}"
+        if value == 0 or 1e-4 <= value < 1e6:
+            return f"{value:,g}"
+        mantissa, exponent = f"{value:.1e}".split("e")
+        power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
+        return power if float(mantissa) == 1 else f"{float(mantissa):g}×{power}"
 
     low, high = axis.get_view_interval()
-    if axis.get_scale() == "log" and high < 50 * low:
+    if axis.get_scale() == "log" and high < (300 if isinstance(axis, YAxis) else 50) * low:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(ticker.FuncFormatter(label))
     axis.set_minor_locator(ticker.NullLocator())

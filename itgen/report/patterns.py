@@ -5,7 +5,7 @@ m_j the mean of unit j's sign (Letarte, Germain, Guedj and Laviolette, 2019).
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +13,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from itgen._streams import stream
+from itgen.models import Features
+from itgen.pacbayes import SignNetwork
 from itgen.report import drawing
 from itgen.report.drawing import MEASURED, as_label
 from itgen.report.parts import Exhibit, Section
 from itgen.report.plane import Plane
 from itgen.report.reading import Run
 from itgen.report.text import percent
-
-if TYPE_CHECKING:
-    from itgen.pacbayes import SignNetwork
+from itgen.runs.pacbayes_storage import load_network
 
 _MOST_SHOWN, _ENUMERATED_WIDTH, _CANDIDATES, _DRAWS = 8, 12, 4096, 10_000
 
@@ -51,7 +51,7 @@ def heaviest(means: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @torch.no_grad()
-def ballot(network: "SignNetwork", pattern: np.ndarray, seed: int) -> np.ndarray:
+def ballot(network: SignNetwork, pattern: np.ndarray, seed: int) -> np.ndarray:
     """Pr[k | s] for each class k, from draws of the later layers."""
     generator = stream(seed, "report ballots")
     signs = pattern[None]
@@ -65,9 +65,6 @@ def ballot(network: "SignNetwork", pattern: np.ndarray, seed: int) -> np.ndarray
 
 def sections(networks: Sequence[tuple[Run, Mapping[str, Any], Plane]]) -> list[Section]:
     """For PAC-Bayes runs, each with its stored model and its plane."""
-    from itgen.models import Features
-    from itgen.runs.pacbayes_storage import load_network
-
     found = []
     for run, stored, plane in networks:
         network, features = load_network(stored["model"]), Features.from_state(stored["features"])
@@ -79,7 +76,7 @@ def sections(networks: Sequence[tuple[Run, Mapping[str, Any], Plane]]) -> list[S
 @torch.no_grad()
 def _section(
     run: Run,
-    network: "SignNetwork",
+    network: SignNetwork,
     transform: Callable[[np.ndarray], torch.Tensor],
     classes: Sequence[str],
     plane: Plane,
@@ -94,7 +91,7 @@ def _section(
 
     width, seed = network.hidden[0], run.result["seed"]
     patterns, weights = heaviest(means(plane.inputs), seed)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for pattern, weight in zip(patterns, weights, strict=True):
         chances = ballot(network, pattern, seed)
         rows.append(
@@ -107,7 +104,7 @@ def _section(
         )
     maps = shares(means(plane.grid), patterns).T.reshape(-1, *plane.shape)
     titles = [
-        f"{number}: {percent(row['share'])}\nfor {as_label(str(row['choice']), 16)}"
+        f"{number}: {percent(row['share'])}\nfor {as_label(row['choice'], 16)}"
         for number, row in enumerate(rows, 1)
     ]
     plot = drawing.finish(

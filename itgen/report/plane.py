@@ -62,11 +62,18 @@ def read_plane(run: Run, encoder: Encoder) -> Plane:
     borders = np.linspace(low - margin, high + margin, _CELLS + 1)
     centres = (borders[1:] + borders[:-1]) / 2
     edges = encoder.original_units(borders)
+    # The encoder has an order of its own, and a reader expects the file's.
+    a, b = (1, 0) if _comes_first(encoder.axes[1], encoder.axes[0], encoder.layout) else (0, 1)
+    mesh = np.meshgrid(*centres.T, indexing="ij" if a else "xy")
     return Plane(
-        names=encoder.axes,
-        grid=np.stack(np.meshgrid(*centres.T), -1).reshape(-1, 2).astype(np.float32),
-        edges=(edges[:, 0], edges[:, 1]),
+        names=(encoder.axes[a], encoder.axes[b]),
+        grid=np.stack(mesh, -1).reshape(-1, 2).astype(np.float32),
+        edges=(edges[:, a], edges[:, b]),
         inputs=inputs,
-        points=points,
+        points=points[:, [a, b]],
         targets=targets,
     )
+
+
+def _comes_first(name: str, other: str, layout: tuple[str, ...]) -> bool:
+    return name in layout and other in layout[layout.index(name) :]

@@ -106,11 +106,13 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _shortest_name(path: Path, peers: Sequence[Path]) -> str:
+    def ending(peer: Path, length: int) -> str:
+        """A part of a comparison goes by the comparison's name."""
+        return "/".join((peer.parent if peer.name in _COMPARED else peer).parts[-length:])
+
     for length in range(1, len(path.parts)):
-        if len({peer.parts[-length:] for peer in peers}) == len(peers):
-            parts = path.parts[-length:]
-            shared_end = len({peer.name for peer in peers}) == 1
-            return "/".join(parts[:-1] if shared_end else parts)
+        if len({ending(peer, length) for peer in peers}) == len(peers):
+            return ending(path, length)
     return str(path)
 
 
@@ -162,8 +164,11 @@ def _check_trained(result: Mapping[str, Any], bounds: Mapping[str, Bound]) -> No
         check_integer(key, result[key], at_least=0)
     for key in ("train_size", "test_size", "reserved"):
         check_integer(key, data[key], at_least=0)
-    for key in ("train_error", "test_error"):
-        check_number(key, result[key], at_least=0, at_most=1)
+    check_number("train_error", result["train_error"], at_least=0, at_most=1)
+    # A prior from another run may have seen every test row.
+    for key in ("test_error", "vote_train_error", "vote_test_error"):
+        if result.get(key) is not None:
+            check_number(key, result[key], at_least=0, at_most=1)
     check_number("delta", result["delta"], above=0, below=1)
     lists = (data["classes"], data["warnings"], result["notes"])
     texts = [data["name"], data["sha256"], data["summary"], *result["versions"].values()]

@@ -15,6 +15,7 @@ from itgen.report.parts import Exhibit, Section
 from itgen.report.plane import Plane, read_plane
 from itgen.report.reading import Run
 from itgen.runs import folder
+from itgen.runs.predictor import Predictor
 
 _MARKERS = "o^sDvP<X>*"
 _MOST_NAMED = 12
@@ -24,10 +25,7 @@ def sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
     planar = [run for run in runs if run.trained and (run.folder.path / folder.POINTS).exists()]
     if not planar:
         return []
-    # Only here, since building a network takes longer to import than a report takes to write.
-    from itgen.runs.predictor import Predictor
-
-    plots, notes, networks, axes = [], [], [], {}
+    plots, notes, networks, axes = [], [], [], []
     for run in planar[: drawing.MOST_RUNS]:
         stored = folder.read_model(run.folder)
         needed = stored["model"]["config"]["factory"] if run.method != "pacbayes" else None
@@ -46,13 +44,14 @@ def sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
         plots.append(
             drawing.finish(figure, f"{run.slug}-regions", f"{run.label}: decision regions")
         )
-        axes[f"{plane.names[0]} (across) and {plane.names[1]} (up)"] = None
+        axes.append(f"{plane.names[0]} (across) and {plane.names[1]} (up)")
         if voting:
             networks.append((run, stored, plane))
     if len(planar) > drawing.MOST_RUNS:
         notes.append(f"Only the first {drawing.MOST_RUNS} runs are drawn.")
+    features = "; ".join(dict.fromkeys(axes))
     caption = (
-        f"The predicted class over {'; '.join(axes)}, in the data's own units. The marks are a "
+        f"The predicted class over {features}, in the data's own units. The marks are a "
         "random sample of the training rows, with their true classes; far outliers are left out."
     )
     if networks:
@@ -87,7 +86,8 @@ def regions_figure(
         colour = MUTED if target < 0 else tuple(colours[target])
         marker = _MARKERS[target % len(_MARKERS)]
         if len(points := plane.points[plane.targets == target]):
-            axes.scatter(*points.T, 9, color=colour, marker=marker, edgecolors="white", lw=0.25)
+            across, up = points.T
+            axes.scatter(across, up, s=9, color=colour, marker=marker, edgecolors="white", lw=0.25)
         if target >= 0 or len(points):
             handle = Line2D([], [], color=colour, marker=marker, markersize=5, linestyle="")
             entries.append((handle, "(another class)" if target < 0 else labels[target]))

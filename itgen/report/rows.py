@@ -35,7 +35,8 @@ class Row:
 
 
 def rows_of(run: Run) -> Iterator[Row]:
-    shared = {"run": run.label, "method": run.method, "data_sha256": run.data.get("sha256")}
+    shared: dict[str, Any] = {"run": run.label, "method": run.method}
+    shared["data_sha256"] = run.data.get("sha256")
     for name, bound in run.bounds.items():
         values: dict[str, Any] = {"n": certified_rows(run) if run.trained else run.result.get("n")}
         if bound.kind == "certificate":
@@ -54,4 +55,4 @@ def rows_of(run: Run) -> Iterator[Row]:
             **shared | values,
         )
     for name, reason in run.unavailable.items():
-        yield Row(bound=name, unavailable=reason, **shared)  # type: ignore[arg-type]
+        yield Row(bound=name, unavailable=reason, **shared)

@@ -57,7 +57,7 @@ def _notes(runs: Sequence[Run]) -> Iterator[str]:
         for note in (*run.result.get("notes", ()), *warnings):
             concerned.setdefault(note, []).append(run.label)
     for note, labels in concerned.items():
-        yield note if len(labels) == len(runs) else f"{listed(labels)}. {note}"
+        yield note if len(labels) == len(runs) else f"{listed(labels)}: {note}"
 
 
 def _csv(rows: Sequence[Row]) -> bytes:

@@ -64,7 +64,7 @@ def as_latex(text: str) -> str:
 def _latex_character(character: str) -> str:
     if character in _LATEX or character.isascii():
         return _LATEX.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return as_latex(code_point(character))
@@ -83,7 +83,8 @@ def percent(value: float | None) -> str:
 
 def confidence(deltas: Iterable[float]) -> Decimal:
     """1 − Σδ in percent, in decimal arithmetic so that it is not rounded up; at least 0."""
-    return max(Decimal(0), (100 * (1 - sum(Decimal(repr(d)) for d in deltas))).normalize())
+    total = sum((Decimal(repr(delta)) for delta in deltas), Decimal(0))
+    return max(Decimal(0), (100 * (1 - total)).normalize())
 
 
 def listed(words: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Which guarantee is tightest, what it promises, and how to cite it."""
 
 from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 from itgen.report.board import markdown_paragraphs
@@ -30,7 +31,8 @@ def differences(runs: Sequence[Run]) -> list[str]:
     """What keeps these runs from being ranked; nothing if they can be."""
 
     def differ(*keys: str) -> bool:
-        return len({repr([(run.result | run.data)[key] for key in keys]) for run in runs}) > 1  # type: ignore[operator]
+        facts = ({**run.result, **run.data} for run in runs)
+        return len({repr([known[key] for key in keys]) for known in facts}) > 1
 
     found = []
     if differ("sha256", "classes"):
@@ -51,12 +53,15 @@ def sections(runs: Sequence[Run]) -> list[Section]:
     best = ranked[0] if ranked and not ranked[0]["vacuous"] else None
     # Every run counts, also one that turned out to have no certificate.
     joint = confidence(_delta(run) for run in trained)
-    headline = _headline(claims, best, mismatch)
+    headline = _headline(claims, best, mismatch, joint)
     quote = _quote(best["run"], trained) if best and joint else None
-    context = {
+    context: dict[str, Any] = {
         "headline": headline,
         "claims": claims,
-        "best": best,
+        "best": best if joint else None,
+        "delta_for_95": Context(3, ROUND_FLOOR).divide(Decimal("0.05"), len(trained))
+        if joint < 95
+        else None,
         "best_without_test": next(
             (c for c in ranked if c["run"].method != "held_out" and not c["vacuous"]), None
         ),
@@ -100,7 +105,10 @@ def _claim(run: Run) -> dict[str, Any]:
 
 
 def _headline(
-    claims: Sequence[dict[str, Any]], best: dict[str, Any] | None, mismatch: Sequence[str]
+    claims: Sequence[dict[str, Any]],
+    best: dict[str, Any] | None,
+    mismatch: Sequence[str],
+    joint: Decimal,
 ) -> str:
     if mismatch:
         return f"These runs are not comparable: they differ in their {listed(mismatch)}."
@@ -108,9 +116,14 @@ def _headline(
         if any(claim["vacuous"] for claim in claims):
             return "Nothing is certified: every certificate here is vacuous."
         return "Nothing is certified: no run here has a certificate."
-    promise = f"an error of at most {percent_bound(best['risk'])} on new examples"
+    if not joint:
+        return f"No winner can be named: the δ of these {len(claims)} runs add up to 1 or more."
+    promise = (
+        f"with probability {joint:f}%, an error of at most {percent_bound(best['risk'])} on new "
+        "examples"
+    )
     if len(claims) == 1:
-        return f"{best['run'].label} certifies {promise}."
+        return f"{best['run'].label} gives a guarantee: {promise}."
     tied = [claim["run"].label for claim in claims if claim["risk"] == best["risk"]]
     verb = "gives" if len(tied) == 1 else "give"
     return f"{listed(tied)} {verb} the tightest guarantee: {promise}."
@@ -130,7 +143,7 @@ def _quote(run: Run, rivals: Sequence[Run]) -> str:
         f"With probability at least {confidence(map(_delta, rivals)):f}% over the draw of the data "
         f"and the randomness of training, {_SUBJECTS[run.method]} misclassifies at most "
         f"{percent_bound(run.certificate.risk)} of new examples from the same distribution"
-        f"{', on average over that draw of the classifier' * (run.method == 'pacbayes')} "
+        f"{' on average' * (run.method == 'pacbayes')} "
         f"({evidence})."
     )
 
