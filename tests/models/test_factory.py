@@ -1,0 +1,68 @@
+import sys
+
+import pytest
+import torch
+
+from itgen.errors import InputError
+from itgen.models import ModelConfig, build_network
+
+SOURCE = """
+from torch import nn
+
+number = 3
+
+def build(input_shape, classes):
+    return nn.Linear(input_shape[0], classes)
+
+def no_arguments():
+    return nn.Linear(1, 1)
+
+def nothing(input_shape, classes):
+    pass
+
+def broken(input_shape, classes):
+    raise TypeError("the user's own")
+"""
+
+
+@pytest.fixture(autouse=True)
+def users_folder(tmp_path, monkeypatch):
+    (tmp_path / "own_networks.py").write_text(SOURCE)
+    (tmp_path / "needy_networks.py").write_text("import not_installed_anywhere")
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("own_networks", None)
+
+
+def build(factory, seed=0):
+    return build_network(ModelConfig(factory=factory), input_shape=(5,), classes=3, seed=seed)
+
+
+def test_a_factory_in_the_current_folder_is_found_and_seeded():
+    path = list(sys.path)
+    weight = build("own_networks:build").weight
+    assert weight.shape == (3, 5)
+    assert torch.equal(build("own_networks:build").weight, weight)
+    assert not torch.equal(build("own_networks:build", seed=1).weight, weight)
+    assert sys.path == path
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        ("absent_networks:build", "no module 'absent_networks'"),
+        ("needy_networks:build", "no module 'not_installed_anywhere'"),
+        ("own_networks:absent", "has no 'absent'"),
+        ("own_networks:number", "must be a function"),
+        ("own_networks:no_arguments", r"no_arguments\(input_shape, classes\)"),
+        ("own_networks:nothing", "returned NoneType"),
+    ],
+)
+def test_a_bad_factory_is_refused(factory, message):
+    with pytest.raises(InputError, match=message):
+        build(factory)
+
+
+def test_an_error_inside_the_factory_is_not_disguised():
+    with pytest.raises(TypeError, match="the user's own"):
+        build("own_networks:broken")
