@@ -1,5 +1,6 @@
 """Small problems and readers that several test files share."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -80,3 +81,11 @@ def run_python(*words, **options):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def make_trainer(folder, package="pytorch_lightning", **options):
+    lightning = importlib.import_module(package)
+    logger = lightning.loggers.TensorBoardLogger(folder, default_hp_metric=False)
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+    settings = {"max_epochs": -1, "accelerator": "cpu", "enable_checkpointing": False} | options
+    return lightning.Trainer(default_root_dir=folder, logger=logger, **quiet, **settings)

@@ -15,6 +15,7 @@ from itgen.runs.yaml_text import dump_yaml, parse_yaml
 
 FORMAT = 1
 MAX_BYTES = 2**20
+_STORED_HEADING = "# The settings of this run, written by itgen.\n"
 
 
 def _leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any]]]:
@@ -138,4 +139,10 @@ def config_text(config: Config, sections: tuple[str, ...]) -> str:
     """The top-level keys and the named sections, as YAML that `load_config` reads back."""
     nested = dataclasses.asdict(config)
     kept = {key: value for key, value in nested.items() if key in KEYS or key in sections}
-    return dump_yaml({"format": FORMAT, **kept})
+    return _STORED_HEADING + dump_yaml({"format": FORMAT, **kept})
+
+
+def is_stored_config(path: Path) -> bool:
+    """Whether `config_text` wrote this file, so that a resume may write it again."""
+    with path.open("rb") as file:
+        return file.readline().strip() == _STORED_HEADING.strip().encode()

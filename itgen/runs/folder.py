@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from itgen.errors import InputError
 from itgen.runs.config import Config
-from itgen.runs.config_file import load_config
+from itgen.runs.config_file import is_stored_config, load_config
 
 if TYPE_CHECKING:
     import numpy as np
@@ -173,7 +173,10 @@ def claim(path: Path, *, resume: bool) -> Iterator[None]:
     import filelock
 
     def check_contents() -> None:
-        if (names := contents(path)) and not resume:
+        names = contents(path)
+        if resume and CONFIG in names and not is_stored_config(path / CONFIG):
+            raise InputError(f"itgen did not write {path / CONFIG}; choose another --out")
+        if names and not resume:
             raise InputError(
                 f"{path} already holds another run or other files ({names[0]}); choose another "
                 "--out, or add --resume to continue the run"

@@ -1,0 +1,103 @@
+import csv
+import io
+import sys
+
+import numpy as np
+import pytest
+
+from itgen.cli import main
+from itgen.runs import RunFolder
+from tests.helpers import run_python
+
+LABELS = ["=1+1", "-1", 'é, "quoted"']
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    generator = np.random.default_rng(0)
+    classes = generator.integers(3, size=400)
+    points = 3 * np.eye(3)[classes, :2] + generator.normal(0, 0.3, (400, 2))
+    with open("table.csv", "w", newline="", encoding="utf-8") as file:
+        rows = [[*point, LABELS[k]] for point, k in zip(points, classes, strict=True)]
+        csv.writer(file).writerows([["x", "y", "1e3"], *rows])
+    return classes
+
+
+DATA = ["--data.path=table.csv", "--data.target", "1e3"]
+
+
+def test_help_and_refusals_import_no_numerical_library():
+    code = (
+        "import sys, itgen.cli\n"
+        "assert itgen.cli.main(['train', '--no.such.key=1']) == 2\n"
+        "print(sorted({'torch', 'numpy', 'pandas'} & set(sys.modules)))\n"
+        "import itgen; itgen.SGLD, itgen.Accountant, itgen.theory, itgen.pacbayes.expected_sign\n"
+        "print(sorted({'pytorch_lightning', 'pandas', 'matplotlib'} & set(sys.modules)))"
+    )
+    assert run_python("-c", code).split() == ["[]", "[]"]
+
+
+@pytest.mark.parametrize("command", ["train", "pacbayes", "compare", "gap", "plan", "sweep"])
+def test_help_lists_the_keys(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert "--data.train_size" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "COMMAND"),
+        (["trian"], "invalid choice"),
+        (["train", "--sgld.lr=-1"], "sgld.lr"),
+        (["train", "--sgld.lr", "nan"], "sgld.lr"),
+        (["train", "--sgld.lr"], "needs a value"),
+        (["train", "--sgld.lr={kind: cosine"], "not valid YAML"),
+        (["train", "--sgld.step=3"], "did you mean sgld.steps"),
+        (["train", "--config=absent.yaml"], "cannot read"),
+        (["train", "--resume"], "needs --out"),
+        (["train", "--sgld.batch_size=99999"], "larger than"),
+        (["train", "--trainer.accelerator=cuda", "--trainer.devices=999"], "GPUs"),
+        (["compare", "--data.path=absent.csv"], "absent.csv"),
+        (["compare", "--sgld.batch_size=99999"], "larger than"),
+        (["predict", "absent", "rows.csv"], "no result.json"),
+    ],
+)
+def test_a_refusal_is_one_line_with_status_two(words, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 2
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_compare_then_predict_gives_the_original_labels(table, capsys):
+    assert main(["compare", *DATA, "--pacbayes.steps=150"]) == 0
+    assert "runs/compare-1/report.html" in capsys.readouterr().out
+    results = [RunFolder(f"runs/compare-1/{p}").result() for p in ("sgld", "pacbayes", "held-out")]
+    assert len({(str(r["data"]), r["bounds"]["certificate"]["delta"]) for r in results}) == 1
+    expected = [["'=1+1", *LABELS[1:]][k] for k in table]
+    for part in (["sgld"], ["held-out"], ["pacbayes"], ["pacbayes", "--vote"]):
+        assert main(["predict", f"runs/compare-1/{part[0]}", "table.csv", *part[1:]]) == 0
+        header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
+        assert header == ["prediction"]
+        assert np.mean([row == [label] for row, label in zip(rows, expected, strict=True)]) > 0.85
+    assert main(["predict", "runs/compare-1", "table.csv"]) == 2
+    assert main(["compare", "--out=runs/compare-1", "--resume"]) == 0
+    assert RunFolder("runs/compare-1/pacbayes").result() == results[1]
+    assert main(["train", "--out=runs/compare-1", "--resume"]) == 2
+
+
+def test_a_stored_factory_runs_only_when_the_user_names_it(table, tmp_path, capsys):
+    (tmp_path / "my_networks.py").write_text(
+        "import torch\ndef build(shape, classes): return torch.nn.Linear(shape[0], classes)"
+    )
+    factory = "--model.factory=my_networks:build"
+    assert main(["train", *DATA, factory, "--out=run"]) == 0
+    del sys.modules["my_networks"]
+    for words in (["predict", "run", "table.csv"], ["train", "--out=run", "--resume"]):
+        assert main(words) == 2
+        assert "--model.factory" in capsys.readouterr().err
+    assert main(["report", "run"]) == 0
+    assert "my_networks" not in sys.modules
+    assert main(["predict", "run", "table.csv", factory]) == 0

@@ -1,0 +1,97 @@
+import importlib
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.plugins.hparams import metadata
+from torch.utils.data import DataLoader
+
+from itgen import InputError
+from itgen.lightning.dashboard import text_card
+from itgen.sgld.information import NAMES
+from itgen.theory import Report
+from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, train
+
+PACKAGES = {"pytorch_lightning": "itgen.lightning", "lightning.pytorch": "itgen.lightning.unified"}
+
+
+def accountant():
+    model = mlp(dtype=torch.float32)
+    return make_accountant(model, sampling="poisson", batch_size=3, clip_norm=1)
+
+
+def module(package="pytorch_lightning", steps=57):
+    modules = importlib.import_module(PACKAGES[package])
+    return modules.SGLDModule(accountant(), steps=steps, test_set=blobs(seed=1), evaluate_every=20)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_trainer_gives_the_plain_loops_run(package, precision, tmp_path):
+    trainer = make_trainer(tmp_path, package, precision=precision)
+    trainer.fit(fitted := module(package))
+    plain = train(accountant(), 57)
+    assert torch.equal(flat(fitted.parameters()), flat(plain.model.parameters()))
+    assert fitted.report == plain.report()
+    assert trainer.global_step == 57
+
+
+def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
+    make_trainer(tmp_path).fit(fitted := module())
+    tags, plain = logged(tmp_path), accountant()
+    bounds = [train(plain, 1).bounds() for _ in range(57)]
+    for name in NAMES:
+        for family in ("information", "information_step", "gap_bound"):
+            assert [step for step, _ in tags[f"{family}/{name}"]] == list(range(1, 58))
+        totals = [b[name].information for b in bounds]
+        assert [x for _, x in tags[f"information/{name}"]] == pytest.approx(totals, rel=1e-6)
+        increments = [x for _, x in tags[f"information_step/{name}"]]
+        assert np.cumsum(increments) == pytest.approx(totals, rel=1e-5)
+        assert tags[f"gap_bound/{name}"][-1][1] == pytest.approx(bounds[-1][name].gap)
+        assert fitted.history.steps.columns()[f"information/{name}"].tolist() == totals
+    for name in ("lr", "noise_std", "gradient_norm", "clipped_share"):
+        assert len(tags[f"train/{name}"]) == 57
+    assert (tags["train/lr"][0][1], tags["train/noise_std"][0][1]) == pytest.approx((0.3, 0.05))
+    for tag in ("error/train", "error/test", "measured_gap", "certificate/risk"):
+        assert [step for step, _ in tags[tag]] == [1, 20, 40, 57]
+    assert tags["measured_gap"][-1][1] == pytest.approx(
+        plain.evaluate(blobs(seed=1)) - plain.evaluate()
+    )
+    assert tags["final/certificate/risk"] == [(57, pytest.approx(bounds[-1]["certificate"].risk))]
+    assert tags["train/example_gradient_norm"][-1][1].histo.num > 0
+    assert b"Poisson or full batches" in tags["bounds/text_summary"][0][1].tensor.string_val[0]
+    assert {"custom_scalars__config__", metadata.SESSION_START_INFO_TAG} <= set(tags)
+    assert "hp_metric" not in tags
+
+
+@pytest.mark.parametrize("route", ["ckpt_path", "weights only", "second fit"])
+def test_the_ledger_travels_with_the_weights(route, tmp_path):
+    (trainer := make_trainer(tmp_path)).fit(first := module(steps=13))
+    trainer.save_checkpoint(path := tmp_path / "saved.ckpt", weights_only=route == "weights only")
+    second = first if route == "second fit" else module()
+    second.steps = 57
+    if route == "weights only":
+        second.load_state_dict(torch.load(path, weights_only=True)["state_dict"])
+    make_trainer(tmp_path).fit(second, ckpt_path=path if route == "ckpt_path" else None)
+    assert second.report == train(accountant(), 57).report()
+    assert second.history.steps.columns()["step"].tolist() == list(range(1, 58))
+
+
+def test_weights_stripped_of_their_ledger_get_no_bound(tmp_path):
+    stripped = {f"model.{k}": v + 1 for k, v in mlp(dtype=torch.float32).state_dict().items()}
+    (fresh := module(steps=2)).load_state_dict(stripped, strict=False)
+    make_trainer(tmp_path).fit(fresh)
+    assert not fresh.report.bounds
+    assert not any(tag.startswith("gap_bound") for tag in logged(tmp_path))
+
+
+def test_a_loader_or_half_precision_is_refused(tmp_path):
+    with pytest.raises(InputError, match="draws its own batches"):
+        make_trainer(tmp_path).fit(module(), DataLoader(blobs()))
+    with pytest.raises(InputError, match="precision"):
+        make_trainer(tmp_path, precision="bf16-true").fit(module())
+
+
+def test_text_stays_text_on_the_card():
+    card = text_card(Report(n=1, steps=1, unavailable={"folds": "layer '<b>|*x*\n# y'"}))
+    assert not any(markup in card for markup in ("<b>", "*x*", "|*", "\n#"))

@@ -1,0 +1,110 @@
+import importlib
+import math
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler
+
+import itgen
+from itgen.lightning import Monitor
+from itgen.sgld import provenance
+from tests.helpers import blobs, flat, logged, make_trainer, mlp
+
+
+class Hooks:
+    def __init__(self, *middle, plateau=False):
+        super().__init__()
+        self.model, self.plateau = mlp(*middle, dtype=torch.float32), plateau
+        self.squared_norms = []
+
+    def training_step(self, batch, index):
+        loss = F.cross_entropy(self.model(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def on_before_optimizer_step(self, optimizer):
+        self.squared_norms.append(float(flat(p.grad for p in self.parameters()).square().sum()))
+
+    def configure_optimizers(self):
+        optimizer = itgen.SGLD(self.parameters(), lr=0.2, noise_std=0.1, seed=0)
+        if not self.plateau:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "loss"}
+
+
+class Own(Hooks, pl.LightningModule):
+    pass
+
+
+def fit(module, folder, package="pytorch_lightning", ckpt_path=None, loader=None, **options):
+    monitor = Monitor()
+    trainer = make_trainer(folder, package, callbacks=[monitor], **{"max_epochs": 2} | options)
+    loader = loader or DataLoader(blobs(dtype=torch.float32), batch_size=10)
+    trainer.fit(module, loader, ckpt_path=ckpt_path)
+    return monitor.report(), trainer
+
+
+@pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_bounds_follow_accumulation_and_the_trainers_clipping(package, precision, tmp_path):
+    module = type("Own", (Hooks, importlib.import_module(package).LightningModule), {})()
+    options = {"accumulate_grad_batches": 4, "gradient_clip_val": 0.5, "precision": precision}
+    report, _ = fit(module, tmp_path, package, **options)
+    assert (report.n, report.steps, set(report.bounds)) == (60, 4, {"pensia", "gradient_norm"})
+    expected = sum(4 * min(square, 0.25) / 2 for square in module.squared_norms)
+    assert report.bounds["gradient_norm"].information == pytest.approx(expected, rel=1e-4)
+    assert report.bounds["pensia"].information == pytest.approx(4 * 25.5 * math.log1p(1 / 51))
+    assert "Accountant" in report.unavailable["certificate"]
+    assert [step for step, _ in logged(tmp_path)["gap_bound/pensia"]] == [1, 2, 3, 4]
+
+
+def test_a_full_checkpoint_carries_the_ledger(tmp_path):
+    _, trainer = fit(Own(), tmp_path, max_epochs=1)
+    trainer.save_checkpoint(path := tmp_path / "full.ckpt")
+    assert torch.load(path, weights_only=True)["optimizer_states"][0]["ledger"]
+    resumed, _ = fit(Own(), tmp_path, ckpt_path=path)
+    assert resumed.bounds
+    assert resumed == fit(Own(), tmp_path)[0]
+
+
+@pytest.mark.parametrize("route", ["second fit", "weights only"])
+def test_weights_without_their_ledger_get_no_bound(route, tmp_path):
+    _, trainer = fit(module := Own(), tmp_path)
+    if route == "weights only":
+        trainer.save_checkpoint(path := tmp_path / "weights.ckpt", weights_only=True)
+        provenance._exported_digests.clear()  # as in a new process
+        module = Own.load_from_checkpoint(path)
+    report, _ = fit(module, tmp_path)
+    assert "without their ledger" in report.unavailable["gradient_norm"]
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: Own(nn.BatchNorm1d(6)), "batch normalization"),
+        (lambda: Own(plateau=True), "metric"),
+    ],
+)
+def test_a_broken_condition_is_named_and_nothing_is_logged(build, cause, tmp_path):
+    report, _ = fit(build(), tmp_path)
+    assert cause in report.unavailable["gradient_norm"]
+    assert not any(tag.startswith("gap_bound") for tag in logged(tmp_path))
+
+
+@pytest.mark.parametrize(("scale", "skips"), [(1.0, False), (2.0**20, True)])
+def test_a_step_that_the_scaler_skips_leaves_no_bound(scale, skips, tmp_path):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    report, _ = fit(Own(), tmp_path, plugins=[plugin])
+    assert (0 < report.steps < 12) == skips
+    assert ("skipped a step" in report.unavailable.get("gradient_norm", "")) == skips
+
+
+def test_n_is_not_guessed_when_the_sampler_may_leave_rows_out(tmp_path):
+    loader = DataLoader(blobs(dtype=torch.float32), 5, sampler=SubsetRandomSampler(range(10)))
+    with pytest.raises(itgen.InputError, match=r"Monitor\(n="):
+        fit(Own(), tmp_path, loader=loader)
