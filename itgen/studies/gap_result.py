@@ -1,0 +1,136 @@
+"""What a study of the gap returns, prints and stores."""
+
+import dataclasses
+import shutil
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from itgen.runs import folder
+from itgen.theory import Bound, Report
+from itgen.theory.bound import KIND_MEANINGS, format_bound
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interval:
+    """An estimate, with its 95% interval over the supersamples."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GapStudy:
+    """The measured gap of a learner beside its bounds, for the 0-1 loss, at the last step.
+
+    Attributes:
+        overlapping: whether supersamples share rows, which makes every interval too narrow.
+        train_error, test_error: means over all runs, on the used and the unused members.
+        information_floor: n·kl(train_error ‖ test_error), which estimates a lower limit of I(S;W).
+        bounds: the learner's own, with their information averaged over the runs, and the CMI
+            estimates, whose `information` is the sum over the pairs and no bound on I(S;W).
+        intervals: of each bound's gap.
+        bias_floors: the gap that each CMI estimate shows with permuted coins; never subtracted.
+        curves: all of these along the steps: `step`, and a column for each TensorBoard tag.
+    """
+
+    n: int
+    steps: int
+    supersamples: int
+    splits: int
+    overlapping: bool
+    train_error: float
+    test_error: float
+    measured_gap: Interval
+    information_floor: Interval
+    bounds: Mapping[str, Bound]
+    intervals: Mapping[str, Interval]
+    bias_floors: Mapping[str, float]
+    unavailable: Mapping[str, str]
+    notes: tuple[str, ...]
+    curves: Mapping[str, np.ndarray] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields of `result.json`: all but the curves."""
+        fields = dataclasses.asdict(dataclasses.replace(self, curves={}))
+        del fields["curves"]
+        bounds = {name: bound.to_dict() for name, bound in self.bounds.items()}
+        return {"method": "gap", **fields, "bounds": bounds, "notes": list(self.notes)}
+
+    def __str__(self) -> str:
+        gap, floor = self.measured_gap, self.information_floor
+        row = "{:<20} {:<9} {:>10} {:>12} {:>17} {:>10}  {}".format
+        lines = [
+            f"{self.supersamples:,} supersamples of {self.n:,} pairs, {self.splits:,} runs on each",
+            f"training error {self.train_error:.4f}, test error {self.test_error:.4f}",
+            f"measured gap {gap.mean:.4f}, 95% interval {gap.low:.4f} to {gap.high:.4f}",
+            f"information floor {floor.mean:.3g} nats, from {floor.low:.3g} to {floor.high:.3g}",
+            "",
+            row("bound", "kind", "nats", "expected gap", "95% interval", "bias floor", "").rstrip(),
+        ]
+        for name, bound in self.bounds.items():
+            ends = self.intervals[name]
+            spread = f"{ends.low:.3g} to {ends.high:.3g}" if bound.kind == "estimate" else "-"
+            figures = (format_bound(bound.information), format_bound(bound.gap), spread)
+            bias = format_bound(self.bias_floors.get(name), 2)
+            lines.append(row(name, bound.kind, *figures, bias, "vacuous" * bound.vacuous).rstrip())
+        kinds = {bound.kind for bound in self.bounds.values()}
+        texts = [f"{kind}: {meaning}." for kind, meaning in KIND_MEANINGS.items() if kind in kinds]
+        texts += [f"Unavailable, {name}: {why}." for name, why in self.unavailable.items()]
+        paragraphs = [textwrap.fill(x, 88, subsequent_indent="  ") for x in [*texts, *self.notes]]
+        return "\n".join([*lines, "", *paragraphs])
+
+
+def _layout(study: GapStudy) -> dict[str, Any]:
+    def band(tag: str) -> list[Any]:
+        return ["Margin", [tag, f"low/{tag}", f"high/{tag}"]]
+
+    banded = [tag for tag in study.curves if f"low/{tag}" in study.curves]
+    together = {
+        "Gap bounds and measured gap": ["^gap_bound/(?!pensia$|gradient_norm$)", "^measured_gap$"],
+        "CMI estimates and their bias floors": ["^gap_bound/.*cmi", "^bias_floor/"],
+        "Information and its floor": [
+            "^information/(?!pensia$|gradient_norm$|.*cmi)",
+            "^information_floor$",
+        ],
+    }
+    return {
+        "Generalization": {title: ["Multiline", tags] for title, tags in together.items()},
+        "With 95% intervals": {tag: band(tag) for tag in banded},
+    }
+
+
+def _write_events(path: Path, study: GapStudy) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    from itgen.lightning.dashboard import text_card
+
+    shutil.rmtree(path, ignore_errors=True)
+    report = Report(
+        n=study.n,
+        steps=study.steps,
+        bounds=study.bounds,
+        unavailable=study.unavailable,
+        notes=study.notes,
+    )
+    with SummaryWriter(str(path)) as writer:
+        writer.add_custom_scalars(_layout(study))
+        writer.add_text("bounds", text_card(report), study.steps)
+        for tag, values in study.curves.items():
+            for step, value in zip(study.curves["step"], values, strict=True):
+                if tag != "step" and np.isfinite(value):
+                    writer.add_scalar(tag, value, int(step))
+
+
+def write_study(path: Path, study: GapStudy, fields: Mapping[str, Any]) -> None:
+    """The curves, the events, and last `result.json`, which marks the study as finished."""
+    folder.write_arrays(path / folder.EVALUATIONS, study.curves)
+    _write_events(path / folder.EVENTS, study)
+    folder.write_json(path / folder.RESULT, study.to_dict() | dict(fields))

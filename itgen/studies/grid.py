@@ -1,0 +1,99 @@
+"""From a sweep's grid to its candidates, all fixed and checked before any of them is trained."""
+
+import functools
+import itertools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from itgen.errors import InputError
+from itgen.runs.config import Config
+from itgen.runs.config_file import load_config
+from itgen.runs.fit import SECTIONS
+from itgen.runs.prepare import Prepared, prepare
+from itgen.runs.sgld import count_parameters, network_for
+from itgen.runs.sgld_settings import _scaled, resolve_sgld
+
+_NOISE_FACTORS = (0.25, 0.5, 1, 2, 4)
+_WIDTHS = ([], [8], [32])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One point of the grid. `data` is the fingerprint of what it trains on."""
+
+    name: str
+    settings: Mapping[str, Any]
+    config: Config
+    data: str
+
+
+def describe(settings: Mapping[str, Any]) -> str:
+    """The settings as they would be typed."""
+    return ", ".join(f"{k}={json.dumps(x, ensure_ascii=False)}" for k, x in settings.items())
+
+
+def _resolved(config: Config, prepared: Prepared) -> Config:
+    split, parameters = prepared.split, count_parameters(network_for(config, prepared))
+    return resolve_sgld(
+        config, n=len(split.train), classes=len(split.classes), parameters=parameters
+    )
+
+
+def with_grid(config: Config) -> Config:
+    """`config`, with a grid if it has none. That grid follows from sizes alone."""
+    if config.sweep.grid:
+        return config
+    grid: dict[str, list[Any]]
+    if config.sweep.method == "pacbayes":
+        grid = {"pacbayes.hidden": list(_WIDTHS)}
+    elif (beta := config.sgld.inverse_temperature) is not None:
+        grid = {"sgld.inverse_temperature": [beta / factor**2 for factor in _NOISE_FACTORS]}
+    else:
+        noise = _resolved(config, prepare(config)).sgld.noise_std
+        grid = {"sgld.noise_std": [_scaled(noise, factor) for factor in _NOISE_FACTORS]}
+    return load_config(config, {"sweep.grid": grid})
+
+
+def _check_key(key: str, method: str) -> None:
+    section = key.partition(".")[0]
+    if key != "seed" and (
+        section == "trainer" or section not in SECTIONS[method] or "." not in key
+    ):
+        sections = ", ".join(name for name in SECTIONS[method] if name != "trainer")
+        raise InputError(
+            f"sweep.grid cannot sweep {key}; with sweep.method={method} it takes seed and the keys "
+            f"of {sections}"
+        )
+
+
+def candidates(config: Config) -> list[Candidate]:
+    """Every point of the grid, with `candidates` multiplied by their number.
+
+    Each certificate then fails with chance δ/M at most, over its own rows. A union bound needs no
+    more, so it also holds where candidates differ in their seed or n, and thus in their split.
+    """
+    grid, method = config.sweep.grid, config.sweep.method
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    shared = {
+        "candidates": config.candidates * len(points),
+        "trainer": {"devices": 1, "progress": False},
+        "sweep.grid": {},
+    }
+    read = functools.lru_cache(maxsize=1)(lambda text: prepare(load_config(json.loads(text))))
+    found = []
+    for number, point in enumerate(points, start=1):
+        try:
+            own = load_config(config, point, shared)
+            for key in point:
+                _check_key(key, method)
+            inputs = {"seed": own.seed, "data": vars(own.data), "features": vars(own.features)}
+            prepared = read(json.dumps(inputs))
+            if method == "sgld":
+                _resolved(own, prepared)
+        except InputError as error:
+            raise InputError(f"the candidate {describe(point)} is refused: {error}") from None
+        name, data = f"{number:03}", prepared.split.fingerprint
+        found.append(Candidate(name=name, settings=point, config=own, data=data))
+    return found
