@@ -47,6 +47,7 @@ class PacBayesConfig:
     batch_size: int | None = option(None, "rows in a step, over all devices")
     lr: float | None = option(None, "Adam's learning rate at the first step")
     decay_steps: int | None = option(None, "steps over which the rate falls to a fiftieth")
+    warmup_steps: int = option(0, "steps over which the KL's weight rises; helps units to differ")
     aggregation: str = option("auto", f"how training sums over signs: {', '.join(AGGREGATIONS)}")
     samples: int | None = option(None, "sign vectors for each row, where training samples them")
     draws: int | None = option(None, "networks drawn for each row, where the error is sampled")
@@ -70,6 +71,7 @@ class PacBayesConfig:
             if getattr(self, key) is not None:
                 check_integer(f"pacbayes.{key}", getattr(self, key))
         check_integer("pacbayes.extractor_epochs", self.extractor_epochs)
+        check_integer("pacbayes.warmup_steps", self.warmup_steps, at_least=0)
         check_integer("pacbayes.extractor_shift", self.extractor_shift, at_least=0)
         if self.prior_fraction is not None:
             check_number("pacbayes.prior_fraction", self.prior_fraction, at_least=0, below=1)

@@ -50,6 +50,8 @@ class Learner:
         objective: `catoni` learns C; `linear` is L̂ + KL/`lam`, by default with lam = n.
         batch_size, lr, decay_steps: Adam's rate falls along a cosine from `lr` to a fiftieth of it
             over `decay_steps`, and stays there. By default all follow from n.
+        warmup_steps: the KL's weight rises from 0 over these steps. That keeps a network with a
+            random prior from settling on a linear classifier.
         aggregation: how training sums over signs; see `expected_sign`.
         samples: sign vectors for each row, where training samples them.
         delta: the chance that the certificate may fail.
@@ -68,6 +70,7 @@ class Learner:
         batch_size: int | None = None,
         lr: float | None = None,
         decay_steps: int | None = None,
+        warmup_steps: int = 0,
         aggregation: str = "auto",
         samples: int | None = None,
         delta: float = 0.05,
@@ -94,6 +97,7 @@ class Learner:
         self._given_decay = (
             None if decay_steps is None else check_integer("decay_steps", decay_steps)
         )
+        self._warmup_steps = check_integer("warmup_steps", warmup_steps, at_least=0)
         self._aggregation, self._samples = aggregation, check_integer("samples", samples)
         self._delta = check_number("delta", delta, above=0, below=1)
         self.candidates = check_integer("candidates", candidates)
@@ -242,9 +246,10 @@ class Learner:
         model, error = self.model, means[0]
         kl = model.kl(error.dtype)
         c, bound = self._objective(error, kl)
+        weight = min(1.0, (self.steps + 1) / (self._warmup_steps + 1)) / (self.n * c)
         gradients = means[1:].split([layer.mean.numel() for layer in model.layers])
         for layer, copies, gradient in zip(model.layers, model.copies(), gradients, strict=True):
-            pull = (layer.mean - layer.prior) * (copies / self.n / c)
+            pull = (layer.mean - layer.prior) * (copies * weight)
             layer.mean.grad = pull.add_(gradient.view_as(pull))
         factor = defaults.rate_factor(self.steps, self._decay_steps)
         for group, rate in zip(self.optimizer.param_groups, (self._lr, _LOG_C_RATE), strict=True):

@@ -99,6 +99,7 @@ def build_learner(
         batch_size=config.batch_size,
         lr=config.lr,
         decay_steps=config.decay_steps,
+        warmup_steps=config.warmup_steps,
         aggregation=config.aggregation,
         samples=config.samples,
         delta=delta,

@@ -77,8 +77,10 @@ def test_every_aggregation_follows_the_same_gradient(aggregation):
     assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[0].norm()
 
 
-def test_the_gradient_is_that_of_error_plus_kl_over_lambda():
-    learner = learner_for("tree", objective="linear", lam=7, batch_size=200).fit(3)
+@pytest.mark.parametrize(("warmup_steps", "lam"), [(0, 7), (7, 3.5)])
+def test_the_gradient_is_that_of_error_plus_kl_over_lambda(warmup_steps, lam):
+    options = {"objective": "linear", "lam": lam, "warmup_steps": warmup_steps}
+    learner = learner_for("tree", batch_size=200, **options).fit(3)
     model = learner.model.double()
     learner.backward()
     weight, values = model.layers[0].mean, []

@@ -120,6 +120,8 @@ def test_each_config_lies_in_the_lattice_that_it_pays_for(path):
         }
     assert config.candidates == ways_to_train * np.prod([len(axis) for axis in lattice.values()])
     free = {"data.name", "candidates"}
-    free |= {f"pacbayes.{key}" for key in ("steps", "decay_steps", "lr", "batch_size")}
+    free |= {
+        f"pacbayes.{key}" for key in ("steps", "decay_steps", "warmup_steps", "lr", "batch_size")
+    }
     for key, value in flatten(config).items():
         assert key in free or value in lattice.get(key, [flatten(default)[key]]), key

@@ -1,0 +1,11 @@
+# MNIST, 4 against 9: a linear classifier with a prior at zero.
+candidates: 288  # the lattice in docs/pacbayes.md
+data:
+  name: mnist49
+features:
+  power: 0.5
+pacbayes:
+  hidden: []
+  prior_fraction: 0.0
+  steps: 2000
+  decay_steps: 2000

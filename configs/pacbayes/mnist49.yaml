@@ -1,0 +1,12 @@
+# MNIST, 4 against 9: a sign network with a random prior.
+candidates: 288  # the lattice in docs/pacbayes.md
+data:
+  name: mnist49
+features:
+  power: 0.5
+pacbayes:
+  hidden: [4]
+  weight_scale: 50.0
+  prior_fraction: 0.0
+  steps: 2000
+  decay_steps: 2000
