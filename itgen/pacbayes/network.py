@@ -88,7 +88,8 @@ class SignNetwork(nn.Module):
         if not isinstance(feature_map, nn.Module | None):
             raise InputError("feature_map must be a torch.nn.Module; or map the rows beforehand")
         feature_map = nn.Identity() if feature_map is None else copy.deepcopy(feature_map)
-        self.feature_map = feature_map.requires_grad_(False).eval()
+        self.feature_map = feature_map.requires_grad_(False)
+        self._freeze_map()
         self.seen = self.fitted = np.empty(0, np.int64)
         self.fitted_without_ids = self.sharpened = False
 
@@ -172,7 +173,7 @@ class SignNetwork(nn.Module):
         if dtype not in (torch.float32, torch.float64):
             raise InputError(f"a SignNetwork needs float32 or float64 weights; got {dtype}")
         size = max(1, _CHUNK_VALUES // max(1, math.prod(inputs.shape[1:])))
-        self.feature_map.eval()
+        self._freeze_map()
         with torch.autocast(self.device.type, enabled=False):
             if identity:
                 mapped = inputs.to(self.device, dtype).flatten(1)
@@ -211,8 +212,12 @@ class SignNetwork(nn.Module):
 
     def train(self, mode: bool = True) -> "SignNetwork":
         super().train(mode)
-        self.feature_map.eval()
+        self._freeze_map()
         return self
+
+    def _freeze_map(self) -> None:
+        # Lightning warns of any module in evaluation mode, so the identity stays out of it.
+        self.feature_map.train(isinstance(self.feature_map, nn.Identity))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         names = [name.removeprefix(prefix) for name in state_dict if name.startswith(prefix)]
@@ -253,7 +258,7 @@ def as_inputs(inputs: Any) -> Tensor:
         try:
             array = np.asarray(inputs)
             dtype = np.float32 if array.dtype == np.float32 else np.float64
-            inputs = torch.from_numpy(np.require(array, dtype, "CW"))
+            inputs = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
         except (TypeError, ValueError):
             raise InputError("inputs must be an array of numbers, one row an example") from None
     if inputs.ndim < 2:

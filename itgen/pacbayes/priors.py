@@ -128,7 +128,7 @@ def _descend(
     optimizer.zero_grad()
     with torch.no_grad():
         for layer in model.layers:
-            layer.mean *= _SHARPENING
+            layer.mean.mul_(_SHARPENING)
 
 
 def _logits(model: SignNetwork, features: Tensor, gain: float = 1.0) -> Tensor:
@@ -159,7 +159,9 @@ def transfer_prior(
             "the source was trained on rows without ids, so nothing could keep them out of a later "
             "certificate: train it on (inputs, labels, ids)"
         )
-    settings = source.settings() | ({} if classes is None else {"classes": classes})
+    settings = source.settings()
+    if classes is not None:
+        settings["classes"] = classes
     model = SignNetwork(**settings, feature_map=source.feature_map, seed=seed)
     model.to(source.layers[0].mean)
     with torch.no_grad():

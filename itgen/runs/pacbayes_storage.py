@@ -113,6 +113,8 @@ def _reading_columns(
     columns = [place.get(name, -1) for name in new] + [len(old)] * source.bias
     for key in ("stack.0.mean", "stack.0.prior"):
         state[key] = torch.nn.functional.pad(state[key], (0, 1))[:, columns]
-    model = SignNetwork(**source.settings() | {"features": len(new)})
+    settings = source.settings()
+    settings["features"] = len(new)
+    model = SignNetwork(**settings)
     model.load_state_dict(state)
     return model
