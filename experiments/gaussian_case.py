@@ -89,9 +89,9 @@ def main() -> None:
         ],
         rows=rows,
         remark=(
-            f"Nats, for {N} standard normal points in {PARAMETERS} dimensions and {STEPS} full-batch "
-            f"steps at rate {LR} on the squared distance; means over {2 * options.supersamples} "
-            "runs. Nothing is clipped, so there is no a priori bound."
+            f"Nats, for {N} standard normal points in {PARAMETERS} dimensions and {STEPS} "
+            f"full-batch steps at rate {LR} on the squared distance; means over "
+            f"{2 * options.supersamples} runs. Nothing is clipped, so there is no a priori bound."
         ),
         figure=figure,
     )

@@ -17,6 +17,8 @@ from itgen.report import (
     output,
     record,
     regions,
+    studies,
+    study_sweep,
     tables,
     verdict,
 )
@@ -41,7 +43,7 @@ def write_report(
     any other file of the same name is refused, and the runs' own files are only read.
 
     Args:
-        runs: folders of single runs, or of comparisons.
+        runs: folders of single runs, comparisons or studies.
         factory: the `model.factory` that runs were trained with. Their decision regions are drawn
             only if it is given, since no code is imported on a folder's word.
     """
@@ -65,6 +67,8 @@ def _sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
     """
     return [
         *verdict.sections(runs),
+        *studies.sections(runs),
+        *study_sweep.sections(runs),
         *tables.sections(runs),
         *comparison.risk_sections(runs),
         *curves.sections(runs),

@@ -17,7 +17,13 @@ from itgen.runs.config_file import flatten
 from itgen.runs.folder import RunFolder
 from itgen.theory.bound import KIND_MEANINGS, Bound
 
-METHOD_NAMES = {"sgld": "SGLD", "pacbayes": "PAC-Bayes", "held_out": "Held-out"}
+METHOD_NAMES = {
+    "sgld": "SGLD",
+    "pacbayes": "PAC-Bayes",
+    "held_out": "Held-out",
+    "gap": "Gap study",
+    "sweep": "Sweep",
+}
 _TRAINED = ("sgld", "pacbayes", "held_out")
 _COMPARED = ("sgld", "pacbayes", "held-out")
 
@@ -185,6 +191,8 @@ def _check_trained(result: Mapping[str, Any], bounds: Mapping[str, Bound]) -> No
 
 def _settings(stored: RunFolder) -> dict[str, Any]:
     """Only the sections in the file: the defaults of the others took no part in the run."""
+    if stored.result()["method"] == "gap" and not (stored.path / folder.CONFIG).exists():
+        return {}  # A study of a user's own training function has no config.
     settings = flatten(stored.config())
     text = (stored.path / folder.CONFIG).read_text("utf-8", errors="replace")
     present = set(re.findall(r"^(\w+):", text, re.MULTILINE))

@@ -224,9 +224,9 @@ def measure_gap(
     data = [learners.as_array(x) if isinstance(x, torch.Tensor) else x for x in (inputs, targets)]
     identity = {"study": "gap", "data": joblib.hash(data, "sha1", coerce_mmap=True)}
     identity |= vars(design) | {"settings": None if settings is None else dict(settings)}
-    with store.open_study(study.path, identity, resume=resume, may_grow=("supersamples", "splits")):
-        if settings is None:
-            _check_same_learner(study, places[0])
+    check = functools.partial(_check_same_learner, study, places[0]) if settings is None else None
+    counts = ("supersamples", "splits")
+    with store.open_study(study.path, identity, resume=resume, may_grow=counts, check=check):
         result = study.complete(devices=places, workers=workers, progress=progress)
         learner = getattr(train, "__name__", type(train).__name__)
         write_study(study.path, result, {"learner": learner, "parameters": None, "seed": seed})

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,13 +62,19 @@ def _check_unchanged(
 
 @contextlib.contextmanager
 def open_study(
-    path: Path, settings: Mapping[str, Any], *, resume: bool, may_grow: Collection[str] = ()
+    path: Path,
+    settings: Mapping[str, Any],
+    *,
+    resume: bool,
+    may_grow: Collection[str] = (),
+    check: Callable[[], None] | None = None,
 ) -> Iterator[None]:
     """Hold the folder for a study with these settings, and refuse to mix it with another.
 
     Args:
         settings: plain values; `study` names the kind of study, and `data` is a fingerprint.
         may_grow: counts that a resume may raise.
+        check: a further test of a resume, made before anything is written.
     """
     try:
         settings = json.loads(json.dumps(settings, allow_nan=False))
@@ -79,6 +85,8 @@ def open_study(
     with folder.claim(path, resume=resume):
         if (path / STUDY).is_file():
             _check_unchanged(path, _stored_settings(path / STUDY), settings, may_grow)
+            if check is not None:
+                check()
         elif names := folder.contents(path):
             raise InputError(
                 f"{path} holds {names[0]} but no study to resume; choose another --out"

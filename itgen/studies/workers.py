@@ -1,10 +1,12 @@
 """Many independent jobs on joblib: alike on any number of workers, and stopped by a signal."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -20,7 +22,7 @@ import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from itgen._streams import stream_seed
 from itgen._torch_streams import seeded_torch
@@ -74,6 +76,12 @@ def devices_and_workers(config: TrainerConfig, workers: int | None) -> tuple[lis
     return [f"cuda:{index}" for index in range(config.devices)], workers or config.devices
 
 
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Finding the pools takes as long as a small run, and only an import can add one."""
+    return ThreadpoolController()
+
+
 @contextlib.contextmanager
 def isolated(seed: int, device: str) -> Iterator[None]:
     """One thread, and global generators that follow from `seed`; all as before afterwards."""
@@ -85,7 +93,7 @@ def isolated(seed: int, device: str) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-        stack.enter_context(threadpool_limits(1))
+        stack.enter_context(_thread_pools(len(sys.modules)).limit(limits=1))
         stack.enter_context(seeded_torch(seed, "global torch", device=place))
         torch.set_num_threads(1)
         cudnn.deterministic = True
