@@ -1,6 +1,6 @@
 """What the guarantee costs, as ratios within one run.
 
-    python experiments/benchmark.py [--device cuda] [--only PART ...] [--write docs/results/speed.md]
+    python experiments/benchmark.py [--device cuda] [--only PART ...] [--write FILE]
 
 Contenders take turns in one process, on one thread, and each figure is a ratio of medians. Peak
 memory is that of the live tensors; the full batch is measured as the size of a process of its own.
@@ -64,9 +64,8 @@ def optimizer_alone(device: str) -> Iterator[Row]:
 
 
 def clipping(device: str) -> Iterator[Row]:
-    for kind, size, limit in [
-        ("mlp", 128, 1.5), ("mlp", 512, 1.2), ("cnn", 128, 1.5), ("cnn", 512, 1.2), ("transformer", 128, None),
-    ]:  # fmt: skip
+    cases = [(kind, *target) for kind in ("mlp", "cnn") for target in ((128, 1.5), (512, 1.2))]
+    for kind, size, limit in [*cases, ("transformer", 128, None)]:
         case, label = Case(kind, size, device=device), f"{kind}, batch {size}"
         contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
         t = medians(

@@ -58,8 +58,8 @@ def print_run(run: RunFolder) -> None:
     )
     print(f"\n{report}\n")
     _say(_verdict(result))
-    tested = result["data"]["test_size"]
-    print(f"Measured: {result['test_error']:.2%} errors on {tested:,} test rows.")
+    if result["test_error"] is not None:
+        print(f"Measured: {result['test_error']:.2%} errors on the test rows.")
     if "gradient_path" in result:
         _say(f"Per-example gradients: {result['gradient_path']}.")
     print(f"Saved in {run.path}. Curves: tensorboard --logdir {shlex.quote(str(run.path))}")

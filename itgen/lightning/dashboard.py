@@ -82,7 +82,7 @@ class Dashboard:
     def histograms(self, histograms: Sequence[tuple[int, str, torch.Tensor]]) -> None:
         for writer in self._writers:
             for step, tag, values in histograms:
-                writer.add_histogram(tag, values.cpu().numpy(), step, bins=30)  # type: ignore[arg-type]
+                writer.add_histogram(tag, values.cpu().numpy(), step, bins=30)
 
     def conclude(
         self, report: Report, settings: Mapping[str, Any], figures: Mapping[str, float]

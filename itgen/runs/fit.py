@@ -166,7 +166,7 @@ class Run:
             if config.trainer.progress:
                 callbacks.append(ProgressBar(self.method))
         try:
-            self._trainer.fit(module)  # type: ignore[arg-type]
+            self._trainer.fit(module)
         finally:
             keeper.flag.remove()
         if keeper.stopped_by:

@@ -41,7 +41,7 @@ class Prepared:
             for key in ("root", "path", "test_path")
             if (value := getattr(data, key)) is not None
         }
-        return dataclasses.replace(config, data=dataclasses.replace(data, **paths))  # type: ignore[arg-type]
+        return dataclasses.replace(config, data=dataclasses.replace(data, **paths))
 
 
 def prepare(config: Config) -> Prepared:

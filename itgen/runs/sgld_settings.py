@@ -46,7 +46,9 @@ def _with_horizon(setting: Any, steps: int) -> Any:
 def _scaled(setting: Any, factor: float) -> Any:
     if not isinstance(setting, dict):
         return setting * factor
-    scaled = {"scale": 1.0} | setting if setting["kind"] == "from_lr" else dict(setting)
+    scaled = dict(setting)
+    if setting["kind"] == "from_lr":
+        scaled.setdefault("scale", 1.0)
     for key in scaled.keys() & {"value", "scale", "start", "floor", "schedule"}:
         scaled[key] = _scaled(scaled[key], factor)
     if "values" in scaled:

@@ -36,7 +36,9 @@ class Looped:
             loss = self._loss(self._model(x), y).sum()
             rows.append(plain_gradients(loss, self._parameters))
             losses.append(loss.detach())
-        stacked = [Dense(torch.stack(grads)) for grads in zip(*rows, strict=True)]
+        stacked = [
+            Dense(torch.stack(grads).view(len(rows), -1)) for grads in zip(*rows, strict=True)
+        ]
         return torch.stack(losses), dict(zip(self._parameters, stacked, strict=True))
 
 
@@ -76,4 +78,6 @@ class Vectorized:
                 grads, losses = differentiate(weights, [inputs, targets])
         except (RuntimeError, ValueError, NotImplementedError) as error:
             raise UnsupportedError("vmap cannot trace this model") from error
-        return losses, {p: Dense(grads[name]) for name, p in self._named.items()}
+        return losses, {
+            p: Dense(grads[name].reshape(len(losses), -1)) for name, p in self._named.items()
+        }

@@ -68,8 +68,7 @@ class GradientEngine:
         self._model, self._examples, self._loss = model, examples, loss
         self._setup, self._chunk_size = setup, chunk_size
         self.parameters = [p for group in groups for p in group]
-        self._group_of = {p: number for number, group in enumerate(groups) for p in group}
-        self._group_count = len(groups)
+        self._groups = groups
         self._like = self.parameters[0]
         if len({(p.device, p.dtype) for p in self.parameters}) > 1:
             raise InputError(
@@ -140,21 +139,23 @@ class GradientEngine:
                 if isinstance(module, nn.RNNBase) and not module.dropout:
                     module.train()  # cuDNN differentiates these in training mode only
             for trial in trials:
-                expected = self._squared_norms(*oracle(*trial)).sum(1)
+                expected = self._norms(*oracle(*trial))
                 try:
                     losses, gradients = path(*trial)
                 except (RuntimeError, ValueError, IndexError) as error:
                     raise UnsupportedError(f"it fails on this model: {error}") from error
-                error_size = (self._squared_norms(losses, gradients).sum(1) - expected).abs()
+                error_size = (self._norms(losses, gradients) - expected).abs()
                 if error_size.max() > 1e-3 * expected.max():
                     raise UnsupportedError("its norms differ from those of a plain loop")
         return sum(gradient.size() for gradient in gradients.values())
 
-    def _squared_norms(self, losses: Tensor, gradients: dict[Tensor, Gradient]) -> Tensor:
-        totals = losses.new_zeros(self._group_count, len(losses), dtype=torch.float64)
-        for parameter, gradient in gradients.items():
-            totals[self._group_of[parameter]] += gradient.squared_norms()
-        return totals.T
+    def _norms(self, losses: Tensor, gradients: dict[Tensor, Gradient]) -> Tensor:
+        """(examples, groups), in float64."""
+        groups = [[g.norms() for p in group if (g := gradients.get(p))] for group in self._groups]
+        stacks = [torch.stack(norms or [torch.zeros_like(losses)]) for norms in groups]
+        return torch.stack(
+            [torch.linalg.vector_norm(s, dim=0, dtype=torch.float64) for s in stacks], 1
+        )
 
     def sums(self, indices: np.ndarray, fold_sizes: np.ndarray, ranks: Ranks) -> BatchSums:
         """Leave G/b in `gradient`, for a batch sorted by fold. Each rank takes a share of it."""
@@ -169,10 +170,10 @@ class GradientEngine:
                 if self._path is None:
                     last, stop = first, min(stop, ends[first])
                 edges = [0, *(end - start for end in ends[first:last]), stop - start]
-                folds = dict(enumerate(itertools.starmap(slice, itertools.pairwise(edges)), first))
+                runs = [b - a for a, b in itertools.pairwise(edges)]
                 batch = self._examples.gather(indices[start:stop], self._like)
                 try:
-                    loss += self._add_chunk(batch, folds, norms[start:stop])
+                    loss += self._add_chunk(batch, first, runs, norms[start:stop])
                     start = stop
                 except UnsupportedError as error:
                     # Control flow can take a batch where the trial did not go.
@@ -181,27 +182,33 @@ class GradientEngine:
             scatter = self._fold_sums.finish(self._setup.folds, self._setup.batch_size)
         return BatchSums(scatter, norms.clone(), loss / max(1, len(indices)))
 
-    def _add_chunk(self, batch: tuple[Any, Any], folds: dict[int, slice], norms: Tensor) -> Tensor:
+    def _add_chunk(
+        self, batch: tuple[Any, Any], first: int, runs: list[int], norms: Tensor
+    ) -> Tensor:
+        """For examples of the folds from `first` on, `runs` of them in each."""
         if self._path is None:
             with torch.enable_grad():
                 loss = self._loss(self._model(batch[0]), batch[1]).sum()
             grads = plain_gradients(loss, self.parameters)
-            for total, grad in zip(self._fold_sums.target(min(folds)), grads, strict=True):
+            for total, grad in zip(self._fold_sums.target(first), grads, strict=True):
                 total += grad
             norms.fill_(torch.nan)
             return loss.detach()
         with torch.enable_grad():
             losses, gradients = self._path(*batch)
-        squares = self._squared_norms(losses, gradients)
-        norms.copy_(squares.sqrt())
+        norms.copy_(measured := self._norms(losses, gradients))
         if self._setup.clip_norm is None:
-            factors = norms.new_ones(len(losses))
+            factors = torch.ones_like(losses, dtype=norms.dtype)
         else:
-            factors = clip_factors(squares.sum(1).sqrt(), self._setup.clip_norm).to(norms)
-        ordered = [gradients.get(parameter) for parameter in self.parameters]
-        for fold, part in folds.items():
-            part_factors = factors[part]
-            for total, gradient in zip(self._fold_sums.target(fold), ordered, strict=True):
-                if gradient is not None:
-                    gradient.add_to(total, part, part_factors)
+            joint = torch.linalg.vector_norm(measured, dim=1)
+            factors = clip_factors(joint, self._setup.clip_norm).to(norms)
+        adders = {
+            number: gradient.adders(factors, runs)
+            for number, parameter in enumerate(self.parameters)
+            if (gradient := gradients.get(parameter))
+        }
+        for run in range(len(runs)):
+            totals = self._fold_sums.target(first + run)
+            for number, add in adders.items():
+                add[run](totals[number])
         return losses.sum()

@@ -1,10 +1,11 @@
 """Per-example gradients of stock layers, from each layer's input and its output's gradient.
 
-A gradient is held in whichever form is smallest. Each form gives the examples' squared norms and
-adds a scaled sum of some of them to a total, and never forms the unscaled sum.
+A gradient is held in whichever form is smallest. Each form gives the examples' norms, and adds
+their scaled sum to a total, run by run of examples; the unscaled sum is never formed.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,31 +16,34 @@ from torch import Tensor, nn
 _PATCH_BLOCK = 2**18
 
 
-def _row_squares(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows.flatten(1), dim=1).double().square()
+# Adds one run of examples to a tensor that is shaped like the parameter.
+Adder = Callable[[Tensor], object]
 
 
-def _gram_squares(input_gram: Tensor, grads: Tensor) -> Tensor:
-    """‖Σ_t g_t·a_tᵀ‖² from the Gram matrix of the a_t, rounded up past any cancellation."""
+def _gram_norms(input_gram: Tensor, grads: Tensor) -> Tensor:
+    """‖Σ_t g_t·a_tᵀ‖ from the Gram matrix of the a_t, rounded up past any cancellation."""
     products = (input_gram * (grads @ grads.mT)).flatten(1)
     rounding = 4 * torch.finfo(grads.dtype).eps * products.abs().sum(1)
-    return (products.sum(1).clamp(min=0) + rounding).double()
+    return (products.sum(1).clamp(min=0) + rounding).sqrt()
 
 
 @dataclass
 class Dense:
-    """Each example's gradient, written out: (examples, *parameter shape)."""
+    """Each example's gradient, written out: (examples, the parameter's size)."""
 
     grads: Tensor
 
     def size(self) -> int:
         return self.grads.numel()
 
-    def squared_norms(self) -> Tensor:
-        return _row_squares(self.grads.reshape(len(self.grads), -1))
+    def norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.grads, dim=1)
 
-    def add_to(self, total: Tensor, part: slice, factors: Tensor) -> None:
-        total.view(-1).addmv_(self.grads[part].reshape(factors.numel(), -1).T, factors)
+    def adders(self, factors: Tensor, runs: list[int]) -> list[Adder]:
+        pairs = zip(
+            self.grads.T.split_with_sizes(runs, 1), factors.split_with_sizes(runs), strict=True
+        )
+        return [functools.partial(_add_vector, *pair) for pair in pairs]
 
 
 @dataclass
@@ -52,14 +56,17 @@ class Outer:
     def size(self) -> int:
         return self.inputs.numel() + self.grads.numel()
 
-    def squared_norms(self) -> Tensor:
-        if self.inputs.shape[1] == 1:
-            return _row_squares(self.inputs) * _row_squares(self.grads)
-        return _gram_squares(self.inputs @ self.inputs.mT, self.grads)
+    def norms(self) -> Tensor:
+        if self.inputs.shape[1] > 1:
+            return _gram_norms(self.inputs @ self.inputs.mT, self.grads)
+        norm = torch.linalg.vector_norm
+        return norm(self.inputs, dim=(1, 2)) * norm(self.grads, dim=(1, 2))
 
-    def add_to(self, total: Tensor, part: slice, factors: Tensor) -> None:
-        grads = (self.grads[part] * factors.view(-1, 1, 1)).flatten(0, 1)
-        total.flatten(1).addmm_(grads.T, self.inputs[part].flatten(0, 1))
+    def adders(self, factors: Tensor, runs: list[int]) -> list[Adder]:
+        rows = [run * self.inputs.shape[1] for run in runs]
+        grads = (self.grads * factors.view(-1, 1, 1)).flatten(0, 1).T.split_with_sizes(rows, 1)
+        pairs = zip(grads, self.inputs.flatten(0, 1).split_with_sizes(rows), strict=True)
+        return [functools.partial(_add_product, *pair) for pair in pairs]
 
 
 @dataclass
@@ -72,12 +79,25 @@ class Lookups:
     def size(self) -> int:
         return self.grads.numel() + self.ids.numel() * self.ids.shape[1]
 
-    def squared_norms(self) -> Tensor:
-        return _gram_squares(self.ids[:, :, None] == self.ids[:, None, :], self.grads)
+    def norms(self) -> Tensor:
+        return _gram_norms(self.ids[:, :, None] == self.ids[:, None, :], self.grads)
 
-    def add_to(self, total: Tensor, part: slice, factors: Tensor) -> None:
-        grads = (self.grads[part] * factors.view(-1, 1, 1)).flatten(0, 1)
-        total.index_add_(0, self.ids[part].flatten(), grads)
+    def adders(self, factors: Tensor, runs: list[int]) -> list[Adder]:
+        scaled = self.grads * factors.view(-1, 1, 1)
+        pairs = zip(self.ids.split_with_sizes(runs), scaled.split_with_sizes(runs), strict=True)
+        return [functools.partial(_add_rows, *pair) for pair in pairs]
+
+
+def _add_vector(columns: Tensor, factors: Tensor, total: Tensor) -> None:
+    (total if total.ndim == 1 else total.view(-1)).addmv_(columns, factors)
+
+
+def _add_product(grads: Tensor, inputs: Tensor, total: Tensor) -> None:
+    (total if total.ndim == 2 else total.flatten(1)).addmm_(grads, inputs)
+
+
+def _add_rows(ids: Tensor, grads: Tensor, total: Tensor) -> None:
+    total.index_add_(0, ids.flatten(), grads.flatten(0, 1))
 
 
 Gradient = Dense | Outer | Lookups
@@ -95,14 +115,13 @@ def smallest_input_rank(layer: nn.Module) -> int:
 
 def layer_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> Iterator[tuple[Tensor, Gradient]]:
     """Each trainable parameter of `layer`, with its per-example gradient."""
-    count = len(x)
-    channels_first = isinstance(layer, nn.Conv1d | nn.Conv2d | nn.GroupNorm)
+    count = x.shape[0]
     weight, bias = (getattr(layer, name, None) for name in ("weight", "bias"))
 
     def summed_over_positions(values: Tensor, parameter: Tensor) -> Dense:
         if values.numel() == count * parameter.numel():
-            return Dense(values)
-        if channels_first:
+            return Dense(values.reshape(count, -1))
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.GroupNorm):
             return Dense(values.reshape(count, parameter.numel(), -1).sum(2))
         return Dense(values.reshape(count, -1, parameter.numel()).sum(1))
 
@@ -113,7 +132,7 @@ def layer_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> Iterator[tuple
     if isinstance(layer, nn.Linear):
         inputs, grads = x.reshape(count, -1, x.shape[-1]), grad.reshape(count, -1, grad.shape[-1])
         small = _outer_is_smaller(inputs.shape[1], weight)
-        yield weight, Outer(inputs, grads) if small else Dense(grads.mT @ inputs)
+        yield weight, Outer(inputs, grads) if small else Dense((grads.mT @ inputs).flatten(1))
     elif isinstance(layer, nn.Conv1d | nn.Conv2d):
         yield weight, _convolution(layer, x, grad)
     elif isinstance(layer, nn.Embedding):
@@ -146,7 +165,7 @@ def _convolution(layer: nn.Conv1d | nn.Conv2d, x: Tensor, grad: Tensor) -> Gradi
         part = slice(start, start + block)
         patches = _patches(layer, x[part]).reshape(-1, groups, fan_in, positions)
         torch.matmul(grads[part], patches.mT, out=result[part])
-    return Dense(result)
+    return Dense(result.flatten(1))
 
 
 def _patches(layer: nn.Conv1d | nn.Conv2d, x: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class OnePass:
         self._shared = {layer for layer, seen in shapes.items() if len(seen) == 1}
 
     def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
-        count = len(tensors_in(targets)[0])
+        count = tensors_in(targets)[0].shape[0]
         calls: dict[nn.Module, tuple[Tensor, int, GradientEdge]] = {}
 
         def record(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class OnePass:
             if layer in self._shared and (x.ndim == 1 or len(x) == 1):
                 x = x.expand(count, *(x.shape[1:] or x.shape))
                 output = output.expand(*x.shape, -1)
-            if x.ndim < smallest_input_rank(layer) or len(x) != count:
+            if x.ndim < smallest_input_rank(layer) or x.shape[0] != count:
                 raise UnsupportedError(f"{self._layers[layer]} does not get the examples first")
             if output._is_view():
                 # An in-place activation on a view would route its gradient around this edge.

@@ -66,9 +66,9 @@ class Checksummer:
 
 def fixed_state(model: nn.Module, trained: Sequence[Tensor]) -> Tensor:
     """Checksums of all that the optimizer does not own, which must stay as it is."""
-    owned = set(trained)
-    tensors = [*model.buffers(), *(p for p in model.parameters() if p not in owned)]
-    return checksums(tensors, trained[0].device)
+    owned = set(map(id, trained))
+    slots = [t for m in model.modules() for t in (*m._buffers.values(), *m._parameters.values())]
+    return checksums((t for t in slots if t is not None and id(t) not in owned), trained[0].device)
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

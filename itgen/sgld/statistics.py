@@ -77,7 +77,7 @@ class GradientStatistics:
         for precision, group in zip(self.precisions, groups, strict=True):
             for gradient in (p.grad for p in group):
                 if gradient is not None:
-                    flat = gradient.to_dense().reshape(-1)
+                    flat = (gradient.to_dense() if gradient.is_sparse else gradient).ravel()
                     squares.append(flat.dot(flat).to(like.device))
                     self._tensor_precisions.append(precision)
         self._squares = torch.stack(squares) if squares else like.new_zeros(0)

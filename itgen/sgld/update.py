@@ -54,7 +54,8 @@ class NoiseBuffers:
         return self._views
 
     def _allocate(self, parameters: Sequence[Tensor]) -> None:
-        self._flat, views = [], {}
+        self._flat = []
+        views: dict[Tensor, Tensor] = {}
         for kind in dict.fromkeys((p.device, p.dtype) for p in parameters):
             members = [p for p in parameters if (p.device, p.dtype) == kind]
             sizes = [p.numel() for p in members]

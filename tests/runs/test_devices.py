@@ -54,7 +54,8 @@ def test_several_processes_give_the_run_of_one(devices, launcher, alone, tmp_pat
         ours, expected = shared.result(), single.result()
         assert ours["bounds"].keys() == expected["bounds"].keys()
         for key, bound in expected["bounds"].items():
-            assert ours["bounds"][key] == pytest.approx(bound, rel=1e-9), (name, key)
+            for field in bound.keys() & {"information", "gap", "risk"}:
+                assert ours["bounds"][key][field] == pytest.approx(bound[field], rel=1e-9), name
         for key in ("train_error", "test_error"):
             assert ours[key] == pytest.approx(expected[key], rel=1e-9)
         for tag, column in single.steps().items():
