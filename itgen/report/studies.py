@@ -90,6 +90,10 @@ def _plot(
         for mark in [*axes.patches, *axes.texts]:
             mark.remove()
     bottom, top = axes.get_ylim()
+    if scale == "linear":
+        # Only a bound that is far past vacuous may leave the axes.
+        peaks = [line.values.max() for line in lines.values()]
+        top = max([top, *(1.1 * peak for peak in peaks if peak < 1.5)])
     for tag, line in lines.items():
         if f"low/{tag}" in columns and f"high/{tag}" in columns:
             low, high = columns[f"low/{tag}"], columns[f"high/{tag}"]

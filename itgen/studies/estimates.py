@@ -85,10 +85,8 @@ def jackknife(statistic: Callable[[Means], float], samples: Mapping[str, np.ndar
     """
     count = len(next(iter(samples.values())))
     value = statistic({key: x.mean(0) for key, x in samples.items()})
-    partial = [
-        statistic({key: np.delete(x, left_out, 0).mean(0) for key, x in samples.items()})
-        for left_out in range(count)
-    ]
+    others = {key: (x.sum(0) - x) / (count - 1) for key, x in samples.items()}
+    partial = [statistic({key: x[index] for key, x in others.items()}) for index in range(count)]
     error = math.sqrt((count - 1) * np.var(partial))
     margin = float(special.stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * error
     return Interval(mean=float(value), low=float(value - margin), high=float(value + margin))
@@ -106,7 +104,10 @@ def _cmi_gap(name: str, means: Means, coins: int = 0) -> float:
     information = _pair_information(name, means, coins)
     pooled = name.endswith("_pooled")
     root = float(cmi.root_gap(information) if pooled else means[f"root/{name}"][coins])
-    return min(root, cmi.kl_gap(means["train"], information)) if "e_cmi" in name else root
+    if not name.startswith("e_cmi"):
+        return root
+    # The jackknife's means may round to just above 1.
+    return min(root, cmi.kl_gap(min(1.0, means["train"]), information))
 
 
 def _averaged_gap(name: str, n: int, means: Means) -> float:

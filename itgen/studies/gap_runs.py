@@ -207,7 +207,9 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
     path, method = Path(out), config.gap.method
     devices, workers = devices_and_workers(config.trainer, config.gap.workers)
     if resume and (path / store.STUDY).is_file() and (path / folder.CONFIG).is_file():
-        config = resuming.inherit(config, folder.RunFolder(path).config())
+        stored = folder.RunFolder(path).config()
+        folder.check_factory(stored.model.factory, config.model.factory)
+        config = resuming.inherit(config, stored)
     prepared = prepare(_whole_pool(config))
     setup = (_sgld_setup if method == "sgld" else _pacbayes_setup)(config, prepared)
     config, sections = store.with_absolute_paths(setup.config), (*SECTIONS[method], "gap")
@@ -221,6 +223,8 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
     )
     identity = {"study": "gap", "data": prepared.split.fingerprint}
     identity |= {"gap.method": method} | store.counted_settings(config, sections)
+    if method == "pacbayes" and (source := config.pacbayes.prior_run) is not None:
+        identity["the prior's SHA-256"] = folder.RunFolder(source).result()["model_sha256"]
     notes = setup.notes + (_PICKED.format(config.candidates),) * (config.candidates > 1)
     counts = ("gap.supersamples", "gap.splits")
     with store.open_study(path, identity, resume=resume, may_grow=counts):

@@ -16,7 +16,7 @@ from itgen.runs.sgld import count_parameters, network_for
 from itgen.runs.sgld_settings import _scaled, resolve_sgld
 
 _NOISE_FACTORS = (0.25, 0.5, 1, 2, 4)
-_WIDTHS = ([], [8], [32])
+_WIDTHS: tuple[list[int], ...] = ([], [8], [32])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,11 @@ def with_grid(config: Config) -> Config:
 
 
 def _check_key(key: str, method: str) -> None:
+    if key == "model.factory":
+        raise InputError(
+            "sweep.grid cannot sweep model.factory, since a resume would then import code on the "
+            "folder's word; run each network by itself, with candidates set to their number"
+        )
     section = key.partition(".")[0]
     if key != "seed" and (
         section == "trainer" or section not in SECTIONS[method] or "." not in key

@@ -134,7 +134,8 @@ def plan_training(config: Config) -> TrainingPlan:
     """
     plan, (n, classes, parameters) = config.plan, _sizes(config)
     quantity: Literal["gap", "information"] = "gap" if plan.gap is not None else "information"
-    amount, changes = plan.gap or plan.information, {}
+    amount = plan.gap or plan.information
+    changes: dict[str, Any] = {}
 
     def resolved(*settings: Mapping[str, Any]) -> Config:
         given = load_config(config, *settings)

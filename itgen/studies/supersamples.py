@@ -1,5 +1,6 @@
 """Which rows each run trains on. Everything here is a pure function of the seed and the run."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,7 +47,7 @@ class Design:
         return self.supersamples > self.disjoint
 
     def runs(self) -> list[tuple[int, int]]:
-        return list(np.ndindex(self.supersamples, self.splits))  # type: ignore[arg-type]
+        return list(itertools.product(range(self.supersamples), range(self.splits)))
 
     def rows(self, supersample: int) -> np.ndarray:
         """Positions in the pool, shaped (pairs, slots). A pool that is used up is dealt anew."""

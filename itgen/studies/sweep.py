@@ -52,6 +52,8 @@ def _train(method: str, config: Config, path: Path, parent: int, device: str) ->
                 visible.split(",")[index] if visible else str(index)
             )
         device = "cuda:0"
+    if (path / folder.CONFIG).is_file():
+        folder.check_factory(RunFolder(path).config().model.factory, config.model.factory)
     train = runs.run_sgld if method == "sgld" else runs.run_pacbayes
     with isolated(config.seed, device):
         train(config, path, resume=True)

@@ -10,6 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 from threadpoolctl import threadpool_info
 
 from itgen import InputError
+from itgen.report import write_report
 from itgen.runs import RunFolder, StoppedError
 from itgen.studies import RunsFailedError, measure_gap
 
@@ -137,6 +138,16 @@ def test_a_resume_may_add_runs_and_change_nothing_else(tmp_path):
     larger = study(Tree(), out=tmp_path, resume=True, supersamples=3, splits=4)
     assert larger.to_dict() == study(Tree(), supersamples=3, splits=4).to_dict()
     assert RunFolder(tmp_path).result()["measured_gap"]["mean"] == larger.measured_gap.mean
+
+
+def test_a_study_made_in_python_has_a_report_unless_it_is_damaged(tmp_path):
+    result = study(Tree(), out=tmp_path, n=100)
+    page = write_report([tmp_path], tmp_path).read_text()
+    assert f"{result.measured_gap.mean:.4f}" in page and "supersamples share rows" in page
+    stored = tmp_path / "result.json"
+    stored.write_text(stored.read_text().replace('"measured_gap"', '"lost"'))
+    with pytest.raises(InputError, match="lacks 'measured_gap'"):
+        write_report([tmp_path], tmp_path)
 
 
 @pytest.mark.parametrize(

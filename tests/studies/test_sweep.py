@@ -118,6 +118,7 @@ def test_widths_and_schedules_are_plotted_by_their_number():
     [
         ({"delta": [0.05, 0.5]}, "cannot sweep delta"),
         ({"candidates": [1, 2]}, "cannot sweep candidates"),
+        ({"model.factory": ["a:b", "a:c"]}, "cannot sweep model.factory"),
         ({"pacbayes.lr": [1, 2]}, "sweep.method=sgld"),
         ({"sgld.lrr": [1, 2]}, "did you mean sgld.lr"),
         ({"sgld.lr": 1}, "must be a list"),
