@@ -7,6 +7,7 @@ memory is that of the live tensors; the full batch is measured as the size of a 
 """
 
 import argparse
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -68,9 +69,10 @@ def clipping(device: str) -> Iterator[Row]:
     for kind, size, limit in [*cases, ("transformer", 128, None)]:
         case, label = Case(kind, size, device=device), f"{kind}, batch {size}"
         contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
-        t = medians(
-            contenders | {"ghost": case.opacus("ghost")}, device, 30 if kind == "mlp" else 7
-        )
+        more = {"ghost": case.opacus("ghost")}
+        if kind == "mlp":
+            more["two folds"] = stepper(case.accountant(folds=2))
+        t = medians(contenders | more, device, 40 if kind == "mlp" else 7)
         yield f"{label}: clipped step / plain SGD", t["itgen"] / t["plain"], "≤", limit
         yield (
             f"{label}: Opacus ghost / clipped step",
@@ -78,6 +80,13 @@ def clipping(device: str) -> Iterator[Row]:
             "≥",
             1.4 if limit else 1,
         )
+        if kind == "mlp":
+            yield (
+                f"{label}: clipped step, 2 folds / plain SGD",
+                t["two folds"] / t["plain"],
+                "≤",
+                None,
+            )
         if size == 128:
             t = medians(contenders | {"hooks": case.opacus("hooks")}, device, 3)
             yield f"{label}: Opacus hooks / clipped step", t["hooks"] / t["itgen"], "≥", None
@@ -98,6 +107,7 @@ def folds(device: str) -> Iterator[Row]:
 
 def peak_tensor_bytes(build: Any, device: str) -> int:
     """Over building a contender and three steps: weights, gradients, buffers and activations."""
+    gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         step = build()
         for _ in range(3):

@@ -111,7 +111,7 @@ class Case:
 
         return SGLD(parameters, lr=LR, temperature=NOISE**2 / (2 * LR)).step
 
-    def accountant(self, clip_norm: float | None = 1.0) -> itgen.Accountant:
+    def accountant(self, clip_norm: float | None = 1.0, folds: int = 4) -> itgen.Accountant:
         """Poisson batches and four folds, so that every bound is accounted."""
         model = self._network()
         optimizer = itgen.SGLD(model.parameters(), lr=LR, noise_std=NOISE, seed=0)
@@ -123,7 +123,7 @@ class Case:
             sampling="poisson",
             batch_size=self.batch_size,
             clip_norm=clip_norm,
-            folds=4,
+            folds=folds,
         )
 
 

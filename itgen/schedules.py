@@ -148,10 +148,11 @@ class Warmup(_Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class FromLr(_Checked):
-    """For the noise only: σ_t = scale·η_t^power. The defaults give σ_t² = η_t."""
+    """For the noise only: σ_t = max(floor, scale·η_t^power). The defaults give σ_t² = η_t."""
 
     scale: float = 1.0
     power: float = 0.5
+    floor: float = 0.0
 
 
 def value_at(rate: Rate, step: int) -> float:
@@ -160,7 +161,7 @@ def value_at(rate: Rate, step: int) -> float:
 
 def noise_at(noise_std: Rate | FromLr, step: int, lr: float) -> float:
     if isinstance(noise_std, FromLr):
-        return noise_std.scale * lr**noise_std.power
+        return max(noise_std.floor, noise_std.scale * lr**noise_std.power)
     return value_at(noise_std, step)
 
 

@@ -89,7 +89,9 @@ def _predict(arguments: argparse.Namespace) -> None:
     parts = [path / name for name in ("sgld", "pacbayes", "held-out") if (path / name).is_dir()]
     if parts and not (path / folder.RESULT).exists():
         raise InputError(f"{path} holds a comparison; name one of {', '.join(map(str, parts))}")
-    predictor = runs.Predictor(path, factory=arguments.factory, vote=arguments.vote)
+    predictor = runs.Predictor(
+        path, factory=arguments.factory, vote=arguments.vote, seed=arguments.seed
+    )
     labels = predictor.predict_file(arguments.file)
     cells = {label: as_cell(label) for label in predictor.classes}
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -77,6 +77,7 @@ def _build() -> argparse.ArgumentParser:
     predict.add_argument("run", metavar="RUN", help="the folder of a finished run")
     predict.add_argument("file", metavar="FILE", help="new rows, in the form of the training data")
     predict.add_argument("--vote", action="store_true", help="PAC-Bayes: the vote, not a draw")
+    predict.add_argument("--seed", type=int, help="PAC-Bayes: of the draws; by default fresh ones")
     for command in (report, predict):
         command.add_argument(
             "--model.factory", dest="factory", metavar="MODULE:FUNCTION", help="if the run had one"

@@ -40,6 +40,17 @@ def check_replicated(trainer: Any) -> None:
         )
 
 
+def _model_checkpoints(trainer: Any) -> list[Any]:
+    return [c for c in trainer.checkpoint_callbacks if hasattr(c, "_train_time_interval")]
+
+
+def show_progress(trainer: Any, figures: Mapping[str, float]) -> None:
+    """Put bounds on Lightning's progress bar, and take off those that no longer hold."""
+    for label in ("certificate", "gap a priori", "gap estimate"):
+        trainer.progress_bar_metrics.pop(label, None)
+    trainer.progress_bar_metrics.update(figures)
+
+
 class LogTimer:
     """Says when to move buffered steps to the record: after 50 steps, or a second."""
 
@@ -68,8 +79,7 @@ class StepHooks(_Module):
     weights, in a weights-only checkpoint too.
 
     Attributes:
-        report: the bounds at the last evaluation.
-        figures: the scalars of that evaluation, by tag.
+        figures: the scalars of the last evaluation, by tag.
         history: all curves so far.
         settings: shown as hyperparameters in TensorBoard.
     """
@@ -90,7 +100,7 @@ class StepHooks(_Module):
         if evaluate_every is not None:
             self._evaluate_every = check_integer("evaluate_every", evaluate_every)
         self.history = History()
-        self.report: Report | None = None
+        self._report: Report | None = None
         self.figures: dict[str, float] = {}
         self.settings: dict[str, Any] = {}
         self._dashboard, self._log_timer = Dashboard([]), LogTimer()
@@ -99,6 +109,13 @@ class StepHooks(_Module):
     @property
     def steps_done(self) -> int:
         raise NotImplementedError
+
+    @property
+    def report(self) -> Report:
+        """The bounds at the current step."""
+        if self._report is None or self._report.steps != self.steps_done:
+            self._report, self.figures = self._evaluate(final=True)
+        return self._report
 
     def _backward(self) -> None:
         """Leave the next step's gradients in `.grad`, already summed over the ranks."""
@@ -145,6 +162,17 @@ class StepHooks(_Module):
                 "use '32-true' or '64-true'"
             )
 
+        if self.trainer.precision == "64-true":
+            self.double()  # Lightning converts only after a checkpoint has been rounded to fit.
+        if any(c.monitor or c._train_time_interval for c in _model_checkpoints(self.trainer)):
+            raise InputError(
+                "with this module a ModelCheckpoint by time or by metric would save nothing; "
+                "use ModelCheckpoint(every_n_train_steps=...)"
+            )
+        # Spawned ranks receive the optimizer's state in one shared memory.
+        for state in self._optimizer.state.values():
+            state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+
     def on_train_start(self) -> None:
         if not isinstance(self.trainer.train_dataloader, _Ticks):
             raise InputError("this module draws its own batches; call trainer.fit(module) alone")
@@ -174,10 +202,10 @@ class StepHooks(_Module):
     def on_train_end(self) -> None:
         self._record_steps()
         if not self._interrupted:
-            if self.report is None or self.report.steps != self.steps_done:
+            if self._report is None or self._report.steps != self.steps_done:
                 self._record_evaluation(final=True)
-            assert self.report is not None
-            self._dashboard.conclude(self.report, self.settings, self.figures)
+            assert self._report is not None
+            self._dashboard.conclude(self._report, self.settings, self.figures)
         self._dashboard.flush()
         self._dashboard = Dashboard([])
 
@@ -193,7 +221,7 @@ class StepHooks(_Module):
         if state["format"] > FORMAT:
             raise InputError(f"this checkpoint has format {state['format']}; upgrade itgen")
         self.history = History.from_state(state["history"])
-        self.report, self.figures = None, {}
+        self._report, self.figures = None, {}
         self._load_method_state(state["method"])
 
     def _record_steps(self) -> None:
@@ -204,7 +232,7 @@ class StepHooks(_Module):
     def _record_evaluation(self, *, final: bool) -> None:
         self._record_steps()
         step = self.steps_done
-        self.report, self.figures = self._evaluate(final=final)
+        self._report, self.figures = self._evaluate(final=final)
         self._show_progress()
         if step <= self.history.evaluations.last_step:
             return
@@ -217,4 +245,4 @@ class StepHooks(_Module):
 
     def _show_progress(self) -> None:
         if self._trainer is not None:
-            self.trainer.progress_bar_metrics.update(self.progress())
+            show_progress(self.trainer, self.progress())

@@ -4,15 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from itgen._ranks import Ranks
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
-from itgen.lightning.loop import LogTimer, check_replicated
-from itgen.lightning.sgld import tightest_gap
+from itgen.lightning.loop import LogTimer, check_replicated, show_progress
+from itgen.lightning.sgld import tightest_gaps
 from itgen.sgld import guards, provenance
 from itgen.sgld.curves import step_curves
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
@@ -21,15 +20,11 @@ from itgen.sgld.optimizer import SGLD
 from itgen.sgld.statistics import FIXED_STATE_CHANGED
 from itgen.theory import Report
 
-# Beside the checkpoints: digests by which a later process knows their weights as trained.
-_DIGESTS_FILE = ".itgen-trained-weights"
+# Beside the checkpoints: checksums by which a later process knows their weights as trained.
+_TRAINED_FILE = ".itgen-trained-weights"
 _SKIPPED = (
     "the gradient scaler skipped a step because of what the batch held; use precision='bf16-mixed' "
     "or '32-true'"
-)
-_REPLICAS_DIFFER = (
-    "the replicas' weights differ, so their gradients were not averaged; under manual "
-    "optimization call self.manual_backward, not loss.backward"
 )
 
 
@@ -72,19 +67,20 @@ class Monitor(pl.Callback):
         self._n = self._given_n or _dataset_size(trainer.train_dataloader)
         ranks = Ranks.current()
         optimizer._join_replicas(ranks)
-        provenance.watch_exports(pl_module, Path(trainer.default_root_dir) / _DIGESTS_FILE)
+        provenance.share_through(Path(trainer.default_root_dir) / _TRAINED_FILE, pl_module)
 
         ledger = optimizer._settled_ledger()
-        if any(ranks.gather("all" in ledger.voided)):
-            ledger.void("all", optimizer.steps, "a condition failed on another rank")
         if len(trainer.optimizers) > 1:
             ledger.void("all", 0, "a second optimizer updates the model without being counted")
         if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
             ledger.void("all", 0, "the learning rate follows a metric; use a schedule of the step")
+        if trainer.early_stopping_callbacks:
+            ledger.void("all", 0, "EarlyStopping picks the last step; these bounds need it fixed")
         clips_norm = trainer.gradient_clip_algorithm in (None, "norm")
         if trainer.gradient_clip_val and clips_norm and optimizer._gradient_bound is None:
             optimizer._gradient_bound = float(trainer.gradient_clip_val)
         self._check_model(optimizer, optimizer.steps)
+        optimizer._check_replicas(ranks)
         self._tally = Tally(ledger)
         self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [])
 
@@ -109,10 +105,7 @@ class Monitor(pl.Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._optimizer is not None
-        ledger = self._optimizer._settled_ledger()
-        sums = provenance.checksums(pl_module.parameters(), torch.device("cpu")).tolist()
-        if any(other != sums for other in Ranks.current().gather(sums)):
-            ledger.void("all", 0, _REPLICAS_DIFFER)
+        self._optimizer._check_replicas(Ranks.current())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer)
@@ -130,8 +123,8 @@ class Monitor(pl.Callback):
         self._optimizer._recorder.flush()
         curves = step_curves(self._tally, n=self._n, sub_gaussian=self._loss.constant)
         self._dashboard.scalars(curves)
-        trainer.progress_bar_metrics.pop("gap bound", None)
-        trainer.progress_bar_metrics.update(tightest_gap(curves))
+        if len(curves["step"]):
+            show_progress(trainer, tightest_gaps(curves))
 
 
 def _dataset_size(loader: Any) -> int:

@@ -10,15 +10,21 @@ from torch import Tensor
 from itgen.lightning.loop import StepHooks
 from itgen.sgld import provenance
 from itgen.sgld.accountant import Accountant
+from itgen.sgld.bounds import DESCRIPTIONS
 from itgen.sgld.curves import step_curves
+from itgen.sgld.evaluated_loss import NotClassificationError
 from itgen.sgld.information import Tally
 from itgen.theory import Report
 
 
-def tightest_gap(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """The smallest gap bound at the last step, labelled for a progress bar."""
-    gaps = {tag: x[-1] for tag, x in curves.items() if tag.startswith("gap_bound/") and x[-1] >= 0}
-    return {"gap bound": float(min(gaps.values()))} if gaps else {}
+def tightest_gaps(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """The smallest gap bound of each kind at the last step, labelled for a progress bar."""
+    tightest: dict[str, float] = {}
+    for name, (kind, _) in DESCRIPTIONS.items():
+        if (gap := curves.get(f"gap_bound/{name}", [np.nan])[-1]) >= 0:
+            label = "gap a priori" if kind == "a_priori" else "gap estimate"
+            tightest[label] = min(float(gap), tightest.get(label, np.inf))
+    return tightest
 
 
 class SGLDHooks(StepHooks):
@@ -62,13 +68,17 @@ class SGLDHooks(StepHooks):
         ledger = accountant.optimizer._recorder.flush()
         if self._tally is None or self._tally.ledger is not ledger:
             self._tally = Tally(ledger)
+        try:
+            sub_gaussian = accountant._scoring()[0].constant
+        except NotClassificationError:
+            sub_gaussian = np.nan
         curves = step_curves(
             self._tally,
             n=accountant._setup.n,
-            sub_gaussian=accountant._evaluated_loss.constant,
+            sub_gaussian=sub_gaussian,
             picked=accountant._candidates > 1,
         )
-        self._tightest = tightest_gap(curves)
+        self._tightest = tightest_gaps(curves)
         unrecorded = curves["step"] > self.history.steps.last_step
         return {tag: values[unrecorded] for tag, values in curves.items()}
 

@@ -24,6 +24,8 @@ _WAVELET_KEYS = ("angles", "scales", "frequency", "grid")
 _BLOCK_VALUES = 2**22
 _PIECE_VALUES = 2**16
 _FEWEST_CACHED_VALUES = 2**18
+# With this few features a row's length is much of what it says, so it is squashed, not dropped.
+_FEW_FEATURES = 8
 
 
 class Features(nn.Module):
@@ -159,7 +161,11 @@ class Features(nn.Module):
             rows = rows - self.mean.to(rows)
         if self.projection is not None:
             rows = rows.flatten(1) @ self.projection.to(rows)
-        return _unit_rows(rows) if self.config.unit_norm else rows
+        if not self.config.unit_norm:
+            return rows
+        if rows.ndim == 2 and rows.shape[1] <= _FEW_FEATURES:
+            return _unit_rows(F.pad(rows, (0, 1), value=1))[:, :-1]
+        return _unit_rows(rows)
 
 
 def fit_features(config: FeaturesConfig, reserved_inputs: np.ndarray) -> Features:

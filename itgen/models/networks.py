@@ -16,6 +16,9 @@ from itgen.models.config import ModelConfig, hidden_widths
 from itgen.models.factory import call_factory
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
+# The constant that the last bias multiplies. At 1 it would be as large as all other inputs
+# together, and take half of each gradient's squared norm.
+_BIAS_INPUT = 0.25
 
 
 def build_network(
@@ -42,6 +45,8 @@ def build_network(
         last = nn.Linear(width, classes, bias=config.bias)
         for parameter in last.parameters():
             nn.init.zeros_(parameter)
+        if config.bias:
+            return nn.Sequential(*layers, Scale(1 / _BIAS_INPUT), last, Scale(_BIAS_INPUT))
         return nn.Sequential(*layers, last)
 
 

@@ -95,12 +95,16 @@ def measure(
     )
 
 
-def predict(model: SignNetwork, inputs: Any, *, vote: bool = False, seed: int = 0) -> np.ndarray:
+def predict(
+    model: SignNetwork, inputs: Any, *, vote: bool = False, seed: int | None = None
+) -> np.ndarray:
     """A label for each row, by a network drawn afresh for it: what `certificate` speaks of.
 
     With `vote`, the most probable label instead; a sampled posterior polls 101 networks a row.
+    Reusing one `seed` for many short calls would make the draws a fixed, uncertified classifier.
     """
-    positions = classify(model, model.embed(inputs), vote=vote, generator=stream(seed, "predict"))
+    generator = np.random.default_rng() if seed is None else stream(seed, "predict")
+    positions = classify(model, model.embed(inputs), vote=vote, generator=generator)
     mixed = len(set(map(type, model.classes))) > 1
     return np.array(model.classes, object if mixed else None)[positions.cpu().numpy()]
 

@@ -36,7 +36,7 @@ def sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
             )
             continue
         voting = run.method == "pacbayes"
-        predictor = Predictor(run.folder.path, factory=needed and factory, vote=voting)
+        predictor = Predictor(run.folder.path, factory=needed and factory, vote=voting, seed=0)
         plane = read_plane(run, predictor.encoder)
         decisions = predictor.predict_encoded(plane.grid).reshape(plane.shape)
         title = as_label(run.label, 26) + ", majority vote" * voting

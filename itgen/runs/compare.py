@@ -27,9 +27,7 @@ def run_comparison(
     path, first = Path(out), is_first_rank(config.trainer)
     with folder.claim(path, resume=resume) if first else contextlib.nullcontext():
         names = folder.contents(path)
-        if names and (
-            folder.CONFIG not in names or (folder.EVENTS in names and "sgld" not in names)
-        ):
+        if names and (folder.CONFIG not in names or (len(names) > 1 and "sgld" not in names)):
             raise InputError(f"{path} holds no comparison to resume; choose another --out")
         prepared = prepare(config)
         config = prepared.resolved(config)

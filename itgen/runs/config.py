@@ -31,7 +31,7 @@ class Budget:
                 "sgld.noise_std: a budget takes either gap or information, and optionally bound "
                 f"and shape; got {', '.join(map(str, setting))}"
             )
-        shape = setting.get("shape", {"kind": "from_lr", "power": 1})
+        shape = setting.get("shape", 1.0)
         schedules.from_config("sgld.noise_std.shape", shape, steps=1, noise=True)
         amount = check_number(f"sgld.noise_std.{given[0]}", setting[given[0]], above=0)
         return cls(quantity=given[0], amount=amount, bound=setting.get("bound"), shape=shape)
@@ -53,7 +53,7 @@ class SGLDConfig:
         None, "noise on the weights: a number, a schedule, or {kind: budget, gap: 0.05}"
     )
     inverse_temperature: float | None = option(None, "beta, for noise_std = sqrt(2 lr / beta)")
-    momentum: float = option(0.8, "momentum, applied to the noisy step")
+    momentum: float = option(0.0, "momentum, applied to the noisy step")
     weight_decay: float = option(0.0, "weight decay")
     clip_norm: float | None = option(1.0, "clip each example's gradient; null turns it off")
     folds: int | None = option(None, "K, the folds of the certificate")

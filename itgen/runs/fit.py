@@ -116,6 +116,7 @@ class Run:
                     f"{path} holds a {self._checkpoint['method']} run; use its own command"
                 )
             self._stored = folder.RunFolder(path).config()
+            folder.check_factory(self._stored.model.factory, config.model.factory)
             config = resuming.inherit(config, self._stored)
         elif others := set(folder.contents(path)) - {folder.CONFIG, folder.EVENTS}:
             raise InputError(
@@ -182,7 +183,6 @@ class Run:
     ) -> None:
         """Store the curves, the predictor and the result; see `write_result`."""
         report = module.report
-        assert report is not None
         if module.steps != self._planned_steps:
             notes = (*report.notes, _EXTENDED.format(self._planned_steps))
             report = dataclasses.replace(report, notes=notes)

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from itgen.data import Rows
-from itgen.errors import InputError
 from itgen.lightning.pacbayes import PacBayesModule
 from itgen.pacbayes.evaluation import classify
-from itgen.pacbayes.learner import Learner
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
 from itgen.runs.config import Config
 from itgen.runs.fit import Run, open_run
@@ -78,23 +76,6 @@ def run_pacbayes(config: Config, out: str | os.PathLike[str], *, resume: bool = 
     with open_run("pacbayes", config, out, resume=resume) as run:
         fit_pacbayes(run)
     return RunFolder(out)
-
-
-def train_pacbayes(config: Config, rows: Rows, *, classes: int, seed: int) -> Learner:
-    """The learner of `config` after all its steps on `rows`, with no folder and no Trainer.
-
-    Args:
-        rows: their inputs have been through the feature map. A learned prior takes its share of
-            them, and the report's n counts only the rest.
-    """
-    if config.pacbayes.prior_run is not None:
-        raise InputError("pacbayes.prior_run applies to single runs; set it to null here")
-    settings = with_defaults(config.pacbayes, rows=len(rows), classes=classes)
-    model = build_model(settings, rows.inputs.shape[1:], classes=classes, seed=seed)
-    learner = build_learner(
-        settings, model, rows, delta=config.delta, candidates=config.candidates, seed=seed
-    )
-    return learner.fit(settings.steps)
 
 
 def load_pacbayes_model(stored: dict[str, Any], *, vote: bool) -> Callable[[Tensor], Tensor]:

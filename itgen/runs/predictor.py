@@ -10,7 +10,7 @@ from torch import Tensor
 
 from itgen._torch_streams import seeded_torch
 from itgen.data import Encoder
-from itgen.errors import InputError
+from itgen.errors import InputError, check_integer
 from itgen.models import Features, ModelConfig, build_network
 from itgen.runs.folder import RunFolder, check_factory, read_model
 
@@ -25,16 +25,26 @@ class Predictor:
         factory: the `model.factory` that the run was trained with, if it had one.
         vote: for PAC-Bayes, predict with the posterior's vote. By default each row gets a fresh
             draw from the posterior, which is the predictor that `certificate` speaks of.
+        seed: of those draws. Reusing one for many short calls would make them a fixed classifier,
+            which the certificate does not cover.
     """
 
     def __init__(
-        self, run: str | os.PathLike[str], *, factory: str | None = None, vote: bool = False
+        self,
+        run: str | os.PathLike[str],
+        *,
+        factory: str | None = None,
+        vote: bool = False,
+        seed: int | None = None,
     ) -> None:
         stored = read_model(RunFolder(run))
         self.classes: tuple[str, ...] = tuple(stored["classes"])
         self.encoder = Encoder.from_dict(stored["encoder"])
         self._features = Features.from_state(stored["features"])
         self._seed: int = stored["seed"]
+        if seed is not None:
+            check_integer("seed", seed, at_least=0)
+        self._draws = np.random.default_rng(seed)
         if stored["method"] == "pacbayes":
             from itgen.runs.pacbayes import load_pacbayes_model
 
@@ -71,6 +81,6 @@ class Predictor:
     def predict_encoded(self, inputs: np.ndarray) -> np.ndarray:
         """Positions in `classes`, for rows that `encoder` has produced."""
         features = self._features.transform(inputs)
-        with seeded_torch(self._seed, "predictions"):
+        with seeded_torch(int(self._draws.integers(2**63)), "predictions"):
             parts = [self._classify(part) for part in features.split(_CHUNK_ROWS) if len(part)]
         return torch.cat(parts).numpy() if parts else np.zeros(0, dtype=np.int64)

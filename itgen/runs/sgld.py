@@ -5,6 +5,7 @@ import os
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from itgen.errors import InputError
 from itgen.lightning.sgld import SGLDModule
 from itgen.models import build_network
 from itgen.runs.config import Config
@@ -12,9 +13,10 @@ from itgen.runs.fit import Run, open_run
 from itgen.runs.folder import RunFolder
 from itgen.runs.prepare import Prepared, cross_entropy
 from itgen.runs.result import network_state
-from itgen.runs.sgld_settings import resolve_sgld, sgld_rates
+from itgen.runs.sgld_settings import resolve_sgld, sgld_plan, sgld_rates
 from itgen.sgld.accountant import Accountant
 from itgen.sgld.optimizer import SGLD
+from itgen.sgld.update import smallest_noise
 
 
 def network_for(config: Config, prepared: Prepared) -> nn.Module:
@@ -53,12 +55,25 @@ def build_accountant(config: Config, network: nn.Module, train_set: TensorDatase
     )
 
 
+def _check_noise(config: Config, network: nn.Module, n: int) -> None:
+    """Refuse now a schedule that the optimizer would refuse at the end of a long run."""
+    weights = list(network.parameters())
+    least = smallest_noise([*(p.detach() for p in weights), weights[0].new_ones(1)])
+    for step, noise_std in enumerate(sgld_plan(config, n=n, parameters=1).noise_std, start=1):
+        if 0 < noise_std < least:
+            raise InputError(
+                f"sgld.noise_std falls to {noise_std:.3g} at step {step:,}, which rounding would "
+                f"lose; give it a floor well above {least:.3g}, or set trainer.precision=64"
+            )
+
+
 def fit_sgld(run: Run) -> None:
     prepared = run.prepared
     network = network_for(run.config, prepared).to(run.dtype)
     n, classes = len(prepared.split.train), len(prepared.split.classes)
     parameters = count_parameters(network)
     config = resolve_sgld(run.config, n=n, classes=classes, parameters=parameters)
+    _check_noise(config, network, n)
     accountant = build_accountant(config, network, prepared.train)
     accountant._engine()  # Refuses a model that cannot be accounted, before anything is written.
     assert config.sgld.steps is not None

@@ -10,25 +10,38 @@ from itgen.sgld.ledger import Setup
 from itgen.sgld.planning import Plan
 from itgen.sgld.samplers import check_batch_size, default_folds
 
+_NOISE_DECAY = 0.3
+
+
+def _full_batch_steps(n: int) -> int:
+    return min(150, max(30, round(1.6 * math.sqrt(n))))
+
 
 def _default_steps(n: int, batch_size: int) -> int:
-    passes = min(100, max(30, round(0.8 * math.sqrt(n))))
-    return min(2000, round(passes * math.sqrt(n / batch_size)))
+    return min(2000, round(_full_batch_steps(n) * math.sqrt(n / batch_size)))
 
 
-def _default_lr(config: Config, classes: int) -> float:
-    # On rows of norm 1 the softmax's curvature is about 1/classes, which limits the step.
-    linear = config.model.kind == "linear" and config.model.factory is None
-    return 2.0 * min(classes, 30) if linear else 0.5
+def _default_lr(config: Config, n: int, classes: int, steps: int) -> float:
+    """On rows of norm 1 the softmax's curvature is about 1/classes, which limits the step.
+
+    More steps are made shorter, since the noise would otherwise carry the weights away.
+    """
+    largest = min(classes, 30) * min(4, max(2, n**0.25 / 3)) * (1 - config.sgld.momentum)
+    if config.model.factory is not None:
+        largest = 0.5
+    return float(f"{largest * min(1, _full_batch_steps(n) / steps):.3g}")
 
 
-def _default_summed_noise(
-    config: Config, n: int, classes: int, batch_size: int, steps: int
-) -> float:
-    """σ·b/η, for an a priori information that grows far more slowly than n."""
-    information = 12 * n**0.3 * (classes / 10) ** 0.25
-    clip_norm = config.sgld.clip_norm or 1.0
-    return clip_norm * batch_size * math.sqrt(steps / (2 * n * information))
+def _default_noise(config: Config, lr: Any, n: int, classes: int, steps: int) -> dict[str, Any]:
+    """A `subsampled` information that grows far more slowly than n.
+
+    The noise falls with the step, since late gradients are small and cost less than their bound.
+    """
+    information = 28 * n**0.3 * (classes / 10) ** 0.5
+    rate = schedules.from_config("sgld.lr", lr, steps=steps)
+    spent = sum((schedules.value_at(rate, t) * t**_NOISE_DECAY) ** 2 for t in range(1, steps + 1))
+    scale = (config.sgld.clip_norm or 1.0) * math.sqrt(spent / (2 * n * information))
+    return {"kind": "polynomial", "scale": float(f"{scale:.3g}"), "power": _NOISE_DECAY}
 
 
 def _with_horizon(setting: Any, steps: int) -> Any:
@@ -69,16 +82,16 @@ def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Co
         batch_size = min(n, max(32, n // 10))
     nominal = check_batch_size(sampling, batch_size, n)
     steps = sgld.steps or _default_steps(n, nominal)
+    lr = _default_lr(config, n, classes, steps) if sgld.lr is None else sgld.lr
     noise = sgld.noise_std
     if noise is None and sgld.inverse_temperature is None:
-        scale = _default_summed_noise(config, n, classes, nominal, steps) / nominal
-        noise = {"kind": "from_lr", "scale": float(f"{scale:.3g}"), "power": 1}
+        noise = _default_noise(config, lr, n, classes, steps)
     config = _with(
         config,
         steps=steps,
         sampling=sampling,
         batch_size=batch_size,
-        lr=_with_horizon(_default_lr(config, classes) if sgld.lr is None else sgld.lr, steps),
+        lr=_with_horizon(lr, steps),
         noise_std=_with_horizon(noise, steps),
         folds=sgld.folds or default_folds(n),
         evaluate_every=sgld.evaluate_every or max(1, steps // 20),

@@ -1,6 +1,7 @@
 """The one place where sampling, clipping, noise and accounting meet."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,17 +15,22 @@ from itgen._torch_streams import seeded_torch
 from itgen.errors import InputError, check_integer, check_number
 from itgen.sgld import guards, provenance, statistics
 from itgen.sgld.bounds import build_report
+from itgen.sgld.checksums import Unchanged, checksum, digest
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
-from itgen.sgld.evaluation import mean_loss
+from itgen.sgld.evaluation import fit_zero_one, mean_loss
 from itgen.sgld.examples import Examples
 from itgen.sgld.gradients import GradientEngine
-from itgen.sgld.ledger import Ledger, Setup
+from itgen.sgld.ledger import Setup
 from itgen.sgld.optimizer import SGLD
 from itgen.sgld.recorder import Reader
 from itgen.sgld.samplers import Sampler, check_batch_size, deal_folds, default_folds
 from itgen.sgld.statistics import BatchSums
 from itgen.sgld.training_loss import ExampleLoss
 from itgen.theory import Bound, Report
+
+_AUGMENTED = (
+    "The dataset returns random variants of each example; all risks are about such variants."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +124,8 @@ class Accountant:
             folds=folds,
             data=self._examples.fingerprint(),
         )
-        self._loss, self._evaluated_loss = ExampleLoss(loss_fn), evaluated_loss
+        self._loss = ExampleLoss(loss_fn)
+        self._scoring_for = None if evaluated_loss is ZERO_ONE else (evaluated_loss, "")
         self._delta = check_number("delta", delta, above=0, below=1)
         self._candidates = check_integer("candidates", candidates)
         self._example_norms = True if clip_norm is not None else example_norms
@@ -131,7 +138,6 @@ class Accountant:
         self._last_norms: Tensor | None = None
         optimizer._recorder.flush().adopt(self._setup)
         optimizer._describe_batch = self._describe_batch
-        provenance.watch_exports(model)
 
     def __getstate__(self) -> dict[str, Any]:
         # The engine's buffers are views of one another, which a pickle would take apart.
@@ -175,8 +181,9 @@ class Accountant:
 
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
-        checksum = provenance.checksum(engine.gradient.values)
-        self._differentiated = _Differentiated(batch, sums, checksum, engine)
+        self._differentiated = _Differentiated(
+            batch, sums, checksum(engine.gradient.values), engine
+        )
         return sums.loss
 
     def evaluate(self, dataset: Any = None) -> float:
@@ -190,7 +197,7 @@ class Accountant:
             optimizer.predictor_weights(),
             seeded_torch(optimizer.seed, *labels, device=like.device),
         ):
-            return mean_loss(self.model, examples, self._evaluated_loss, chunk_size, self._joined)
+            return mean_loss(self.model, examples, self._scoring()[0], chunk_size, self._joined)
 
     def predictor(self) -> nn.Module:
         """A frozen copy of the model that the bounds speak of: the last iterate or the average."""
@@ -206,14 +213,19 @@ class Accountant:
 
     def report(self, *, evaluate: bool = True) -> Report:
         """Every bound at this step. `evaluate` takes the pass over all examples that risks need."""
-        loss: EvaluatedLoss | None = self._evaluated_loss
+        loss: EvaluatedLoss | None
         train_error, unevaluated = None, "needs the training error; pass evaluate=True"
         try:
+            loss, note = self._scoring()
             train_error = self.evaluate() if evaluate else None
         except NotClassificationError as error:
-            loss, unevaluated = None, str(error)
-        self._settled_ledger()
-        return build_report(
+            loss, note, unevaluated = None, "", str(error)
+        ledger = self.optimizer._settled_ledger()
+        if not self.optimizer._fixed_state(self.model):
+            ledger.void("all", ledger.steps, statistics.FIXED_STATE_CHANGED)
+        if evaluate:
+            self.optimizer._check_replicas(self._joined)
+        report = build_report(
             self.optimizer._tally,
             n=self._setup.n,
             loss=loss,
@@ -222,12 +234,15 @@ class Accountant:
             delta=self._delta,
             candidates=self._candidates,
         )
+        notes = [*report.notes, note, _AUGMENTED * self._examples.augmented]
+        return dataclasses.replace(report, notes=tuple(filter(None, notes)))
 
-    def _settled_ledger(self) -> Ledger:
-        ledger = self.optimizer._settled_ledger()
-        if not self.optimizer._fixed_state(self.model):
-            ledger.void("all", ledger.steps, statistics.FIXED_STATE_CHANGED)
-        return ledger
+    def _scoring(self) -> tuple[EvaluatedLoss, str]:
+        """The evaluated loss, and a note on it. The default one is fitted to the model's output."""
+        if self._scoring_for is None:
+            self._engine()
+            self._scoring_for = fit_zero_one(self.model, self._examples, self._loss)
+        return self._scoring_for
 
     def _streams(self) -> tuple[Sampler, np.ndarray]:
         """The sampler and the folds. Loading a state may change the seed that they follow."""
@@ -265,7 +280,7 @@ class Accountant:
         ranks = Ranks.current()
         if ranks != self._joined:
             self.optimizer._join_replicas(ranks)
-            weights = provenance.digest([*self.model.parameters(), *self.model.buffers()])
+            weights = digest([*self.model.parameters(), *self.model.buffers()])
             if len(set(ranks.gather((self._setup, self.optimizer.steps, weights)))) > 1:
                 raise InputError(
                     "the ranks differ in their data, settings or initial weights; give each the "
@@ -289,7 +304,7 @@ class Accountant:
         ):
             return readers
         self._last_norms = done.sums.norms
-        unedited = statistics.Unchanged(done.checksum, provenance.checksum(gradient.values))
+        unedited = Unchanged(done.checksum, checksum(gradient.values))
         indices = done.batch.indices
         return [
             *readers,

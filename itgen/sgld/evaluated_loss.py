@@ -59,7 +59,16 @@ class NotClassificationError(InputError):
     """The 0-1 loss met targets that are no class labels."""
 
 
-def _zero_one(outputs: Tensor, targets: Tensor) -> Tensor:
+_NOT_CLASSIFICATION = (
+    "the default 0-1 loss needs one tensor of scores, and one class label for each example; "
+    "pass evaluated_loss=itgen.EvaluatedLoss(...) for another task"
+)
+
+
+def zero_one(outputs: Tensor, targets: Tensor, *, threshold: float = 0.0) -> Tensor:
+    """Predicts by the largest output; a single output predicts 1 if it is above `threshold`."""
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        raise NotClassificationError(_NOT_CLASSIFICATION)
     count = len(outputs)
     if targets.shape == outputs.shape and outputs.ndim == 2 and outputs.shape[1] > 1:
         one_hot = ((targets == 0) | (targets == 1)).all() and (targets.sum(1) == 1).all()
@@ -71,14 +80,11 @@ def _zero_one(outputs: Tensor, targets: Tensor) -> Tensor:
         if outputs.ndim == 2 and outputs.shape[1] > 1:
             return (outputs.argmax(1) != labels) | undefined
         if outputs.numel() == count and (labels.abs() <= 1).all():
-            return ((outputs.reshape(count) > 0) != (labels > 0)) | undefined
-    raise NotClassificationError(
-        "the default 0-1 loss needs one class label for each example; "
-        "pass evaluated_loss=itgen.EvaluatedLoss(...) for another task"
-    )
+            return ((outputs.reshape(count) > threshold) != (labels > 0)) | undefined
+    raise NotClassificationError(_NOT_CLASSIFICATION)
 
 
-ZERO_ONE = EvaluatedLoss(_zero_one, low=0, high=1)
+ZERO_ONE = EvaluatedLoss(zero_one, low=0, high=1)
 
 
 def checked_losses(loss: EvaluatedLoss, outputs: Tensor, targets: Tensor, count: int) -> Tensor:

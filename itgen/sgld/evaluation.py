@@ -1,16 +1,21 @@
 """One exact pass over a dataset with frozen weights."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import nn
 
 from itgen._ranks import Ranks
 from itgen.errors import InputError
-from itgen.sgld.evaluated_loss import EvaluatedLoss, checked_losses
+from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, checked_losses, zero_one
 from itgen.sgld.examples import Examples
 from itgen.sgld.gradients import full_precision
-from itgen.sgld.guards import evaluation_mode
-from itgen.sgld.training_loss import align_targets
+from itgen.sgld.guards import evaluation_mode, trial_batch
+from itgen.sgld.one_pass import graph_nodes
+from itgen.sgld.training_loss import ExampleLoss, align_targets, restore_batch
+
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 
 
 @torch.no_grad()
@@ -27,7 +32,7 @@ def mean_loss(
             for start in range(0, len(share), chunk_size):
                 indices = share[start : start + chunk_size]
                 inputs, targets = examples.gather(indices, like)
-                outputs = model(inputs)
+                outputs = restore_batch(model(inputs), targets)
                 losses = checked_losses(
                     loss, outputs, align_targets(outputs, targets), len(indices)
                 )
@@ -42,3 +47,28 @@ def mean_loss(
             raise part
         total += part
     return total / len(examples)
+
+
+def fit_zero_one(
+    model: nn.Module, examples: Examples, loss: ExampleLoss
+) -> tuple[EvaluatedLoss, str]:
+    """The 0-1 loss for this model, and a note on how it reads a single output, if it has one.
+
+    Raises NotClassificationError for another task.
+    """
+    like = next(model.parameters())
+    inputs, targets = examples.gather(trial_batch(examples, 8), like)
+    with torch.enable_grad(), evaluation_mode(model):
+        outputs = model(inputs)
+        zero_one(outputs, align_targets(outputs, targets))
+        if outputs.numel() != len(outputs):
+            return ZERO_ONE, ""
+        # The graph shows a probability however the model and the loss are written.
+        producer = outputs.grad_fn
+        while producer is not None and producer.name().startswith(_RESHAPES):
+            producer = producer.next_functions[0][0]
+        sigmoid = producer is not None and producer.name().startswith("Sigmoid")
+        consumers = {node.name() for node in graph_nodes(loss(outputs, targets))}
+    threshold = 0.5 if sigmoid or "BinaryCrossEntropyBackward0" in consumers else 0.0
+    note = f"The errors are those of predicting class 1 where the output is above {threshold:g}."
+    return EvaluatedLoss(functools.partial(zero_one, threshold=threshold), low=0, high=1), note

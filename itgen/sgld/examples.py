@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from itgen.errors import InputError
-from itgen.sgld.provenance import digest
+from itgen.sgld.checksums import digest
 
 _FINGERPRINT_ROWS = 128
 
@@ -55,6 +55,7 @@ class Examples:
         while type(dataset) is Subset:
             self._rows, dataset = np.asarray(dataset.indices)[self._rows], dataset.dataset
         self._dataset = dataset
+        self.augmented = False  # found out by `fingerprint`
         self._in_memory = type(dataset) is TensorDataset
         first = dataset[int(self._rows[0])]
         if not isinstance(first, tuple | list) or len(first) != 2:
@@ -85,7 +86,9 @@ class Examples:
         sample = np.unique(np.linspace(0, len(self) - 1, _FINGERPRINT_ROWS).astype(int))
         with torch.random.fork_rng(devices=[]):
             first, second = (tensors_in(self.gather(sample)) for _ in range(2))
-        return digest(a for a, b in zip(first, second, strict=True) if torch.equal(a, b))
+        stable = [a for a, b in zip(first, second, strict=True) if digest([a]) == digest([b])]
+        self.augmented = len(stable) < len(first)
+        return digest(stable)
 
 
 def _place(tensor: Tensor, like: Tensor) -> Tensor:

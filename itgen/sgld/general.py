@@ -37,7 +37,7 @@ class Looped:
             rows.append(plain_gradients(loss, self._parameters))
             losses.append(loss.detach())
         stacked = [
-            Dense(torch.stack(grads).view(len(rows), -1)) for grads in zip(*rows, strict=True)
+            Dense(torch.stack(grads).reshape(len(rows), -1)) for grads in zip(*rows, strict=True)
         ]
         return torch.stack(losses), dict(zip(self._parameters, stacked, strict=True))
 

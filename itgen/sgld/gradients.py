@@ -81,8 +81,6 @@ class GradientEngine:
         self._untried += [Vectorized, Looped] if example_norms else []
         with full_precision(self._like.device), guards.trial_weights(model, self.parameters):
             guards.check_examples_stay_apart(model, examples, self._like)
-            with guards.evaluation_mode(model):
-                guards.check_examples_stay_apart(model, examples, self._like)
         self._choose_path()
 
     @property
@@ -134,10 +132,7 @@ class GradientEngine:
             return sum(g.size() for g in path(*trials[-1])[1].values())
         if isinstance(path, OnePass):
             path.find_shared_embeddings([inputs for inputs, _ in trials])
-        with guards.evaluation_mode(self._model):
-            for module in self._model.modules():
-                if isinstance(module, nn.RNNBase) and not module.dropout:
-                    module.train()  # cuDNN differentiates these in training mode only
+        with guards.evaluation_mode(self._model, differentiable=True):
             for trial in trials:
                 expected = self._norms(*oracle(*trial))
                 try:

@@ -10,8 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from itgen._torch_streams import seeded_torch
 from itgen.errors import InputError
+from itgen.sgld.checksums import checksum
 from itgen.sgld.examples import Examples, tensors_in
-from itgen.sgld.provenance import checksum
 
 
 def check_layers(model: nn.Module) -> None:
@@ -32,13 +32,18 @@ def check_layers(model: nn.Module) -> None:
 
 
 @contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
+def evaluation_mode(model: nn.Module, *, differentiable: bool = False) -> Iterator[None]:
     """Puts back each module's own mode; `model.train()` would unfreeze a batch normalization."""
     modes = {module: module.training for module in model.modules()}
+    recurrent = {m: m.dropout for m in modes if isinstance(m, nn.RNNBase) and differentiable}
     try:
         model.eval()
+        for layer in recurrent:  # cuDNN differentiates these in training mode only.
+            layer.training, layer.dropout = True, 0.0
         yield
     finally:
+        for layer, dropout in recurrent.items():
+            layer.dropout = dropout
         for module, training in modes.items():
             module.training = training
 
@@ -70,6 +75,28 @@ def trial_batch(examples: Examples, size: int, start: int = 0) -> np.ndarray:
 
 @torch.no_grad()
 def check_examples_stay_apart(model: nn.Module, examples: Examples, like: Tensor) -> None:
+    """Refuse a model whose output depends on the rest of the batch, or on earlier batches."""
+
+    def predictions() -> list[Tensor]:
+        with evaluation_mode(model), seeded_torch(0, "trial", device=like.device):
+            return tensors_in(model(examples.gather(trial_batch(examples, 3), like)[0]))
+
+    with evaluation_mode(model):
+        _check_neighbours(model, examples, like)
+    before = predictions()
+    _check_neighbours(model, examples, like)
+    if any(_differ(a, b) for a, b in zip(before, predictions(), strict=True)):
+        raise InputError(
+            "the model remembers something of the batches that it has seen, without noise; "
+            "remove its running statistics"
+        )
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return bool((a.double() - b.double()).abs().max() > 1e-5 * a.double().abs().max())
+
+
+def _check_neighbours(model: nn.Module, examples: Examples, like: Tensor) -> None:
     """Run one example among two sets of neighbours: its output, and the model, must not change."""
     first, _ = examples.gather(trial_batch(examples, 3), like)
     second, _ = examples.gather(trial_batch(examples, 3, start=3), like)
@@ -95,8 +122,7 @@ def check_examples_stay_apart(model: nn.Module, examples: Examples, like: Tensor
                 f"the model gave an output of shape {tuple(a.shape)} for 3 examples; "
                 "its first dimension must run over the examples"
             )
-        a, b = a[1].double(), b[1].double()
-        if (a - b).abs().max() > 1e-5 * a.abs().max():
+        if _differ(a[1], b[1]):
             raise InputError(
                 "the model's output for one example depends on the others in its batch, or on "
                 "earlier batches; remove statistics that are taken across examples"

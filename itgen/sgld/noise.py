@@ -7,7 +7,7 @@ import torch
 
 from itgen._streams import stream_seed
 
-_BLOCK = 2**16
+_BLOCK = 2**17
 
 
 def fill_normal(out: torch.Tensor, std: float, seed: int, *labels: str | int) -> None:

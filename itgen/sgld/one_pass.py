@@ -1,12 +1,12 @@
 """Per-example gradients from a single backward pass, for models made of stock layers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from itgen.sgld.examples import tensors_in
 from itgen.sgld.layers import SUPPORTED, Gradient, layer_gradients, smallest_input_rank
@@ -103,16 +103,20 @@ class OnePass:
         return losses.detach(), {p: g for p, g in gradients.items() if p in self._parameters}
 
 
-def _count_uses(result: Tensor) -> Counter[Tensor]:
-    """How many operations on the way to `result` read each leaf tensor."""
-    uses: Counter[Tensor] = Counter()
+def graph_nodes(result: Tensor) -> Iterator[Node]:
+    """The operations on the way to `result`, each once for every operation that reads it."""
     stack = [] if result.grad_fn is None else [result.grad_fn]
     seen = set(stack)
+    yield from stack
     while stack:
         for node, _ in stack.pop().next_functions:
-            if (leaf := getattr(node, "variable", None)) is not None:
-                uses[leaf] += 1
-            elif node is not None and node not in seen:
-                seen.add(node)
-                stack.append(node)
-    return uses
+            if node is not None:
+                yield node
+                if node not in seen:
+                    seen.add(node)
+                    stack.append(node)
+
+
+def _count_uses(result: Tensor) -> Counter[Tensor]:
+    """How many operations read each leaf tensor."""
+    return Counter(node.variable for node in graph_nodes(result) if hasattr(node, "variable"))

@@ -14,12 +14,13 @@ from itgen.errors import InputError, check_integer, check_number
 from itgen.schedules import FromLr, Rate
 from itgen.sgld import provenance, update
 from itgen.sgld.bounds import build_report
+from itgen.sgld.checksums import Checksummer, FixedState, Unchanged, digest
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.sgld.information import Tally
 from itgen.sgld.ledger import Ledger
-from itgen.sgld.rates import GroupRates, StepRates, explained_by_scheduler, follows_a_metric
+from itgen.sgld.rates import Group, GroupRates, StepRates
 from itgen.sgld.recorder import Reader, Recorder, reads_are_free
-from itgen.sgld.statistics import WEIGHTS_MOVED, GradientStatistics, Unchanged
+from itgen.sgld.statistics import WEIGHTS_MOVED, GradientStatistics
 from itgen.theory import Bound, Report
 
 # How many steps an accelerator runs ahead of the host.
@@ -28,6 +29,10 @@ SYNC_INTERVAL = 50
 _NO_LEDGER = (
     "these weights were trained before and came without their ledger; load the optimizer's "
     "state_dict too, or pass independent_start=True if they never saw these examples"
+)
+_REPLICAS_DIFFER = (
+    "the replicas' weights differ, so their gradients were not averaged; under manual "
+    "optimization call self.manual_backward, not loss.backward"
 )
 _REACTIVE = (
     "the optimizer's settings were changed by something that may read the data, such as "
@@ -92,10 +97,11 @@ class SGLD(torch.optim.Optimizer):
         self._rates: list[GroupRates] = []
         self._noise: list[update.NoiseBuffers] = []
         self._smallest_noise: list[float] = []
-        self._checksummer = provenance.Checksummer()
+        self._checksummer = Checksummer()
         self._checksums: Tensor | None = None
-        self._fixed_checksums: Tensor | None = None
-        self._scheduler_checked = self._averaged = False
+        self._initial_checksums = torch.zeros(0)
+        self._fixed = FixedState()
+        self._averaged = False
         # The accountant's part of a ledger row, from each group's precision.
         self._describe_batch: Callable[[Sequence[float]], list[Reader]] | None = None
         defaults = {"lr": lr, "noise_std": noise_std, "inverse_temperature": inverse_temperature}
@@ -106,7 +112,7 @@ class SGLD(torch.optim.Optimizer):
         self._recorder.flush()
         kept = {key: value for key, value in vars(self).items() if key != "step"}
         noise = [update.NoiseBuffers() for _ in self._noise]
-        return kept | {"_noise": noise, "_checksummer": provenance.Checksummer()}
+        return kept | {"_noise": noise, "_checksummer": Checksummer()}
 
     @property
     def steps(self) -> int:
@@ -121,13 +127,13 @@ class SGLD(torch.optim.Optimizer):
         group = dict(param_group)
         if "noise_std" in group or "inverse_temperature" in group:
             group = {"noise_std": None, "inverse_temperature": None} | group
-        group = self.defaults | group
+        group = Group(self.defaults | group)
         rates = GroupRates(group, self.steps + 1)
         super().add_param_group(group)
         self._rates.append(rates)
         self._noise.append(update.NoiseBuffers())
         for parameter in group["params"]:
-            update.check_dtype(parameter)
+            update.check_parameter(parameter)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one noisy step, and count it."""
@@ -172,6 +178,8 @@ class SGLD(torch.optim.Optimizer):
         try:
             for parameter in kept:
                 parameter.data.copy_(self.state[parameter]["average"])
+            if kept:
+                provenance.remember(self._checksummer(self._parameters()), self._initial_checksums)
             yield
         finally:
             self._averaged = was_averaged
@@ -187,7 +195,8 @@ class SGLD(torch.optim.Optimizer):
             "average_power": self._average_power,
             "average_mass": self._average_mass,
             "checksums": self._checksums,
-            "fixed_checksums": self._fixed_checksums,
+            "initial_checksums": self._initial_checksums,
+            "fixed_state": [self._fixed.places, self._fixed.sums],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -204,11 +213,13 @@ class SGLD(torch.optim.Optimizer):
         super().load_state_dict(
             copy.deepcopy({k: state_dict[k] for k in ("state", "param_groups")})
         )
+        self.param_groups = [Group(group) for group in self.param_groups]
         self._recorder, self._tally = Recorder(ledger), Tally(ledger)
         self._seed, self._seed_is_private = state_dict["seed"], False
         self._noise_label = state_dict["noise_label"]
+        self._initial_checksums = state_dict["initial_checksums"]
         self._average_mass, self._checksums = state_dict["average_mass"], state_dict["checksums"]
-        self._fixed_checksums, self._smallest_noise = state_dict["fixed_checksums"], []
+        self._fixed, self._smallest_noise = FixedState(*state_dict["fixed_state"]), []
         for group, rates in zip(self.param_groups, self._rates, strict=True):
             rates.prepare(group, self.steps + 1)
         if self.steps:
@@ -230,23 +241,29 @@ class SGLD(torch.optim.Optimizer):
 
     def _fixed_state(self, model: torch.nn.Module) -> Unchanged:
         """The model's buffers and other parameters now, against those of the first step."""
-        now = provenance.fixed_state(model, self._parameters())
-        if self._fixed_checksums is None or not self.steps:
-            self._fixed_checksums = now
-        return Unchanged(self._fixed_checksums, now)
+        if not self.steps:
+            self._check_start(list(model.parameters()))
+        return self._fixed.compare(model, self._parameters(), first=not self.steps)
 
     def _settled_ledger(self) -> Ledger:
         """The ledger with every step in it, checked against the weights as they are now."""
         ledger = self._recorder.flush()
+        self._check_settings()
         if not self._weights():
             ledger.void("all", ledger.steps, f"after step {ledger.steps}, {WEIGHTS_MOVED}")
         if not ledger.steps:
-            self._check_start()
+            self._check_start(self._parameters())
         return ledger
 
-    def _check_start(self) -> None:
-        if not self._independent_start and provenance.was_trained(self._parameters()):
+    def _check_start(self, parameters: list[Tensor]) -> None:
+        if not self._independent_start and provenance.was_trained(parameters):
             self._recorder.ledger.void("all", 0, _NO_LEDGER)
+
+    def _check_settings(self) -> None:
+        if self.steps and not all(Group.is_explained(group) for group in self.param_groups):  # type: ignore[arg-type]
+            self._recorder.ledger.void(
+                "all", self.steps + 1, f"after step {self.steps}, {_REACTIVE}"
+            )
 
     def _join_replicas(self, ranks: Ranks) -> None:
         """Make sure that all ranks draw the same noise."""
@@ -254,6 +271,17 @@ class SGLD(torch.optim.Optimizer):
         if len({seed for seed, private in seeds if not private}) > 1:
             raise InputError("the ranks gave SGLD different seeds; replicas need the same noise")
         self._seed, self._seed_is_private = seeds[0][0], self._seed_is_private and ranks.size == 1
+
+    def _check_replicas(self, ranks: Ranks) -> None:
+        """Give all ranks the same verdict. Each must call it."""
+        if ranks.size == 1:
+            return
+        ledger = self._settled_ledger()
+        states = ranks.gather((self._checksummer(self._parameters()).tolist(), ledger.voided))
+        for scope, (step, reason) in (item for _, voided in states for item in voided.items()):
+            ledger.void(scope, step, reason)  # type: ignore[arg-type]
+        if any(sums != states[0][0] for sums, _ in states):
+            ledger.void("all", 0, _REPLICAS_DIFFER)
 
     def _step(self) -> None:
         step, groups = self.steps + 1, self._trainable()
@@ -287,6 +315,7 @@ class SGLD(torch.optim.Optimizer):
                 if "average" in state:
                     state["average"].lerp_(parameter, weight / self._average_mass)
         self._checksums = self._checksummer(self._parameters())
+        provenance.remember(self._checksums, self._initial_checksums)
         for group, schedules in zip(self.param_groups, self._rates, strict=True):
             schedules.prepare(group, step + 1)
         if step % SYNC_INTERVAL == 0:
@@ -300,12 +329,15 @@ class SGLD(torch.optim.Optimizer):
         if self._seed_is_private and Ranks.current().size > 1:
             raise InputError("with several processes, give SGLD the same seed on each of them")
         for parameter in trainable:
-            update.check_dtype(parameter)
+            update.check_parameter(parameter)
+        self._check_settings()
+        if len(self._initial_checksums) < len(self._parameters()):
+            self._initial_checksums = self._checksummer(self._parameters())
         if step == 1:
-            self._check_start()
+            self._check_start(self._parameters())
             if self._independent_start:
                 # The earlier run may have used this seed, and its noise is in the weights.
-                self._noise_label = provenance.digest(self._parameters())
+                self._noise_label = digest(self._parameters())
 
     def _step_rates(self, step: int, groups: list[list[Tensor]]) -> list[StepRates]:
         if len(self._smallest_noise) != len(groups) or step % SYNC_INTERVAL == 1:
@@ -314,9 +346,6 @@ class SGLD(torch.optim.Optimizer):
         for group, schedules, least in zip(
             self.param_groups, self._rates, self._smallest_noise, strict=True
         ):
-            changed = schedules.changed(group)
-            if changed and step > 1 and not self._is_scheduled(group, changed):
-                self._recorder.ledger.void("all", step, f"at step {step}, {_REACTIVE}")
             result.append(rates := schedules.resolve(group, step))
             if 0 < rates.noise_std < least:
                 raise InputError(
@@ -325,9 +354,3 @@ class SGLD(torch.optim.Optimizer):
                     "or use float64"
                 )
         return result
-
-    def _is_scheduled(self, group: dict[str, Any], changed: list[str]) -> bool:
-        if not explained_by_scheduler(group, changed):
-            return False
-        first, self._scheduler_checked = not self._scheduler_checked, True
-        return not (first and follows_a_metric(self))

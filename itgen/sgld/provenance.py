@@ -1,7 +1,10 @@
-"""Telling whether tensors have changed, and whether weights were trained before."""
+"""Recognizing weights that SGLD has trained, when they turn up without their ledger.
+
+A mark on the tensor follows it through any change. A checksum follows its value into any copy.
+"""
 
 import contextlib
-import hashlib
+from collections import deque
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,118 +12,62 @@ import torch
 from torch import Tensor, nn
 
 from itgen._ranks import Ranks
+from itgen.sgld.checksums import checksums
 
-_TRAINED = "_itgen_trained"
-# Digests of trained weights that left this process's models through `state_dict`.
-_exported_digests: set[str] = set()
-
-
-def _raw_bytes(tensor: Tensor) -> Tensor:
-    dense = tensor.to_dense() if tensor.layout != torch.strided else tensor
-    return dense.detach().contiguous().view(-1).view(torch.uint8)
-
-
-def _words(tensor: Tensor) -> list[Tensor]:
-    """The bytes as whole 64-bit words and a remainder; views, if the memory allows it."""
-    if not tensor.numel():
-        return [torch.zeros(0, dtype=torch.int64, device=tensor.device)]
-    raw = _raw_bytes(tensor)
-    if raw.storage_offset() % 8:
-        raw = raw.clone()
-    whole = raw.numel() // 8 * 8
-    return [raw[:whole].view(torch.int64), *([raw[whole:]] if whole < raw.numel() else [])]
-
-
-def _sum_words(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0].sum() if len(parts) == 1 else parts[0].sum() + parts[1].sum()
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """A wrapping sum of the bits: exact, the same on any device, and computed without a sync."""
-    return _sum_words(_words(tensor))
-
-
-def checksums(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    sums = [checksum(tensor).to(device) for tensor in tensors]
-    return torch.stack(sums) if sums else torch.zeros(0, dtype=torch.int64)
-
-
-class Checksummer:
-    """`checksums` for tensors that are read at every step, with their views kept."""
-
-    def __init__(self) -> None:
-        self._places: list[tuple[int, int, bool]] = []
-        self._views: list[list[Tensor]] | None = None
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
-        places = [(t.data_ptr(), t.nbytes, t.is_contiguous()) for t in tensors]
-        if places != self._places:
-            views = [_words(tensor) for tensor in tensors]
-            shared = [v[0].data_ptr() for v in views] == [t.data_ptr() for t in tensors]
-            together = len({tensor.device for tensor in tensors}) == 1
-            self._places, self._views = places, views if shared and together else None
-        if self._views is None:
-            return checksums(tensors, tensors[0].device)
-        return torch.stack([_sum_words(parts) for parts in self._views])
-
-
-def fixed_state(model: nn.Module, trained: Sequence[Tensor]) -> Tensor:
-    """Checksums of all that the optimizer does not own, which must stay as it is."""
-    owned = set(map(id, trained))
-    slots = [t for m in model.modules() for t in (*m._buffers.values(), *m._parameters.values())]
-    return checksums((t for t in slots if t is not None and id(t) not in owned), trained[0].device)
-
-
-def digest(tensors: Iterable[Tensor]) -> str:
-    """The SHA-256 of the tensors' shapes and contents."""
-    hasher = hashlib.sha256()
-    for tensor in tensors:
-        hasher.update(str(tuple(tensor.shape)).encode())
-        if tensor.numel():
-            hasher.update(_raw_bytes(tensor).cpu().numpy().data)
-    return hasher.hexdigest()
+_MARK = "_itgen_trained"
+_CPU = torch.device("cpu")
+# The checksums after recent steps of this process, each with those that its run began with.
+_recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=20_000)
+_known: deque[int] = deque(maxlen=200_000)
 
 
 def mark_trained(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
-        setattr(parameter, _TRAINED, True)
+        setattr(parameter, _MARK, True)
 
 
-def is_marked(parameters: Iterable[Tensor]) -> bool:
-    return any(hasattr(parameter, _TRAINED) for parameter in parameters)
+def remember(sums: Tensor, initial: Tensor) -> None:
+    _recent.append((sums, initial))
 
 
-def was_trained(parameters: list[Tensor]) -> bool:
-    """Whether these weights are known to come out of an earlier SGLD run."""
-    if is_marked(parameters):
-        return True
-    return bool(_exported_digests) and any(digest([p]) in _exported_digests for p in parameters)
+def _settle() -> None:
+    while _recent:
+        sums, initial = _recent.popleft()
+        # A tensor that never moved may well start another run too.
+        _known.extend(set(sums.tolist()) - {0, *initial.tolist()})
 
 
-class _ExportWatcher:
-    """Remembers a model's largest trained tensor whenever its `state_dict` is taken."""
+def _telling_sums(parameters: Iterable[Tensor]) -> list[int]:
+    """A tensor of less than eight bytes has too few checksums to tell anything."""
+    return checksums((p for p in parameters if p.nbytes >= 8), _CPU).tolist()
 
-    file: Path | None = None
+
+def was_trained(parameters: Sequence[Tensor]) -> bool:
+    """Whether any of these weights is known to come out of an earlier SGLD run."""
+    _settle()
+    marked = any(hasattr(parameter, _MARK) for parameter in parameters)
+    return marked or not set(_telling_sums(parameters)).isdisjoint(_known)
+
+
+class _ExportLog:
+    """Notes in a file the trained weights that leave a model through `state_dict`."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
 
     def __call__(self, model: nn.Module, *_: object) -> None:
-        trained = [p for p in model.parameters() if is_marked([p])]
-        # Zeros, which a run without noise may leave, are also how fresh weights start.
-        if not trained or not (largest := max(trained, key=Tensor.numel)).any():
-            return
-        _exported_digests.add(line := digest([largest]))
-        if self.file is not None and Ranks.current().rank == 0:
+        _settle()
+        trained = set(_telling_sums(model.parameters())).intersection(_known)
+        if trained and Ranks.current().rank == 0:
             with contextlib.suppress(OSError), self.file.open("a") as lines:
-                lines.write(line + "\n")
+                print(*trained, file=lines)
 
 
-def watch_exports(model: nn.Module, file: Path | None = None) -> None:
-    """Recognize the weights that leave `model`; through `file`, in later processes too."""
-    watchers = [h for h in model._state_dict_pre_hooks.values() if isinstance(h, _ExportWatcher)]
-    if not watchers:
-        model.register_state_dict_pre_hook(watcher := _ExportWatcher())
-        watchers = [watcher]
-    if file is not None:
-        watchers[0].file = file
-        with contextlib.suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            _exported_digests.update(file.read_text(errors="replace").split())
+def share_through(file: Path, model: nn.Module) -> None:
+    """Learn what earlier processes have trained, and tell later ones of `model`."""
+    logs = [hook for hook in model._state_dict_pre_hooks.values() if isinstance(hook, _ExportLog)]
+    if not any(log.file == file for log in logs):
+        model.register_state_dict_pre_hook(_ExportLog(file))
+    with contextlib.suppress(OSError, ValueError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _known.extend(map(int, file.read_text().split()))

@@ -1,20 +1,50 @@
 """Each parameter group's η and σ at each step, and whether something unknown changed them."""
 
-import gc
+import inspect
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import lr_scheduler
 
 from itgen.errors import InputError, check_number
 from itgen.schedules import FromLr, noise_at, value_at
 
-Group = dict[str, Any]
 _WATCHED = ("lr", "noise_std", "inverse_temperature", "momentum", "weight_decay")
-_SET_BY_SCHEDULERS = ("lr", "momentum")
+
+
+class Group(dict[str, Any]):
+    """A parameter group that knows whether its settings still follow from the step count alone.
+
+    torch's schedulers leave no trace of who set a value, and ReduceLROnPlateau, which reads the
+    loss, sets it just as the others do. So the group looks at its caller.
+    """
+
+    def __init__(self, *items: Any) -> None:
+        super().__init__(*items)
+        self.explained = {key: self.get(key) for key in _WATCHED}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (dict(self),), vars(self)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in _WATCHED and self[key] == self.explained[key] and _called_by_step_scheduler():
+            self.explained[key] = value
+        super().__setitem__(key, value)
+
+    def is_explained(self) -> bool:
+        return all(self[key] == value for key, value in self.explained.items())
+
+
+def _called_by_step_scheduler() -> bool:
+    frame, found = inspect.currentframe(), False
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    while frame is not None and frame.f_globals is vars(lr_scheduler):
+        if isinstance(frame.f_locals.get("self"), lr_scheduler.ReduceLROnPlateau):
+            return False
+        frame, found = frame.f_back, True
+    return found
 
 
 def precision(lr: float, noise_std: float) -> float:
@@ -42,7 +72,7 @@ class GroupRates:
     That is what torch's schedulers, loggers and `weights_only=True` checkpoints expect.
     """
 
-    def __init__(self, group: Group, step: int) -> None:
+    def __init__(self, group: dict[str, Any], step: int) -> None:
         if (group["noise_std"] is None) == (group["inverse_temperature"] is None):
             raise InputError("give exactly one of noise_std and inverse_temperature")
         if isinstance(group["lr"], FromLr):
@@ -52,11 +82,11 @@ class GroupRates:
             for key in ("lr", "noise_std", "inverse_temperature")
             if callable(group[key]) or isinstance(group[key], FromLr)
         }
-        self._seen: Group = {}
+        self._written: dict[str, Any] = {}
         self.prepare(group, step)
         self.resolve(group, step)
 
-    def prepare(self, group: Group, step: int) -> None:
+    def prepare(self, group: dict[str, Any], step: int) -> None:
         """Write the scheduled values of `step` into the group, to be checked when it is taken."""
         for key, schedule in self.schedules.items():
             if not isinstance(schedule, FromLr):
@@ -68,22 +98,17 @@ class GroupRates:
         if isinstance(self.schedules.get("noise_std"), FromLr):
             lr = check_number("lr", group["lr"], finite=False)
             group["noise_std"] = noise_at(self.schedules["noise_std"], step, abs(lr))
-        self.accept(group)
+        self._written = {key: group[key] for key in self.schedules}
+        group.explained = {key: group[key] for key in _WATCHED}  # type: ignore[attr-defined]
 
-    def accept(self, group: Group) -> None:
-        self._seen = {key: group[key] for key in _WATCHED}
-
-    def changed(self, group: Group) -> list[str]:
-        """The settings that someone else has written since `prepare`."""
-        keys = [key for key in _WATCHED if group[key] != self._seen[key]]
-        if clash := [key for key in keys if key in self.schedules]:
+    def resolve(self, group: dict[str, Any], step: int) -> StepRates:
+        # `in` also takes a NaN for itself, which is then refused by name below.
+        if clash := [k for k, value in self._written.items() if group[k] not in (value,)]:
             raise InputError(
                 f"{clash[0]} follows a schedule, but was also set from outside; "
                 "use either the schedule or a torch scheduler"
             )
-        return keys
 
-    def resolve(self, group: Group, step: int) -> StepRates:
         def checked(key: str, **limits: Any) -> float:
             name = f"{key} at step {step}" if key in self.schedules else key
             return check_number(name, group[key], **limits)
@@ -97,16 +122,3 @@ class GroupRates:
             noise_std = checked("noise_std", at_least=0)
         momentum = checked("momentum", at_least=0, below=1)
         return StepRates(lr, noise_std, momentum, checked("weight_decay", at_least=0))
-
-
-def explained_by_scheduler(group: Group, changed: Sequence[str]) -> bool:
-    """Whether one of torch's schedulers, which read the step count alone, may have done this."""
-    return "initial_lr" in group and all(key in _SET_BY_SCHEDULERS for key in changed)
-
-
-def follows_a_metric(optimizer: Optimizer) -> bool:
-    """Whether a ReduceLROnPlateau drives `optimizer`. It leaves no trace there, so look for it."""
-    return any(
-        issubclass(type(candidate), ReduceLROnPlateau) and candidate.optimizer is optimizer
-        for candidate in gc.get_objects()
-    )

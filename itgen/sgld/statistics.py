@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.sgld.checksums import Unchanged
 from itgen.sgld.ledger import Setup
 from itgen.sgld.rates import StepRates
 from itgen.sgld.recorder import Row
@@ -37,17 +38,6 @@ _EDITED = (
 def clip_factors(norms: Tensor, limit: float) -> Tensor:
     """min(1, ρ/norm). An infinite norm gives NaN, which stops the run, and not a quiet zero."""
     return (limit / CLIP_MARGIN / norms).clamp_(max=1).add_(norms, alpha=0)
-
-
-@dataclass(frozen=True)
-class Unchanged:
-    """Checksums that must agree."""
-
-    before: Tensor | None
-    now: Tensor
-
-    def __bool__(self) -> bool:
-        return self.before is None or self.before.tolist() == self.now.tolist()
 
 
 class GradientStatistics:

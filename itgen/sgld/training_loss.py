@@ -13,6 +13,12 @@ from itgen.errors import InputError
 from itgen.sgld.examples import map_tensors, tensors_in
 
 
+def restore_batch(outputs: Any, targets: Any) -> Any:
+    """A model that ends in `.squeeze()` drops the first dimension of a batch of one."""
+    alone = isinstance(outputs, Tensor) and outputs.shape[:1] != (1,)
+    return outputs[None] if alone and tensors_in(targets)[0].shape[0] == 1 else outputs
+
+
 def align_targets(outputs: Any, targets: Any) -> Any:
     """Targets shaped (B,) against outputs shaped (B, 1), or the reverse, would broadcast."""
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
@@ -50,6 +56,7 @@ class ExampleLoss:
             self._unreduced = functools.partial(loss_fn, reduction="none")
 
     def __call__(self, outputs: Any, targets: Any) -> Tensor:
+        outputs = restore_batch(outputs, targets)
         targets = align_targets(outputs, targets)
         if self._unreduced is not None:
             losses = self._unreduced(outputs, targets)

@@ -19,7 +19,11 @@ from itgen.sgld.rates import StepRates
 _RESOLUTION_UNITS = 4
 
 
-def check_dtype(parameter: Tensor) -> None:
+def check_parameter(parameter: Tensor) -> None:
+    if torch.nn.parameter.is_lazy(parameter):
+        raise InputError(
+            "a lazy layer has no weights yet; call the model once on an input of zeros"
+        )
     if parameter.dtype not in (torch.float32, torch.float64):
         raise InputError(
             f"SGLD needs float32 or float64 weights, but got {parameter.dtype}, which would round "

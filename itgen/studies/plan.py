@@ -78,7 +78,7 @@ def _noise_shape(config: Config) -> Any:
         return {"kind": "from_lr", "power": 0.5}
     if budget := Budget.from_setting(sgld.noise_std):
         return budget.shape
-    return sgld.noise_std or {"kind": "from_lr", "power": 1}
+    return sgld.noise_std or 1.0
 
 
 def _most_steps(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from itgen.cli import main
-from itgen.runs import RunFolder
+from itgen.runs import Predictor, RunFolder
 from tests.helpers import run_python
 
 LABELS = ["=1+1", "-1", 'é, "quoted"']
@@ -77,11 +77,14 @@ def test_compare_then_predict_gives_the_original_labels(table, capsys):
     results = [RunFolder(f"runs/compare-1/{p}").result() for p in ("sgld", "pacbayes", "held-out")]
     assert len({(str(r["data"]), r["bounds"]["certificate"]["delta"]) for r in results}) == 1
     expected = [["'=1+1", *LABELS[1:]][k] for k in table]
-    for part in (["sgld"], ["held-out"], ["pacbayes"], ["pacbayes", "--vote"]):
+    for part in (["sgld"], ["held-out"], ["pacbayes", "--seed=0"], ["pacbayes", "--vote"]):
         assert main(["predict", f"runs/compare-1/{part[0]}", "table.csv", *part[1:]]) == 0
         header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
         assert header == ["prediction"]
         assert np.mean([row == [label] for row, label in zip(rows, expected, strict=True)]) > 0.85
+    gibbs = Predictor("runs/compare-1/pacbayes", seed=0)
+    grid = np.random.default_rng(0).normal(size=(2000, 2))
+    assert (gibbs.predict_encoded(grid) != gibbs.predict_encoded(grid)).any()
     assert main(["predict", "runs/compare-1", "table.csv"]) == 2
     assert main(["compare", "--out=runs/compare-1", "--resume"]) == 0
     assert RunFolder("runs/compare-1/pacbayes").result() == results[1]

@@ -1,16 +1,24 @@
 import importlib
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.strategies import FSDPStrategy
 from tensorboard.plugins.hparams import metadata
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from itgen import InputError
+from itgen.lightning import SGLDModule
 from itgen.lightning.dashboard import text_card
+from itgen.lightning.loop import check_replicated
 from itgen.sgld.information import NAMES
 from itgen.theory import Report
-from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, train
+from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, run_python, train
 
 PACKAGES = {"pytorch_lightning": "itgen.lightning", "lightning.pytorch": "itgen.lightning.unified"}
 
@@ -95,3 +103,40 @@ def test_a_loader_or_half_precision_is_refused(tmp_path):
 def test_text_stays_text_on_the_card():
     card = text_card(Report(n=1, steps=1, unavailable={"folds": "layer '<b>|*x*\n# y'"}))
     assert not any(markup in card for markup in ("<b>", "*x*", "|*", "\n#"))
+
+
+def test_regression_under_the_default_loss_logs_information_but_no_gap(tmp_path):
+    inputs = blobs().tensors[0]
+    data = TensorDataset(inputs, inputs[:, :3] / 7)
+    make_trainer(tmp_path).fit(SGLDModule(make_accountant(data=data, loss_fn=F.mse_loss), steps=3))
+    assert "information/folds" in logged(tmp_path)
+    assert not any(tag.startswith(("gap_bound", "certificate")) for tag in logged(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "options", [{"monitor": "x"}, {"train_time_interval": timedelta(seconds=1)}]
+)
+def test_a_checkpoint_callback_that_would_save_nothing_is_refused(options, tmp_path):
+    callbacks = [ModelCheckpoint(**options)]
+    with pytest.raises(InputError, match="every_n_train_steps"):
+        make_trainer(tmp_path, callbacks=callbacks, enable_checkpointing=True).fit(module())
+
+
+def test_a_checkpoint_between_evaluations_resumes_in_double_precision(tmp_path):
+    callbacks = [ModelCheckpoint(tmp_path, "saved", every_n_train_steps=33)]
+    options = {"precision": "64-true", "enable_checkpointing": True}
+    make_trainer(tmp_path, callbacks=callbacks, **options).fit(whole := module())
+    make_trainer(tmp_path, **options).fit(resumed := module(), ckpt_path=tmp_path / "saved.ckpt")
+    assert resumed.report == whole.report
+    assert resumed.report.bounds
+
+
+def test_sharded_strategies_are_refused():
+    with pytest.raises(InputError, match="FSDPStrategy"):
+        check_replicated(SimpleNamespace(strategy=FSDPStrategy()))
+
+
+def test_spawned_ranks_continue_a_run_and_hand_its_ledger_back(tmp_path):
+    spawned, alone = run_python(Path(__file__).with_name("spawned.py"), tmp_path).split("=====")
+    assert "12 steps" in alone
+    assert spawned.strip() == alone.strip()

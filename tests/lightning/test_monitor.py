@@ -76,7 +76,7 @@ def test_weights_without_their_ledger_get_no_bound(route, tmp_path):
     _, trainer = fit(module := Own(), tmp_path)
     if route == "weights only":
         trainer.save_checkpoint(path := tmp_path / "weights.ckpt", weights_only=True)
-        provenance._exported_digests.clear()  # as in a new process
+        provenance._known.clear()  # as in a new process
         module = Own.load_from_checkpoint(path)
     report, _ = fit(module, tmp_path)
     assert "without their ledger" in report.unavailable["gradient_norm"]
@@ -108,3 +108,10 @@ def test_n_is_not_guessed_when_the_sampler_may_leave_rows_out(tmp_path):
     loader = DataLoader(blobs(dtype=torch.float32), 5, sampler=SubsetRandomSampler(range(10)))
     with pytest.raises(itgen.InputError, match=r"Monitor\(n="):
         fit(Own(), tmp_path, loader=loader)
+
+
+def test_early_stopping_leaves_no_bound(tmp_path):
+    callbacks = [pl.callbacks.EarlyStopping("loss"), monitor := Monitor()]
+    loader = DataLoader(blobs(dtype=torch.float32), batch_size=10)
+    make_trainer(tmp_path, callbacks=callbacks, max_epochs=1).fit(Own(), loader)
+    assert "EarlyStopping" in monitor.report().unavailable["gradient_norm"]

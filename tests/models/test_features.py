@@ -27,9 +27,15 @@ def test_the_default_centres_on_the_reserved_rows_and_scales_to_unit_norm():
 
 
 def test_unit_norm_copes_with_zero_tiny_and_huge_rows():
-    inputs = np.array([[0, 0], [3e-30, 4e-30], [3e30, -4e30]], dtype=np.float32)
+    inputs = np.pad(np.float32([[0, 0], [3e-30, 4e-30], [3e30, -4e30]]), [(0, 0), (0, 7)])
     actual = fit_features(FeaturesConfig(center=False), inputs[:0]).transform(inputs)
-    np.testing.assert_allclose(actual, [[0, 0], [0.6, 0.8], [0.6, -0.8]], atol=1e-6)
+    np.testing.assert_allclose(actual[:, :2], [[0, 0], [0.6, 0.8], [0.6, -0.8]], atol=1e-6)
+
+
+def test_a_row_of_few_features_keeps_what_its_length_says():
+    inputs = np.float32([[0, 0], [2, 2], [3e30, -4e30]])
+    actual = fit_features(FeaturesConfig(center=False), inputs[:0]).transform(inputs)
+    np.testing.assert_allclose(actual, [[0, 0], [2 / 3, 2 / 3], [0.6, -0.8]], atol=1e-6)
 
 
 def test_the_power_keeps_signs():

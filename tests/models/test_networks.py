@@ -53,7 +53,7 @@ def test_the_sizes_are_those_asked_for():
 @pytest.mark.parametrize("kind", ["mlp", "cnn"])
 def test_the_last_layer_sees_unit_norm_whatever_the_initial_scale(kind):
     inputs = F.normalize(torch.randn(200, 64, generator=torch.Generator().manual_seed(0)))
-    small, large = (build(ModelConfig(kind=kind, init_scale=scale)) for scale in (1.0, 8.0))
+    small, large = (build(ModelConfig(kind=kind, init_scale=s, bias=False)) for s in (1.0, 8.0))
     hidden = small[:-1](inputs.view(-1, 1, 8, 8))
     assert hidden.norm(dim=1).mean().item() == pytest.approx(1, abs=0.1)
     assert torch.allclose(large[:-1](inputs.view(-1, 1, 8, 8)), hidden, atol=1e-4)

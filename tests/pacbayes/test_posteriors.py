@@ -81,7 +81,7 @@ def test_errors_and_predictions_are_those_of_drawn_networks(kind):
     assert (errors.draws is not None) == model.sampled
     loss = training_loss(model, label, 20_000 if model.sampled else 1)
     assert loss.item() == pytest.approx(1 - shares[label], abs=0.01)
-    predicted = predict(model, ROW.repeat(15_000, 0))
+    predicted = predict(model, ROW.repeat(15_000, 0), seed=0)
     np.testing.assert_allclose(
         np.bincount(predicted, minlength=len(shares)) / 15_000, shares, atol=0.017
     )
@@ -152,8 +152,8 @@ def test_labels_of_any_type_give_the_same_error_and_come_back(classes):
     x = np.array([[3.0, 0], [-3, 0], [1, 1]])
     labels = [classes[k] for k in (1, 0, 0)]
     assert evaluate(network(classes=classes), (x, labels)) == evaluate(network(), (x, [1, 0, 0]))
-    positions = predict(network(), x, vote=True)
-    predicted = predict(network(classes=classes), x, vote=True)
+    positions = predict(network(), x, vote=True, seed=0)
+    predicted = predict(network(classes=classes), x, vote=True, seed=0)
     assert predicted.tolist() == [classes[k] for k in positions]
 
 

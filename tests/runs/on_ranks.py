@@ -31,6 +31,17 @@ class Own(pl.LightningModule):
         return itgen.SGLD(self.parameters(), lr=0.2, noise_std=0.1)
 
 
+class Unsynchronized(Own):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.zero_grad()
+        super().training_step(batch, index).backward()
+        self.optimizers().step()
+
+
 def main(out, devices, cases):
     finish = fit.Run.finish
 
@@ -52,6 +63,13 @@ def main(out, devices, cases):
     report = monitor.report()
     outcome = {"n": report.n, "information": report.bounds["gradient_norm"].information}
     torch.save(outcome | module.model.state_dict(), out / f"own-rank{trainer.global_rank}.pt")
+
+    monitor = itgen.lightning.Monitor()
+    trainer = make_trainer(
+        out / "own", callbacks=[monitor], max_epochs=1, devices=devices, strategy="ddp"
+    )
+    trainer.fit(Unsynchronized(), DataLoader(blobs(61), batch_size=8))
+    assert "replicas' weights differ" in monitor.report().unavailable["gradient_norm"]
     trainer.strategy.barrier()
 
 

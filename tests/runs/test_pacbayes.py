@@ -1,12 +1,10 @@
 import numpy as np
 import pytest
 
-from itgen.data import Rows, load_split
+from itgen.data import load_split
 from itgen.errors import InputError
 from itgen.runs import Predictor, load_config, run_pacbayes
 from itgen.runs.config_file import flatten
-from itgen.runs.pacbayes import train_pacbayes
-from itgen.runs.prepare import prepare
 from tests.helpers import ROOT
 
 QUICK = {"trainer.progress": False, "trainer.accelerator": "cpu", "pacbayes.draws": 3}
@@ -40,16 +38,13 @@ def table(path, rows, columns="abc"):
     return LINEAR | {"data.path": str(path), "data.target": "label", "pacbayes.lr": 1.0}
 
 
-def test_a_linear_model_with_a_random_prior_certifies_digits():
+def test_a_linear_model_with_a_random_prior_certifies_digits(tmp_path):
     config = load_config(
         LINEAR | {"pacbayes.steps": 150, "pacbayes.decay_steps": 150, "pacbayes.lr": 0.3}
     )
-    prepared = prepare(config)
-    train = prepared.split.train
-    rows = Rows(prepared.train.tensors[0].numpy(), train.targets, train.ids)
-    report = train_pacbayes(config, rows, classes=10, seed=0).report()
-    assert report.n == 1450
-    assert report.bounds["certificate"].risk <= 0.40
+    result = run_pacbayes(config, tmp_path).result()
+    assert result["n"] == 1450
+    assert result["bounds"]["certificate"]["risk"] <= 0.40
 
 
 def test_a_learned_prior_and_feature_map_certify_the_other_half(learned):

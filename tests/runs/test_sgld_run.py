@@ -110,6 +110,13 @@ def test_a_refused_run_leaves_no_folder(tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+def test_noise_that_would_vanish_is_refused_before_the_first_step(tmp_path):
+    settings = {"sgld.noise_std": {"kind": "exponential", "start": 0.1, "decay": 0.01}}
+    with pytest.raises(InputError, match="at step 4"):
+        run_sgld(load_config(SMALL, settings), tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
 def test_two_runs_cannot_write_to_one_folder(run):
     with folder.claim(run, resume=True), pytest.raises(InputError, match="another run is writing"):
         run_sgld(load_config(SMALL, COSINE), run, resume=True)

@@ -228,3 +228,26 @@ def test_tiny_increments_still_add_up():
     setup = Setup(n=10, sampling="full", batch_size=10, clip_norm=1.0, folds=2)
     plan = Plan(setup=setup, parameters=10**9, seed=0, lr=[1e-5] * 3, noise_std=[1.0] * 3)
     assert plan.curves("information")["pensia"][-1] == pytest.approx(1.5e-10, rel=1e-9, abs=0)
+
+
+class Probability(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sigmoid().squeeze()
+
+
+@pytest.mark.parametrize("loss_fn", [nn.BCELoss(), lambda p, y: (p - y).square().mean()])
+def test_a_probability_is_read_at_one_half(loss_fn):
+    inputs, labels = blobs(classes=2).tensors
+    model, data = Probability(4, 1).double(), TensorDataset(inputs, labels.double())
+    report = train(make_accountant(model, data, loss_fn=loss_fn, clip_norm=1), 30).report()
+    assert report.train_error == ((model(inputs) > 0.5) != labels).double().mean().item() < 0.25
+    assert "above 0.5" in report.notes[-1]
+
+
+def test_a_report_says_when_its_risks_are_about_augmented_examples():
+    class Augmented(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + torch.randn_like(x), y
+
+    assert "random variants" in make_accountant(data=Augmented(*blobs().tensors)).report().notes[-1]

@@ -226,3 +226,11 @@ def test_empty_batches_and_dropout_work_on_the_general_path():
     assert empty
     assert accountant.gradient_path.startswith("vmap")
     assert accountant.report().steps == 12
+
+
+def test_channels_last_weights_are_handled():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    check_against_loop(
+        model.to(memory_format=torch.channels_last), torch.randn(4, 2, 3, 3), "one_pass"
+    )

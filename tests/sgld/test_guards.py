@@ -157,3 +157,22 @@ def test_a_ledger_is_refused_on_other_data():
     state = train(make_accountant(), 1).optimizer.state_dict()
     with pytest.raises(InputError, match="other data"):
         make_accountant(data=blobs(seed=1)).optimizer.load_state_dict(state)
+
+
+class RunningMean(nn.Module):
+    mean = 0.0
+
+    def forward(self, x):
+        if self.training:
+            self.mean = x.detach().mean(0)
+        return x if self.training else x - self.mean
+
+
+def test_statistics_in_a_plain_attribute_are_refused():
+    with pytest.raises(InputError, match="remembers"):
+        train(make_accountant(mlp(RunningMean())), 1)
+
+
+def test_a_lazy_layer_is_refused_with_its_fix():
+    with pytest.raises(InputError, match="call the model once"):
+        make_accountant(nn.LazyLinear(3))

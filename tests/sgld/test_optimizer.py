@@ -141,19 +141,22 @@ def test_a_step_without_a_rate_is_free_and_one_without_noise_leaves_no_bound():
     assert "no noise" in optimizer.report(n=9).unavailable["gradient_norm"]
 
 
-@pytest.mark.parametrize("how", ["assignment", "plateau", "plateau beside a scheduler"])
+@pytest.mark.parametrize(
+    "how", ["assignment", "assignment beside a scheduler", "plateau", "plateau beside a scheduler"]
+)
 def test_a_rate_that_may_react_to_the_data_leaves_no_bound(how):
     weights = [zeros(4)]
     optimizer = itgen.SGLD(weights, lr=1, noise_std=1, seed=0)
-    if "beside" in how:
-        torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9) if "beside" in how else None
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
     for _ in range(3):
         moves(optimizer, weights, 1, gradient=1.0)
-        if how == "assignment":
+        if "assignment" in how:
             optimizer.param_groups[0]["lr"] /= 2
         else:
             plateau.step(1.0)
+        if scheduler:
+            scheduler.step()
     assert "may read the data" in optimizer.report(n=9).unavailable["gradient_norm"]
 
 
@@ -221,13 +224,20 @@ def test_a_copy_keeps_the_ledger():
     assert train(duplicate, 3).report() == train(original, 3).report()
 
 
-@pytest.mark.parametrize("route", ["same model", "state_dict", "predictor"])
+@pytest.mark.parametrize("route", ["same model", "state_dict", "predictor", "copy", "backbone"])
 def test_weights_without_their_ledger_get_no_bound(route):
     earlier = train(make_accountant(), 2)
     model = earlier.predictor().requires_grad_() if route == "predictor" else earlier.model
     if route == "state_dict":
         (model := mlp()).load_state_dict(earlier.model.state_dict())
-    report = train(make_accountant(model), 2).report()
+    if route == "copy":
+        model = copy.deepcopy(model)
+    options = {}
+    if route == "backbone":
+        model[0].requires_grad_(False)
+        model[2] = nn.Linear(6, 3).double()
+        options = {"params": list(model[2].parameters())}
+    report = train(make_accountant(model, sgld=options), 2).report()
     assert not report.bounds
     assert "without their ledger" in report.unavailable["certificate"]
     assert train(make_accountant(model, sgld={"independent_start": True}), 1).bounds()
@@ -253,3 +263,31 @@ def test_a_ledger_is_refused_under_other_settings(change, cause):
     state = train(make_accountant(), 2).optimizer.state_dict()
     with pytest.raises(InputError, match=cause):
         make_accountant(**change).optimizer.load_state_dict(state)
+
+
+def test_chained_schedulers_keep_their_bounds_across_a_resume():
+    def build():
+        accountant, schedulers = make_accountant(), torch.optim.lr_scheduler
+        optimizer = accountant.optimizer
+        parts = [schedulers.LinearLR(optimizer), schedulers.LambdaLR(optimizer, lambda t: 0.9**t)]
+        return accountant, schedulers.SequentialLR(optimizer, parts, [3])
+
+    def go(accountant, scheduler, steps):
+        for _ in range(steps):
+            train(accountant, 1)
+            scheduler.step()
+        return accountant, scheduler
+
+    first, second = go(*build(), 2), build()
+    second[0].model.load_state_dict(first[0].model.state_dict())
+    second[0].optimizer.load_state_dict(first[0].optimizer.state_dict())
+    second[1].load_state_dict(first[1].state_dict())
+    assert go(*second, 4)[0].bounds() == go(*build(), 6)[0].bounds() != {}
+
+
+def test_a_layer_may_join_the_optimizer_later():
+    model = mlp()
+    accountant = train(make_accountant(model, sgld={"params": model[2].parameters()}), 2)
+    accountant.optimizer.add_param_group({"params": model[0].parameters()})
+    assert "certificate" in train(accountant, 2).bounds()
+    assert not torch.equal(model[0].weight, mlp()[0].weight)
