@@ -1,7 +1,8 @@
 """Reading batches from a map-style dataset of (input, target)."""
 
 import functools
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, value)
     return found
+
+
+def one_by_one(batch: Any) -> Iterator[Any]:
+    """Each example of `batch`, as a batch of one."""
+    for i in range(len(tensors_in(batch)[-1])):
+        yield map_tensors(operator.itemgetter(slice(i, i + 1)), batch)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

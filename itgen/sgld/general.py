@@ -1,6 +1,5 @@
 """Per-example gradients of any module, each from a batch of one. They are the oracle."""
 
-import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from itgen.sgld.examples import map_tensors, tensors_in
+from itgen.sgld.examples import map_tensors, one_by_one
 from itgen.sgld.layers import Dense, Gradient
 from itgen.sgld.one_pass import UnsupportedError
 from itgen.sgld.training_loss import ExampleLoss
@@ -31,8 +30,7 @@ class Looped:
 
     def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
         losses, rows = [], []
-        for i in range(len(tensors_in(targets)[0])):
-            x, y = map_tensors(operator.itemgetter(slice(i, i + 1)), (inputs, targets))
+        for x, y in one_by_one((inputs, targets)):
             loss = self._loss(self._model(x), y).sum()
             rows.append(plain_gradients(loss, self._parameters))
             losses.append(loss.detach())

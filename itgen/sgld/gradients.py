@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from itgen._ranks import Ranks
 from itgen.errors import InputError
 from itgen.sgld import guards
-from itgen.sgld.examples import Examples, tensors_in
+from itgen.sgld.examples import Examples, one_by_one, tensors_in
 from itgen.sgld.fold_sums import FoldSums
 from itgen.sgld.general import Looped, Vectorized, plain_gradients
 from itgen.sgld.layers import Gradient
@@ -23,8 +23,8 @@ from itgen.sgld.one_pass import OnePass, UnsupportedError
 from itgen.sgld.statistics import BatchSums, clip_factors
 from itgen.sgld.training_loss import ExampleLoss
 
-# How many numbers a chunk may hold: near the cache's size on a CPU, far more on an accelerator.
-_CHUNK_NUMBERS = {True: 2**22, False: 2**28}
+# A chunk holds about this many numbers: near the size of a CPU's cache, far more on an accelerator.
+_CPU_CHUNK, _LARGEST_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**26, 2**28
 
 Path = OnePass | Vectorized | Looped
 
@@ -74,14 +74,14 @@ class GradientEngine:
             raise InputError(
                 "the accountant needs all trained parameters on one device, in one dtype"
             )
-        self._fold_sums = FoldSums(groups)
-        self.gradient = self._fold_sums.gradient
         self.fallback_reason = ""
         self._untried: list[type[Path]] = [] if example_norms is False else [OnePass]
         self._untried += [Vectorized, Looped] if example_norms else []
         with full_precision(self._like.device), guards.trial_weights(model, self.parameters):
             guards.check_examples_stay_apart(model, examples, self._like)
         self._choose_path()
+        self._fold_sums = FoldSums(groups)
+        self.gradient = self._fold_sums.gradient
 
     @property
     def path_name(self) -> str:
@@ -103,11 +103,14 @@ class GradientEngine:
             while self._untried and self._path is None:
                 try:
                     path = self._untried.pop(0)(self._model, self.parameters, self._loss)
-                    numbers += self._try(path, trials) / sizes[-1]
+                    numbers += self._try(path, trials)
                     self._path = path
                 except UnsupportedError as error:
                     self.fallback_reason = self.fallback_reason or str(error)
-        fitting = int(_CHUNK_NUMBERS[self._like.is_cpu] / max(1, numbers))
+        # Each chunk reads all weights and their sums, so a large model wants larger chunks.
+        weights = sum(p.numel() for p in self.parameters)
+        on_cpu = min(_LARGEST_CPU_CHUNK, max(_CPU_CHUNK, 24 * weights))
+        fitting = int((on_cpu if self._like.is_cpu else _ACCELERATOR_CHUNK) / max(1, numbers))
         self.chunk_size = self._chunk_size or max(4, fitting)
 
     def _activation_numbers(self, inputs: Any, targets: Any) -> int:
@@ -126,23 +129,22 @@ class GradientEngine:
         return sum(count for address, count in kept.items() if address not in weights)
 
     def _try(self, path: Path, trials: Sequence[tuple[Any, Any]]) -> int:
-        """Hold `path` against the loop, and return the size of its gradients on the last trial."""
+        """Hold `path` against the loop, and return the numbers that it keeps for an example."""
         oracle = Looped(self._model, self.parameters, self._loss)
         if isinstance(path, Looped):
-            return sum(g.size() for g in path(*trials[-1])[1].values())
+            return 2 * sum(p.numel() for p in self.parameters)
         if isinstance(path, OnePass):
             path.find_shared_embeddings([inputs for inputs, _ in trials])
         with guards.evaluation_mode(self._model, differentiable=True):
             for trial in trials:
-                expected = self._norms(*oracle(*trial))
+                expected = torch.cat([self._norms(*oracle(*one)) for one in one_by_one(trial)])
                 try:
                     losses, gradients = path(*trial)
                 except (RuntimeError, ValueError, IndexError) as error:
                     raise UnsupportedError(f"it fails on this model: {error}") from error
-                error_size = (self._norms(losses, gradients) - expected).abs()
-                if error_size.max() > 1e-3 * expected.max():
+                if (self._norms(losses, gradients) - expected).abs().max() > 1e-3 * expected.max():
                     raise UnsupportedError("its norms differ from those of a plain loop")
-        return sum(gradient.size() for gradient in gradients.values())
+        return sum(gradient.size() for gradient in gradients.values()) // len(losses)
 
     def _norms(self, losses: Tensor, gradients: dict[Tensor, Gradient]) -> Tensor:
         """(examples, groups), in float64."""
@@ -192,9 +194,8 @@ class GradientEngine:
         with torch.enable_grad():
             losses, gradients = self._path(*batch)
         norms.copy_(measured := self._norms(losses, gradients))
-        if self._setup.clip_norm is None:
-            factors = torch.ones_like(losses, dtype=norms.dtype)
-        else:
+        factors = None
+        if self._setup.clip_norm is not None:
             joint = torch.linalg.vector_norm(measured, dim=1)
             factors = clip_factors(joint, self._setup.clip_norm).to(norms)
         adders = {

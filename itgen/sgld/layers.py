@@ -20,6 +20,10 @@ _PATCH_BLOCK = 2**18
 Adder = Callable[[Tensor], object]
 
 
+def _scaled(grads: Tensor, factors: Tensor | None) -> Tensor:
+    return grads if factors is None else grads * factors.view(-1, 1, 1)
+
+
 def _gram_norms(input_gram: Tensor, grads: Tensor) -> Tensor:
     """‖Σ_t g_t·a_tᵀ‖ from the Gram matrix of the a_t, rounded up past any cancellation."""
     products = (input_gram * (grads @ grads.mT)).flatten(1)
@@ -39,7 +43,9 @@ class Dense:
     def norms(self) -> Tensor:
         return torch.linalg.vector_norm(self.grads, dim=1)
 
-    def adders(self, factors: Tensor, runs: list[int]) -> list[Adder]:
+    def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
+        if factors is None:
+            factors = self.grads.new_ones(len(self.grads))
         pairs = zip(
             self.grads.T.split_with_sizes(runs, 1), factors.split_with_sizes(runs), strict=True
         )
@@ -62,9 +68,9 @@ class Outer:
         norm = torch.linalg.vector_norm
         return norm(self.inputs, dim=(1, 2)) * norm(self.grads, dim=(1, 2))
 
-    def adders(self, factors: Tensor, runs: list[int]) -> list[Adder]:
+    def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
         rows = [run * self.inputs.shape[1] for run in runs]
-        grads = (self.grads * factors.view(-1, 1, 1)).flatten(0, 1).T.split_with_sizes(rows, 1)
+        grads = _scaled(self.grads, factors).flatten(0, 1).T.split_with_sizes(rows, 1)
         pairs = zip(grads, self.inputs.flatten(0, 1).split_with_sizes(rows), strict=True)
         return [functools.partial(_add_product, *pair) for pair in pairs]
 
@@ -82,8 +88,8 @@ class Lookups:
     def norms(self) -> Tensor:
         return _gram_norms(self.ids[:, :, None] == self.ids[:, None, :], self.grads)
 
-    def adders(self, factors: Tensor, runs: list[int]) -> list[Adder]:
-        scaled = self.grads * factors.view(-1, 1, 1)
+    def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
+        scaled = _scaled(self.grads, factors)
         pairs = zip(self.ids.split_with_sizes(runs), scaled.split_with_sizes(runs), strict=True)
         return [functools.partial(_add_rows, *pair) for pair in pairs]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from itgen.errors import InputError
-from itgen.sgld.examples import map_tensors, tensors_in
+from itgen.sgld.examples import map_tensors, one_by_one, tensors_in
 
 
 def restore_batch(outputs: Any, targets: Any) -> Any:
@@ -69,11 +69,7 @@ class ExampleLoss:
                 return torch.vmap(self._of_one, randomness="different")(outputs, targets)
             except (RuntimeError, ValueError):
                 self._vectorizes = False
-        pairs = [
-            map_tensors(lambda tensor, i=i: tensor[i], (outputs, targets))  # type: ignore[misc]
-            for i in range(len(tensors_in(outputs)[0]))
-        ]
-        return torch.stack([self._of_one(*pair) for pair in pairs])
+        return torch.stack([self._loss_fn(*one).mean() for one in one_by_one((outputs, targets))])
 
     def _of_one(self, output: Any, target: Any) -> Tensor:
         return self._loss_fn(*map_tensors(lambda tensor: tensor[None], (output, target))).mean()
