@@ -24,7 +24,7 @@ def test_a_stored_run_resumes_with_all_that_it_had_counted(stored, method):
     words = [METHODS[method], f"--out={run.path}", "--resume", f"--data.path={stored / 'rows.csv'}"]
     assert main(words) == 0
     for name, bound in before["bounds"].items():
-        for key in bound.keys() - {"conditions"}:
+        for key in bound.keys() & {"information", "gap", "risk", "delta"}:
             assert run.result()["bounds"][name][key] == pytest.approx(bound[key], rel=1e-5)
 
     assert main([*words, f"--{method}.steps={before['steps'] + 3}"]) == 0

@@ -30,19 +30,23 @@ def as_markdown_text(text: str) -> str:
 
 
 def text_card(report: Report) -> str:
-    lines = ["| bound | kind | nats | expected gap | risk | conditions |", "|---" * 6 + "|"]
+    # Sentences go below the table, where they cannot squeeze its numbers.
+    table = ["| bound | kind | nats | expected gap | risk |", "|---" * 5 + "|"]
     for name, bound in report.bounds.items():
         figures = [format_bound(x) for x in (bound.information, bound.gap, bound.risk)]
         kind = bound.kind + " (vacuous)" * bound.vacuous
         kind += "" if bound.delta is None else f", δ = {bound.delta:g}"
-        cells = map(as_markdown_text, [name, kind, *figures, bound.conditions])
-        lines.append(f"| {' | '.join(cells)} |")
-    for name, reason in report.unavailable.items():
-        lines.append(
-            f"| {as_markdown_text(name)} | unavailable | | | | {as_markdown_text(reason)} |"
-        )
-    notes = [f"{kind}: {meaning}." for kind, meaning in KIND_MEANINGS.items()]
-    return "\n\n".join(["\n".join(lines), *map(as_markdown_text, [*notes, *report.notes])])
+        table.append(f"| {' | '.join(map(as_markdown_text, [name, kind, *figures]))} |")
+    lists = {
+        "Conditions": {name: bound.conditions for name, bound in report.bounds.items()},
+        "Unavailable": report.unavailable,
+        "Kinds": KIND_MEANINGS,
+    }
+    parts = ["\n".join(table)]
+    for title, entries in lists.items():
+        items = [f"- {as_markdown_text(f'{name}: {text}.')}" for name, text in entries.items()]
+        parts += [f"**{title}**", "\n".join(items)] if items else []
+    return "\n\n".join([*parts, *map(as_markdown_text, report.notes)])
 
 
 class Dashboard:
@@ -92,7 +96,8 @@ class Dashboard:
         final |= {
             f"final/gap_bound/{k}": b.gap for k, b in report.bounds.items() if b.gap is not None
         }
-        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
+        given = {k: v for k, v in settings.items() if v is not None and v != []}
+        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in given.items()}
         for writer in self._writers:
             writer.add_text("bounds", text_card(report), report.steps)
             for summary in hparams(plain, final):

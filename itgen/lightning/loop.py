@@ -140,7 +140,7 @@ class StepHooks(_Module):
     def _load_method_state(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def progress(self) -> dict[str, float]:
+    def _progress(self) -> dict[str, float]:
         """The figures for a progress bar, by label."""
         risk = self.figures.get("certificate/risk")
         return {} if risk is None else {"certificate": risk}
@@ -195,7 +195,7 @@ class StepHooks(_Module):
             elif self._log_timer.due(step):
                 self._record_steps()
 
-    def interrupt(self) -> None:
+    def _interrupt(self) -> None:
         """End the fit after this step, with no closing evaluation. Call it on every rank."""
         self._interrupted = self.trainer.should_stop = True
 
@@ -245,4 +245,4 @@ class StepHooks(_Module):
 
     def _show_progress(self) -> None:
         if self._trainer is not None:
-            show_progress(self.trainer, self.progress())
+            show_progress(self.trainer, self._progress())

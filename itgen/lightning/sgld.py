@@ -57,8 +57,8 @@ class SGLDHooks(StepHooks):
     def steps_done(self) -> int:
         return self.accountant.optimizer.steps
 
-    def progress(self) -> dict[str, float]:
-        return super().progress() | self._tightest
+    def _progress(self) -> dict[str, float]:
+        return super()._progress() | self._tightest
 
     def _backward(self) -> None:
         self.accountant.backward(next(self.accountant.batches(steps=1)))

@@ -140,8 +140,8 @@ def _tolerance(model: SignNetwork) -> float:
         u, v = layer.standardized(torch.float64)
         own = quadrature_error(u.shape[1], count_terms(u, v))
         # Sampled signs are exact once drawn, so their errors add up and do not multiply.
-        error = error + own * u.numel() if model.shares_signs else own + u.shape[1] * error
-    if model.shares_signs:
+        error = error + own * u.numel() if model._shares_signs else own + u.shape[1] * error
+    if model._shares_signs:
         error *= model.hidden[0]
     return min(1.0, error if model.binary else len(model.classes) * error + _TOLERANCE)
 
@@ -151,9 +151,9 @@ def _scores(
 ) -> Tensor:
     """Each class's chance, or share of the draws; a linear model's margins if it has several."""
     if not model.hidden and not model.binary:
-        return model.margins(features)
-    means = model.first_means(features)
-    if not model.shares_signs:
+        return model._margins(features)
+    means = model._first_means(features)
+    if not model._shares_signs:
         for layer in model.layers[1 : None if model.binary else -1]:
             means = exact(means, *layer.standardized(torch.float64))
     if not model.sampled:
@@ -176,7 +176,7 @@ def _drawn_predictions(
     def drawn(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(means.device)
 
-    between = model.layers[1:-1] if model.shares_signs else []
+    between = model.layers[1:-1] if model._shares_signs else []
     u_out, v_out = model.layers[-1].standardized(torch.float64)
     size = max(1, (1 << 17) // (_ROWS * max(*model.hidden, len(u_out))))
     for start in range(0, draws, size):

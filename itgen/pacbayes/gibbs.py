@@ -50,15 +50,15 @@ def gibbs_losses(
     if model.hidden:
         right = _network_right(model, features, targets, aggregation, samples, draws, terms)
     elif model.binary:
-        right = _binary_right(model.first_means(features), targets)
+        right = _binary_right(model._first_means(features), targets)
     else:
-        right = chance_right(model.margins(features), targets, tolerance=_TOLERANCE)
+        right = chance_right(model._margins(features), targets, tolerance=_TOLERANCE)
     return 1 - right.masked_fill(hopeless(model, features, targets), 0)
 
 
 def hopeless(model: SignNetwork, features: Tensor, targets: Tensor) -> Tensor:
     """The rows that count as errors whatever the weights."""
-    return targets < 0 if model.hidden else (targets < 0) | model.silent(features)
+    return targets < 0 if model.hidden else (targets < 0) | model._silent(features)
 
 
 def _binary_right(mean_output: Tensor, targets: Tensor) -> Tensor:
@@ -75,8 +75,8 @@ def _network_right(
     terms: list[int] | None,
 ) -> Tensor:
     # All units of a shared layer must read the same signs, so each sample is a row of its own.
-    copies, samples = (samples, 1) if model.shares_signs else (1, samples)
-    means = model.first_means(features).repeat(copies, 1)
+    copies, samples = (samples, 1) if model._shares_signs else (1, samples)
+    means = model._first_means(features).repeat(copies, 1)
     targets = targets.repeat(copies)
 
     def uniforms() -> Tensor:
@@ -85,7 +85,7 @@ def _network_right(
     later = model.layers[1:]
     for k, layer in enumerate(later if model.binary else later[:-1]):
         u, v = layer.standardized(means.dtype)
-        if aggregation == "sampling" or (model.shares_signs and layer is not later[-1]):
+        if aggregation == "sampling" or (model._shares_signs and layer is not later[-1]):
             means = sampling(means, u, v, uniforms())
         else:
             means = exact(means, u, v, aggregation, None if terms is None else terms[k])

@@ -248,7 +248,7 @@ class Learner:
         c, bound = self._objective(error, kl)
         weight = min(1.0, (self.steps + 1) / (self._warmup_steps + 1)) / (self.n * c)
         gradients = means[1:].split([layer.mean.numel() for layer in model.layers])
-        for layer, copies, gradient in zip(model.layers, model.copies(), gradients, strict=True):
+        for layer, copies, gradient in zip(model.layers, model._copies(), gradients, strict=True):
             pull = (layer.mean - layer.prior) * (copies * weight)
             layer.mean.grad = pull.add_(gradient.view_as(pull))
         factor = defaults.rate_factor(self.steps, self._decay_steps)

@@ -115,14 +115,14 @@ class SignNetwork(nn.Module):
         return len(self.classes) == 2
 
     @property
-    def shares_signs(self) -> bool:
+    def _shares_signs(self) -> bool:
         """Whether the signs of a later hidden layer depend on each other."""
         return self.posterior == "shared" and len(self.hidden) > 1
 
     @property
     def sampled(self) -> bool:
         """Whether the Gibbs error has to be sampled."""
-        return self.shares_signs or (bool(self.hidden) and not self.binary)
+        return self._shares_signs or (bool(self.hidden) and not self.binary)
 
     def describe(self) -> str:
         """The posterior in words."""
@@ -143,7 +143,7 @@ class SignNetwork(nn.Module):
             "input_scale": self.input_scale,
         }
 
-    def copies(self) -> list[float]:
+    def _copies(self) -> list[float]:
         """How often each layer occurs: in a tree, once for each path from it to the output.
 
         Several outputs read the same signs, so they count as one.
@@ -156,7 +156,7 @@ class SignNetwork(nn.Module):
         """KL(Q‖P) = ½·Σ_k copies_k·‖θ_k − θ_0,k‖²."""
         terms = [
             (layer.mean.to(dtype) - layer.prior.to(dtype)).square().sum() * copies
-            for layer, copies in zip(self.layers, self.copies(), strict=True)
+            for layer, copies in zip(self.layers, self._copies(), strict=True)
         ]
         return torch.stack(terms).sum() / 2
 
@@ -189,7 +189,7 @@ class SignNetwork(nn.Module):
             raise InputError("the features hold NaN, infinite or huge values: impute or scale them")
         return mapped
 
-    def margins(self, features: Tensor) -> Tensor:
+    def _margins(self, features: Tensor) -> Tensor:
         """The first layer's mean outputs over their deviation, in the dtype of `features`."""
         weight, bias = self.layers[0].weight_and_bias(features.dtype)
         if bias is None:
@@ -199,16 +199,16 @@ class SignNetwork(nn.Module):
         variance = (self.input_scale * features.norm(dim=1, keepdim=True)).square() + 1
         return (self.input_scale * (features @ weight.T) + bias) * variance.rsqrt()
 
-    def silent(self, features: Tensor) -> Tensor:
+    def _silent(self, features: Tensor) -> Tensor:
         """The rows on which every output of the first layer is exactly 0."""
         if self.bias:
             return torch.zeros(len(features), dtype=torch.bool, device=features.device)
         return (features == 0).all(1)
 
-    def first_means(self, features: Tensor) -> Tensor:
+    def _first_means(self, features: Tensor) -> Tensor:
         """The means of the first layer's signs, where sgn(0) = −1."""
-        means = mean_sign(self.margins(features))
-        return means if self.bias else means.masked_fill(self.silent(features)[:, None], -1)
+        means = mean_sign(self._margins(features))
+        return means if self.bias else means.masked_fill(self._silent(features)[:, None], -1)
 
     def train(self, mode: bool = True) -> "SignNetwork":
         super().train(mode)

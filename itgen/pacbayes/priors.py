@@ -133,7 +133,7 @@ def _descend(
 
 def _logits(model: SignNetwork, features: Tensor, gain: float = 1.0) -> Tensor:
     """Each layer's input to its sign is taken as Gaussian, with its true mean and variance."""
-    margins = model.margins(features)
+    margins = model._margins(features)
     for layer in model.layers[1:]:
         means = mean_sign(gain * margins)
         u, v = layer.standardized(means.dtype)

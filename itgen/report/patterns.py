@@ -82,12 +82,12 @@ def _section(
     plane: Plane,
 ) -> Section:
     anchor, title = f"{run.slug}-patterns", f"{run.label}: hidden patterns and the vote"
-    if len(network.hidden) > 1 and not network.shares_signs:
+    if len(network.hidden) > 1 and not network._shares_signs:
         note = "In a tree posterior each unit draws signs of its own, so no one pattern votes."
         return Section(anchor=anchor, title=title, notes=[note])
 
     def means(inputs: np.ndarray) -> np.ndarray:
-        return network.first_means(network.embed(transform(inputs)).double()).numpy()
+        return network._first_means(network.embed(transform(inputs)).double()).numpy()
 
     width, seed = network.hidden[0], run.result["seed"]
     patterns, weights = heaviest(means(plane.inputs), seed)

@@ -40,7 +40,7 @@ class Keeper(pl.Callback):
         if stop and not last:
             self._agree(trainer, save=True, status=0)
             self.stopped_by = stop
-            pl_module.interrupt()
+            pl_module._interrupt()
 
     def _agree(self, trainer: Any, *, save: bool, status: int) -> int:
         failure = None
@@ -81,7 +81,7 @@ class ProgressBar(pl.Callback):
         self._progress.start()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        bounds = "  ".join(f"{k} {format_bound(x, 3)}" for k, x in pl_module.progress().items())
+        bounds = "  ".join(f"{k} {format_bound(x, 3)}" for k, x in pl_module._progress().items())
         self._progress.update(self._task, completed=pl_module.steps_done, bounds=bounds)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -116,7 +116,7 @@ def build_report(
     else:
         assert ledger.setup is not None
         risk = fold_certificate(
-            loss.to_unit(train_error),
+            loss._to_unit(train_error),
             totals["folds"],
             n=n,
             folds=ledger.setup.folds,
@@ -127,7 +127,7 @@ def build_report(
         bounds["certificate"] = Bound(
             kind="certificate",
             information=totals["folds"],
-            risk=loss.from_unit(risk),
+            risk=loss._from_unit(risk),
             delta=delta,
             vacuous=risk >= 1,
             conditions=DESCRIPTIONS["certificate"][1] + shared,
@@ -156,8 +156,8 @@ def _expected_bound(
     gap = unit_gap * loss.constant
     risk = None if train_error is None else train_error + gap
     if train_error is not None and loss.bounded:
-        kl_form = kl_risk(loss.to_unit(train_error), information, n=n)
-        risk = min(train_error + gap, loss.from_unit(kl_form))
+        kl_form = kl_risk(loss._to_unit(train_error), information, n=n)
+        risk = min(train_error + gap, loss._from_unit(kl_form))
     return Bound(
         kind=kind,
         information=information,

@@ -47,11 +47,11 @@ class EvaluatedLoss:
         """The sub-Gaussian constant R."""
         return self.span / 2 if self.sub_gaussian is None else self.sub_gaussian
 
-    def to_unit(self, value: float) -> float:
+    def _to_unit(self, value: float) -> float:
         # Each loss was checked against the range; only rounding can take their mean outside.
         return min(1.0, max(0.0, (value - (self.low or 0)) / self.span))
 
-    def from_unit(self, value: float) -> float:
+    def _from_unit(self, value: float) -> float:
         return (self.low or 0) + value * self.span
 
 

@@ -106,7 +106,7 @@ def test_the_sampled_gradient_for_several_classes_is_unbiased():
     training_loss(model, 0, 30_000).backward()
     u, v = model.layers[1].standardized(torch.float64)
     right = chance_right(sign_patterns(2, u) @ u.T + v, torch.zeros(4).long(), tolerance=1e-10)
-    loss = 1 - pattern_chances(model.first_means(torch.tensor(ROW))) @ right
+    loss = 1 - pattern_chances(model._first_means(torch.tensor(ROW))) @ right
     weights = [layer.mean for layer in model.layers]
     for weight, exact in zip(weights, torch.autograd.grad(loss.sum(), weights), strict=True):
         assert exact.abs().max() > 0.02

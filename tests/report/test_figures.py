@@ -127,7 +127,7 @@ def test_the_patterns_add_up_to_the_posteriors_prediction(hidden, classes):
     with torch.no_grad():
         network.layers[0].mean.copy_(torch.tensor([[1, -2, 1], [0.5, 1, 0], [-1, 0.3, 2]]))
         inputs = torch.tensor([[0.6, -0.2]])
-        means = network.first_means(inputs.double()).numpy()
+        means = network._first_means(inputs.double()).numpy()
     signs, weights = patterns.heaviest(means, 0)
     assert weights.sum() == pytest.approx(1) and len(signs) == 8
     chances = weights @ [patterns.ballot(network, pattern, 0) for pattern in signs]
