@@ -37,7 +37,7 @@ class Keeper(pl.Callback):
         last = pl_module.steps_done >= pl_module.steps
         due = last or time.monotonic() - self._saved_at >= self._seconds
         stop = self._agree(trainer, save=due, status=self.flag.received)
-        if stop and not last:
+        if stop:
             self._agree(trainer, save=True, status=0)
             self.stopped_by = stop
             pl_module._interrupt()

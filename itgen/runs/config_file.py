@@ -57,6 +57,8 @@ def _coerce(key: str, value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, tuple):
         return list(value)
+    if types <= {list, type(None)} and isinstance(value, str | int | float):
+        return [value]
     if isinstance(value, float) and value.is_integer() and int in types and float not in types:
         return int(value)
     if types <= {str, type(None)} and not isinstance(value, str | None):
@@ -99,9 +101,8 @@ def _read(path: Path) -> Mapping[str, Any]:
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
     content = parse_yaml(text, str(path))
-    if not isinstance(content, dict | None):
+    if not isinstance(content, dict):
         raise InputError(f"the config {path} must hold keys and values, such as `seed: 0`")
-    content = dict(content or {})
     if (version := content.pop("format", FORMAT)) != FORMAT:
         raise InputError(f"the config {path} has format {version!r}; upgrade itgen to read it")
     return content

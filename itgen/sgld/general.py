@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from itgen.sgld.examples import map_tensors, one_by_one
-from itgen.sgld.layers import Dense, Gradient
-from itgen.sgld.one_pass import UnsupportedError
+from itgen.sgld.layers import Dense, Gradient, UnsupportedError
 from itgen.sgld.training_loss import ExampleLoss
 
 

@@ -17,9 +17,9 @@ from itgen.sgld import guards
 from itgen.sgld.examples import Examples, one_by_one, tensors_in
 from itgen.sgld.fold_sums import FoldSums
 from itgen.sgld.general import Looped, Vectorized, plain_gradients
-from itgen.sgld.layers import Gradient
+from itgen.sgld.layers import Gradient, UnsupportedError
 from itgen.sgld.ledger import Setup
-from itgen.sgld.one_pass import OnePass, UnsupportedError
+from itgen.sgld.one_pass import OnePass
 from itgen.sgld.statistics import BatchSums, clip_factors
 from itgen.sgld.training_loss import ExampleLoss
 

@@ -20,6 +20,10 @@ _PATCH_BLOCK = 2**18
 Adder = Callable[[Tensor], object]
 
 
+class UnsupportedError(Exception):
+    """The model does something that a gradient path cannot follow. The message says what."""
+
+
 def _scaled(grads: Tensor, factors: Tensor | None) -> Tensor:
     return grads if factors is None else grads * factors.view(-1, 1, 1)
 

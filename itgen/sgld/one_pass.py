@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from itgen.sgld.attention import SelfAttention
 from itgen.sgld.examples import tensors_in
-from itgen.sgld.layers import SUPPORTED, Gradient, layer_gradients, smallest_input_rank
+from itgen.sgld.layers import (
+    SUPPORTED,
+    Gradient,
+    UnsupportedError,
+    layer_gradients,
+    smallest_input_rank,
+)
 from itgen.sgld.training_loss import ExampleLoss
-
-
-class UnsupportedError(Exception):
-    """The model does something that this path cannot follow. The message says what."""
 
 
 class OnePass:
@@ -29,7 +32,14 @@ class OnePass:
         self._model, self._loss = model, loss
         self._parameters = set(parameters)
         self._layers: dict[nn.Module, str] = {}
-        for name, module in model.named_modules():
+        self._attention: dict[nn.Module, SelfAttention] = {}
+        modules = dict(model.named_modules())
+        for name, module in list(modules.items()):
+            trained = not self._parameters.isdisjoint(module.parameters())
+            if type(module) is nn.MultiheadAttention and trained and "forward" not in vars(module):
+                self._attention[module] = stand_in = SelfAttention(module)
+                modules |= {name: stand_in.into, f"{name}.out_proj": stand_in.out}
+        for name, module in modules.items():
             own = {k for k, p in module.named_parameters(recurse=False) if p in self._parameters}
             if not own:
                 continue
@@ -82,8 +92,12 @@ class OnePass:
 
         hooks = [layer.register_forward_hook(record, prepend=True) for layer in self._layers]
         try:
+            for module, stand_in in self._attention.items():
+                vars(module)["forward"] = stand_in
             losses = self._loss(self._model(inputs), targets)
         finally:
+            for module in self._attention:
+                vars(module).pop("forward", None)
             for hook in hooks:
                 hook.remove()
         total = losses.sum()

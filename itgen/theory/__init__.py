@@ -1,5 +1,6 @@
 """The formulas, in float64 and nats, free of any training framework."""
 
+from itgen.theory import pacbayes
 from itgen.theory.bound import Bound, Report
 from itgen.theory.generalization import held_out_bound, information_floor, kl_risk, xu_raginsky_gap
 from itgen.theory.kl import binary_kl, kl_inverse
@@ -27,6 +28,7 @@ __all__ = [
     "information_floor",
     "kl_inverse",
     "kl_risk",
+    "pacbayes",
     "subsampled_kl",
     "xu_raginsky_gap",
 ]

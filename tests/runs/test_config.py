@@ -43,6 +43,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         ("seed: 1\nseed: 2", "line 2.*set twice"),
         ("sgld: 3", "is a section"),
         ("- 1", "keys and values"),
+        ("", "keys and values"),
         ("sgld: {lr: .nan}", "sgld.lr must be a finite"),
         ("sgld: {noise_std: -1}", "sgld.noise_std must"),
         ("sgld: {noise_std: 1, inverse_temperature: 1}", "only one"),
@@ -57,3 +58,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
 def test_a_bad_config_names_its_fault(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         from_text(tmp_path, text)
+
+
+def test_one_value_stands_for_a_list_of_one():
+    config = load_config({"data.path": "a.csv", "data.drop": "id", "pacbayes.hidden": 8})
+    assert (config.data.drop, config.pacbayes.hidden) == (["id"], [8])

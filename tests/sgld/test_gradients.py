@@ -87,6 +87,32 @@ def test_a_transformer_takes_one_pass_even_when_its_length_is_the_batch_size(sha
     check_against_loop(Transformer(shape), torch.randint(7, (5, 5)), "one_pass")
 
 
+class Attending(nn.Module):
+    def __init__(self, need_weights, masks, cross):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.need_weights, self.masks, self.cross = need_weights, masks, cross
+
+    def forward(self, x):
+        masks = {"attn_mask": torch.ones(5, 5).triu(1).bool()} if self.masks else {}
+        if self.masks == "both":
+            masks["key_padding_mask"] = (x[:, :, 0] > 0) & (torch.arange(5) > 0)
+        keys = 2 * x if self.cross else x
+        mixed, weights = self.attention(x, keys, keys, need_weights=self.need_weights, **masks)
+        return mixed.mean(1) * (weights[:, -1, :4] if self.need_weights else 1)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize(
+    ("masks", "cross"), [("", False), ("causal", False), ("both", False), ("", True)]
+)
+def test_torchs_self_attention_takes_one_pass(need_weights, masks, cross):
+    torch.manual_seed(0)
+    model = Attending(need_weights, masks, cross)
+    check_against_loop(model, torch.randn(6, 5, 4), "vmap" if cross else "one_pass")
+    assert "forward" not in vars(model.attention)
+
+
 class Odd(nn.Module):
     def __init__(self, body):
         super().__init__()
@@ -126,7 +152,7 @@ def encoder():
     [
         (tied, "vmap"),
         (listed_twice, "vmap"),
-        (encoder, ""),
+        (encoder, "one_pass"),
         (Recurrent, ("vmap", "loop")),
         (lambda: Odd(lambda m, x: m.a(x)), "one_pass"),
         (lambda: Odd(lambda m, x: m.a(x) @ m.a.weight), "vmap"),
