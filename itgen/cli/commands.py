@@ -50,6 +50,9 @@ def _config(arguments: argparse.Namespace) -> Config:
         if printing.speaks():
             print(f"{arguments.out} holds no run yet, so one is started.", file=sys.stderr)
         return load_config(*given)
+    names = folder.contents(stored.parent)
+    if len(names) > 1 and (arguments.command in ("gap", "sweep")) != ("study.json" in names):
+        raise InputError(f"{arguments.out} holds another command's run; choose another --out")
     # The devices belong to this launch, not to the run.
     here = {"trainer": {"devices": 1, "num_nodes": 1, "accelerator": "auto"}}
     config = load_config(stored, here, {"model.factory": None}, *given)

@@ -44,6 +44,12 @@ def _verdict(result: Mapping[str, Any]) -> str:
     )
 
 
+def print_warnings(result: Mapping[str, Any]) -> None:
+    """Beside the verdict, which a fault in the data may overturn."""
+    for warning in result["data"]["warnings"]:
+        _say(f"Warning: {warning}")
+
+
 def print_run(run: RunFolder) -> None:
     from itgen.theory import Bound, Report
 
@@ -58,6 +64,7 @@ def print_run(run: RunFolder) -> None:
     )
     print(f"\n{report}\n")
     _say(_verdict(result))
+    print_warnings(result)
     if result["test_error"] is not None:
         print(f"Measured: {result['test_error']:.2%} errors on the test rows.")
     if "gradient_path" in result:
@@ -82,4 +89,5 @@ def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
         f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
         "held-out bound needs the test rows."
     )
+    print_warnings(results[0])
     print(f"Report: {page}\nCurves: tensorboard --logdir {shlex.quote(str(page.parent))}")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itgen import studies
-from itgen.cli.printing import _percent, _say, _verdict
+from itgen.cli.printing import _percent, _say, _verdict, print_warnings
 from itgen.runs.config import Config
+from itgen.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from itgen.studies import TrainingPlan
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 def _conclude(config: Config, out: Path) -> None:
     from itgen.report import write_report
 
+    print_warnings(RunFolder(out).result())
     page = write_report([out], out, factory=config.model.factory)
     print(f"\nReport: {page}\nCurves: tensorboard --logdir {shlex.quote(str(out))}")
 

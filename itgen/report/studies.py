@@ -177,7 +177,7 @@ def _section(run: Run, context: Mapping[str, Any]) -> Section:
         anchor=run.slug,
         title=run.label,
         template="study_gap.html",
-        context=context,
+        context={**context, "warnings": run.data.get("warnings", [])},
         exhibits=_exhibits(run, columns, context["floors"]),
         notes=[f"The values at every evaluated step are in {run.slug}-curves.csv."],
         files={f"{run.slug}-curves.csv": _curves_csv(columns)},

@@ -145,7 +145,7 @@ def _section(run: Run, entries: Sequence[Entry], best: Entry) -> Section:
         anchor=run.slug,
         title=run.label,
         template="study_sweep.html",
-        context=context,
+        context={**context, "warnings": run.data.get("warnings", [])},
         exhibits=[Exhibit(plots=plots, caption=caption)],
         files={f"{run.slug}-candidates.csv": _candidates_csv(entries, best)},
     )

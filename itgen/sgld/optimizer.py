@@ -28,7 +28,8 @@ SYNC_INTERVAL = 50
 
 _NO_LEDGER = (
     "these weights were trained before and came without their ledger; load the optimizer's "
-    "state_dict too, or pass independent_start=True if they never saw these examples"
+    "state_dict too, or build a new model; or pass independent_start=True if the weights were "
+    "reset, or never saw these examples"
 )
 _REPLICAS_DIFFER = (
     "the replicas' weights differ, so their gradients were not averaged; under manual "

@@ -150,10 +150,10 @@ def plan_training(config: Config) -> TrainingPlan:
     elif amount is not None:
         start = resolved()
         changes["sgld.steps"] = _most_steps(start, quantity, amount, n, parameters)
-        # Left unsaid, a default noise, a budget or a cosine would follow the new number of steps.
+        # Left unsaid, a default, a budget or a cosine would follow the new number of steps.
         for key in ("lr", "noise_std"):
             value, given = getattr(start.sgld, key), getattr(config.sgld, key)
-            if value != given and (given is not None or key == "noise_std"):
+            if value != given:
                 changes[f"sgld.{key}"] = value
     final = resolved(changes)
     convex = None

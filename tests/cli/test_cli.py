@@ -104,3 +104,12 @@ def test_a_stored_factory_runs_only_when_the_user_names_it(table, tmp_path, caps
     assert main(["report", "run"]) == 0
     assert "my_networks" not in sys.modules
     assert main(["predict", "run", "table.csv", factory]) == 0
+
+
+def test_a_sweep_warns_of_repeated_rows_beside_its_verdict(table, tmp_path, capsys):
+    header, *rows = (tmp_path / "table.csv").read_text(encoding="utf-8").splitlines(keepends=True)
+    (tmp_path / "table.csv").write_text("".join([header, *rows, *rows]), encoding="utf-8")
+    assert main(["sweep", *DATA, "--sweep.grid.seed=[0,1]", "--sgld.steps=2", "--out=run"]) == 0
+    assert "Warning" in capsys.readouterr().out.partition("Certified")[2]
+    page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert page.index("Check before you rely") < page.index("Every candidate")

@@ -121,3 +121,11 @@ def test_a_target_that_cannot_be_met_is_refused(monkeypatch, settings, message):
     monkeypatch.setattr("itgen.studies.plan.MOST_STEPS", 200)
     with pytest.raises(InputError, match=message):
         plan(SIZES, {"sgld.noise_std": 0.01}, settings)
+
+
+@pytest.mark.parametrize(("steps", "budget"), [(300, 50), (None, 1000)])
+def test_solving_for_steps_holds_a_default_rate_too(steps, budget):
+    given = {"sgld.steps": steps, "data.train_size": 200}
+    found = plan(given, {"plan.information": budget, "plan.solve": "steps"})
+    reached = plan(given, found.changes).report.bounds["subsampled"].information
+    assert 0.9 * budget < reached <= budget
