@@ -164,3 +164,8 @@ def test_damaged_or_foreign_files_are_refused_unread(run, tmp_path):
     shutil.copy(run / "checkpoint.pt", run / "model.pt")
     with pytest.raises(InputError, match="not the model that"):
         Predictor(run)
+
+
+def test_an_inverse_temperature_sets_the_noise_of_each_step(tmp_path):
+    steps = run_sgld(load_config(SMALL, COSINE, {"sgld.inverse_temperature": 50}), tmp_path).steps()
+    assert steps["train/noise_std"] ** 2 == pytest.approx(2 * steps["train/lr"] / 50)

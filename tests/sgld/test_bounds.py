@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -99,6 +100,7 @@ def test_every_bound_equals_its_definition_worked_out_example_by_example(samplin
         assert bound.risk == pytest.approx(theory.kl_inverse(error, information / n), rel=tolerance)
         assert bound.vacuous == (bound.gap >= 1)
     assert report.bounds["individual"].gap == pytest.approx(np.sqrt(exposure / 2).mean())
+    assert report.bounds["individual"].information == pytest.approx(exposure.sum())
 
 
 def test_certificate_uses_the_average_and_shares_delta_among_candidates():
@@ -251,3 +253,18 @@ def test_a_report_says_when_its_risks_are_about_augmented_examples():
             return x + torch.randn_like(x), y
 
     assert "random variants" in make_accountant(data=Augmented(*blobs().tensors)).report().notes[-1]
+
+
+def test_a_declared_bound_pays_for_poisson_batches_that_run_over():
+    sgld = {"gradient_bound": 20, "lr": 0.01, "noise_std": 0.1}
+    accountant = train(make_accountant(sgld=sgld, sampling="poisson", batch_size=3), 5)
+    sizes = stats.binom(60, 3 / 60)
+    mean_square = 20**2 * sizes.moment(2) / 3**2
+    expected = 5 * 51 / 2 * math.log1p(0.01 * mean_square / 51)
+    assert accountant.bounds()["pensia"].information == pytest.approx(expected)
+
+
+def test_the_clipped_share_counts_the_examples_above_the_limit():
+    norms = looped_gradients(mlp(), *blobs().tensors).norm(dim=1).sort().values
+    accountant = train(make_accountant(clip_norm=norms[44:46].mean().item()), 1)
+    assert accountant.optimizer.state_dict()["ledger"]["columns"]["clipped_share"].item() == 15 / 60
