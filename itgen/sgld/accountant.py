@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,8 @@ from itgen._torch_streams import seeded_torch
 from itgen.errors import InputError, check_integer, check_number
 from itgen.sgld import guards, provenance, statistics
 from itgen.sgld.bounds import build_report
-from itgen.sgld.checksums import Unchanged, checksum, digest
+from itgen.sgld.checksums import Unchanged, all_modules, digest
+from itgen.sgld.draws import Draw, Draws
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
 from itgen.sgld.evaluation import fit_zero_one, mean_loss
 from itgen.sgld.examples import Examples
@@ -23,7 +23,7 @@ from itgen.sgld.gradients import GradientEngine
 from itgen.sgld.ledger import Setup
 from itgen.sgld.optimizer import SGLD
 from itgen.sgld.recorder import Reader
-from itgen.sgld.samplers import Sampler, check_batch_size, deal_folds, default_folds
+from itgen.sgld.samplers import check_batch_size, default_folds
 from itgen.sgld.statistics import BatchSums
 from itgen.sgld.training_loss import ExampleLoss
 from itgen.theory import Bound, Report
@@ -131,9 +131,9 @@ class Accountant:
         self._example_norms = True if clip_norm is not None else example_norms
         self._chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size)
         self._engine_for: tuple[Any, GradientEngine] | None = None
-        self._streams_for: tuple[int, Sampler, np.ndarray] | None = None
+        self._draws: Draws | None = None
         self._joined = Ranks()
-        self._offered: Batch | None = None
+        self._offered: tuple[Batch, Draw] | None = None
         self._differentiated: _Differentiated | None = None
         self._last_norms: Tensor | None = None
         optimizer._recorder.flush().adopt(self._setup)
@@ -141,7 +141,7 @@ class Accountant:
 
     def __getstate__(self) -> dict[str, Any]:
         # The engine's buffers are views of one another, which a pickle would take apart.
-        return vars(self) | {"_engine_for": None, "_differentiated": None}
+        return vars(self) | {"_engine_for": None, "_draws": None, "_differentiated": None}
 
     @property
     def gradient_path(self) -> str:
@@ -155,10 +155,9 @@ class Accountant:
         for _ in range(check_integer("steps", steps, at_least=0)):
             step = self.optimizer.steps + 1
             self._join_ranks()
-            indices = self._streams()[0].indices(step)
-            indices.flags.writeable = False
-            self._offered = Batch(step, indices)
-            yield self._offered
+            draw = self._draw(step)
+            self._offered = (Batch(step, draw.indices), draw)
+            yield self._offered[0]
             if self.optimizer.steps < step:
                 raise InputError(
                     f"batch {step} was drawn, but optimizer.step() was not called; every batch "
@@ -167,23 +166,19 @@ class Accountant:
 
     def backward(self, batch: Batch) -> Tensor:
         """Set each `.grad` to the batch's clipped sum over b; return the mean training loss."""
-        if batch is not self._offered or batch.step != self.optimizer.steps + 1:
+        offered, draw = self._offered or (None, None)
+        if draw is None or batch is not offered or batch.step != self.optimizer.steps + 1:
             raise InputError(
                 "backward takes the batch that accountant.batches() last gave, before its step"
             )
         engine, ranks = self._engine(), self._joined
-        folds = self._streams()[1][batch.indices]
-        order = np.argsort(folds, kind="stable")
-        fold_sizes = np.bincount(folds)
         device = engine.parameters[0].device
         with seeded_torch(self.optimizer.seed, "dropout", batch.step, ranks.rank, device=device):
-            sums = engine.sums(batch.indices[order], fold_sizes[fold_sizes > 0], ranks)
+            sums = engine.sums(draw.by_fold, draw.fold_ends, ranks)
 
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
-        self._differentiated = _Differentiated(
-            batch, sums, checksum(engine.gradient.values), engine
-        )
+        self._differentiated = _Differentiated(batch, sums, engine.gradient.checksum(), engine)
         return sums.loss
 
     def evaluate(self, dataset: Any = None) -> float:
@@ -244,20 +239,17 @@ class Accountant:
             self._scoring_for = fit_zero_one(self.model, self._examples, self._loss)
         return self._scoring_for
 
-    def _streams(self) -> tuple[Sampler, np.ndarray]:
-        """The sampler and the folds. Loading a state may change the seed that they follow."""
-        seed, setup = self.optimizer.seed, self._setup
-        if self._streams_for is None or self._streams_for[0] != seed:
-            sampler = Sampler(setup.sampling, n=setup.n, batch_size=setup.batch_size, seed=seed)
-            folds = deal_folds(setup.n, setup.folds, seed=seed)
-            self._streams_for = (seed, sampler, folds.astype(np.min_scalar_type(setup.folds)))
-        return self._streams_for[1:]
+    def _draw(self, step: int) -> Draw:
+        # Loading a state may change the seed that the batches and folds follow.
+        if self._draws is None or self._draws.seed != self.optimizer.seed:
+            self._draws = Draws(self._setup, self.optimizer.seed)
+        return self._draws.at(step)
 
     def _engine(self) -> GradientEngine:
         """Built anew, with its checks, when the model is moved, frozen in part or switched."""
         groups = self.optimizer._trainable()
         key = (
-            [(id(module), module.training) for module in self.model.modules()],
+            [(id(module), module.training) for module in all_modules(self.model)],
             [[(id(p), p.device, p.dtype) for p in group] for group in groups],
         )
         if self._engine_for is None or self._engine_for[0] != key:
@@ -290,8 +282,9 @@ class Accountant:
 
     def _describe_batch(self, precisions: Sequence[float]) -> list[Reader]:
         done, self._differentiated = self._differentiated, None
-        fixed_state = self.optimizer._fixed_state(self.model)
-        readers: list[Reader] = [functools.partial(statistics.require_fixed_state, fixed_state)]
+        readers: list[Reader] = [
+            statistics.FixedStateCheck(self.optimizer._fixed_state(self.model))
+        ]
         if done is None or done.batch.step != self.optimizer.steps + 1:
             return readers
         gradient = done.engine.gradient
@@ -304,7 +297,7 @@ class Accountant:
         ):
             return readers
         self._last_norms = done.sums.norms
-        unedited = Unchanged(done.checksum, checksum(gradient.values))
+        unedited = Unchanged(done.checksum, gradient.checksum())
         indices = done.batch.indices
         return [
             *readers,

@@ -78,6 +78,17 @@ class Unchanged:
         return self.before is None or self.before.tolist() == self.now.tolist()
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in its order, without the names that make it slow."""
+    found: dict[nn.Module, None] = {}
+    stack: list[nn.Module | None] = [model]
+    while stack:
+        if (module := stack.pop()) is not None and module not in found:
+            found[module] = None
+            stack += reversed(module._modules.values())
+    return list(found)
+
+
 class FixedState:
     """A model's buffers, and the parameters that the optimizer does not own."""
 
@@ -87,7 +98,7 @@ class FixedState:
     def compare(self, model: nn.Module, owned: Sequence[Tensor], *, first: bool) -> Unchanged:
         """Their state now, against that of the `first` step."""
         slots = [
-            t for m in model.modules() for t in (*m._buffers.values(), *m._parameters.values())
+            t for m in all_modules(model) for t in (*m._buffers.values(), *m._parameters.values())
         ]
         skipped = {id(None), *map(id, owned)}
         fixed = {k: t for k, t in enumerate(slots) if t is not None and id(t) not in skipped}

@@ -10,9 +10,9 @@ from itgen._ranks import Ranks
 from itgen.errors import InputError
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, checked_losses, zero_one
 from itgen.sgld.examples import Examples
-from itgen.sgld.gradients import full_precision
 from itgen.sgld.guards import evaluation_mode, trial_batch
 from itgen.sgld.one_pass import graph_nodes
+from itgen.sgld.precision import full_precision
 from itgen.sgld.training_loss import ExampleLoss, align_targets, restore_batch
 
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from itgen._ranks import Ranks
 from itgen.errors import InputError
+from itgen.sgld.checksums import Checksummer
 
 _SHARED_LIMIT = 2**30
 
@@ -23,6 +24,10 @@ class _Flat:
         self.values = values
         self.parameters = [piece.view(p.shape) for p, piece in zip(parameters, pieces, strict=True)]
         self.groups = values.split([sum(p.numel() for p in group) for group in groups])
+        self._checksummer = Checksummer()
+
+    def checksum(self) -> Tensor:
+        return self._checksummer([self.values])
 
     def squares(self) -> Tensor:
         return torch.stack([part.dot(part) for part in self.groups]).double()

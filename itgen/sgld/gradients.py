@@ -3,8 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from itgen.sgld.general import Looped, Vectorized, plain_gradients
 from itgen.sgld.layers import Gradient, UnsupportedError
 from itgen.sgld.ledger import Setup
 from itgen.sgld.one_pass import OnePass
+from itgen.sgld.precision import full_precision
 from itgen.sgld.statistics import BatchSums, clip_factors
 from itgen.sgld.training_loss import ExampleLoss
 
@@ -27,28 +27,6 @@ from itgen.sgld.training_loss import ExampleLoss
 _CPU_CHUNK, _LARGEST_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**26, 2**28
 
 Path = OnePass | Vectorized | Looped
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """In bfloat16 or TF32 a clipped gradient can exceed ρ."""
-    backends: list[Any] = []
-    if hasattr(torch.backends, "fp32_precision"):
-        cuda, cudnn, mkldnn = (getattr(torch.backends, k) for k in ("cuda", "cudnn", "mkldnn"))
-        backends = [cuda.matmul, cudnn.conv] if device.type == "cuda" else [mkldnn.matmul]
-        key, exact = "fp32_precision", "ieee"
-    else:
-        backends = [torch.backends.cuda.matmul, torch.backends.cudnn]
-        key, exact = "allow_tf32", False  # type: ignore[assignment]
-    before = [getattr(backend, key) for backend in backends]
-    try:
-        for backend in backends:
-            setattr(backend, key, exact)
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, value in zip(backends, before, strict=True):
-            setattr(backend, key, value)
 
 
 class GradientEngine:
@@ -154,10 +132,10 @@ class GradientEngine:
             [torch.linalg.vector_norm(s, dim=0, dtype=torch.float64) for s in stacks], 1
         )
 
-    def sums(self, indices: np.ndarray, fold_sizes: np.ndarray, ranks: Ranks) -> BatchSums:
-        """Leave G/b in `gradient`, for a batch sorted by fold. Each rank takes a share of it."""
-        norms, loss = self._fold_sums.begin(len(fold_sizes), len(indices), ranks)
-        ends, share = np.cumsum(fold_sizes).tolist(), ranks.share(len(indices))
+    def sums(self, indices: np.ndarray, ends: list[int], ranks: Ranks) -> BatchSums:
+        """Leave G/b in `gradient`, for a batch whose folds stop at `ends`. Ranks share it out."""
+        norms, loss = self._fold_sums.begin(len(ends), len(indices), ranks)
+        share = ranks.share(len(indices))
         start = share.start
         with full_precision(self._like.device):
             while start < share.stop:

@@ -18,12 +18,13 @@ from itgen.sgld.checksums import Checksummer, FixedState, Unchanged, digest
 from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.sgld.information import Tally
 from itgen.sgld.ledger import Ledger
+from itgen.sgld.noise import NoiseBuffers, NoiseKey
 from itgen.sgld.rates import Group, GroupRates, StepRates
 from itgen.sgld.recorder import Reader, Recorder, reads_are_free
 from itgen.sgld.statistics import WEIGHTS_MOVED, GradientStatistics
 from itgen.theory import Bound, Report
 
-# How many steps an accelerator runs ahead of the host.
+# How many steps may wait for their rows, and so how far an accelerator runs ahead of the host.
 SYNC_INTERVAL = 50
 
 _NO_LEDGER = (
@@ -96,7 +97,7 @@ class SGLD(torch.optim.Optimizer):
         self._recorder = Recorder(Ledger())
         self._tally = Tally(self._recorder.ledger)
         self._rates: list[GroupRates] = []
-        self._noise: list[update.NoiseBuffers] = []
+        self._noise: list[NoiseBuffers] = []
         self._smallest_noise: list[float] = []
         self._checksummer = Checksummer()
         self._checksums: Tensor | None = None
@@ -112,7 +113,7 @@ class SGLD(torch.optim.Optimizer):
         # torch keeps only the groups and their state, which would lose the ledger in a copy.
         self._recorder.flush()
         kept = {key: value for key, value in vars(self).items() if key != "step"}
-        noise = [update.NoiseBuffers() for _ in self._noise]
+        noise = [NoiseBuffers() for _ in self._noise]
         return kept | {"_noise": noise, "_checksummer": Checksummer()}
 
     @property
@@ -132,7 +133,7 @@ class SGLD(torch.optim.Optimizer):
         rates = GroupRates(group, self.steps + 1)
         super().add_param_group(group)
         self._rates.append(rates)
-        self._noise.append(update.NoiseBuffers())
+        self._noise.append(NoiseBuffers())
         for parameter in group["params"]:
             update.check_parameter(parameter)
 
@@ -297,14 +298,12 @@ class SGLD(torch.optim.Optimizer):
             declared_bound=self._gradient_bound,
         )
         batch = self._describe_batch(statistics.precisions) if self._describe_batch else []
-        self._recorder.count([*batch, statistics], now=reads_are_free(trainable[0].device))
+        self._recorder.count([*batch, statistics], check_now=reads_are_free(trainable[0].device))
         provenance.mark_trained(trainable)
 
         for number, (parameters, group_rates) in enumerate(zip(groups, rates, strict=True)):
-            labels = ("noise", self._noise_label, step, number)
-            noises = self._noise[number].draw(
-                parameters, group_rates.noise_std, self._seed, *labels
-            )
+            key = NoiseKey(self._seed, self._noise_label, number)
+            noises = self._noise[number].draw(parameters, group_rates.noise_std, key, step)
             for parameter, noise in zip(parameters, noises, strict=True):
                 state = self.state[parameter]
                 if self._average_power is not None and "average" not in state:
@@ -319,7 +318,7 @@ class SGLD(torch.optim.Optimizer):
         provenance.remember(self._checksums, self._initial_checksums)
         for group, schedules in zip(self.param_groups, self._rates, strict=True):
             schedules.prepare(group, step + 1)
-        if step % SYNC_INTERVAL == 0:
+        if step % SYNC_INTERVAL == 0 or self._recorder.is_full:
             self._recorder.flush()
 
     def _check_ready(self, step: int, trainable: list[Tensor]) -> None:

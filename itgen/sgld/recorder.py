@@ -1,13 +1,17 @@
 """Moves each step's statistics from the device into the ledger, many steps at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from itgen.errors import InputError
 from itgen.sgld.ledger import Ledger, Scope
+
+# Steps that wait hold a few numbers for each example of their batches.
+_MOST_EXAMPLES_HELD = 2**21
 
 
 def reads_are_free(device: torch.device) -> bool:
@@ -30,12 +34,17 @@ class Row:
         self.failures += [message] * fatal
 
 
-# Writes part of a row, from tensors that it holds and has not read yet.
-Reader = Callable[[Row], None]
+class Reader(Protocol):
+    """Writes part of a row, from tensors that it holds and has not read yet."""
+
+    def __call__(self, row: Row) -> None: ...
+
+    def is_fatal(self) -> bool:
+        """Whether it would stop the run; far quicker to tell than its row is to write."""
 
 
 class Recorder:
-    """Holds steps back, so that an accelerator never waits for the host on an ordinary one."""
+    """Holds steps back: an accelerator need not wait, and a CPU writes many rows faster at once."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
@@ -45,20 +54,21 @@ class Recorder:
     def steps(self) -> int:
         return self.ledger.steps + len(self.pending)
 
-    def count(self, readers: Sequence[Reader], *, now: bool) -> None:
-        """Count a step that is about to be applied. Read `now`, a fatal fault raises instead.
+    @property
+    def is_full(self) -> bool:
+        setup = self.ledger.setup
+        return setup is not None and len(self.pending) * setup.batch_size > _MOST_EXAMPLES_HELD
+
+    def count(self, readers: Sequence[Reader], *, check_now: bool) -> None:
+        """Count a step that is about to be applied. With `check_now`, a fatal fault raises instead.
 
         To go on after that would be to skip a step because of the data, so the ledger is void
         from there.
         """
-        if not now:
-            self.pending.append(readers)
-            return
-        self.flush()
-        row = self._read(readers)
-        if row.failures:
-            raise InputError(row.failures[0])
-        self._append(row)
+        if check_now and any(reader.is_fatal() for reader in readers):
+            self.flush()
+            raise InputError(self._read(readers).failures[0])
+        self.pending.append(readers)
 
     def flush(self) -> Ledger:
         pending, self.pending, failures = self.pending, [], []

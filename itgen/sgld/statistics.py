@@ -76,9 +76,12 @@ class GradientStatistics:
             norm = self._squares.sum(dtype=torch.float64).sqrt()
             self.clip_factor = clip_factors(norm, enforced_bound)
 
+    def is_fatal(self) -> bool:
+        return not math.isfinite(sum(self._squares.tolist()))
+
     def __call__(self, row: Row) -> None:
         squares = self._squares.tolist()
-        if not math.isfinite(sum(squares)):
+        if self.is_fatal():
             row.void("all", _NON_FINITE, fatal=True)
         if not self._weights:
             row.void("all", WEIGHTS_MOVED)
@@ -115,6 +118,9 @@ class BatchStatistics:
     gradient: Unchanged
     precisions: Sequence[float]
 
+    def is_fatal(self) -> bool:
+        return False
+
     def __call__(self, row: Row) -> None:
         setup = self.setup
         if not self.gradient:
@@ -138,6 +144,15 @@ class BatchStatistics:
         row.values["loss"] = self.sums.loss.item()
 
 
-def require_fixed_state(state: Unchanged, row: Row) -> None:
-    if not state:
-        row.void("all", FIXED_STATE_CHANGED, fatal=True)
+@dataclass(frozen=True)
+class FixedStateCheck:
+    """Stops a run in which something has learned without noise."""
+
+    state: Unchanged
+
+    def is_fatal(self) -> bool:
+        return not self.state
+
+    def __call__(self, row: Row) -> None:
+        if self.is_fatal():
+            row.void("all", FIXED_STATE_CHANGED, fatal=True)

@@ -6,13 +6,11 @@ The noise joins the gradient before the momentum, so the weights are a function 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from itgen.errors import InputError
-from itgen.sgld.noise import fill_normal
 from itgen.sgld.rates import StepRates
 
 # Noise of fewer units in the last place than this leaves many of the weights where they were.
@@ -35,37 +33,6 @@ def smallest_noise(parameters: Sequence[Tensor]) -> float:
     """The least σ that these weights can take up."""
     spacings = (float(p.abs().max()) * torch.finfo(p.dtype).eps for p in parameters if p.numel())
     return _RESOLUTION_UNITS * max(spacings, default=0.0)
-
-
-class NoiseBuffers:
-    """One flat buffer for each device and dtype, so that a group's noise is a single draw."""
-
-    def __init__(self) -> None:
-        self._layout: list[tuple[Any, ...]] = []
-        self._flat: list[Tensor] = []
-        self._views: list[Tensor] = []
-
-    def draw(
-        self, parameters: Sequence[Tensor], std: float, seed: int, *labels: str | int
-    ) -> list[Tensor]:
-        """σ·ξ, shaped like the parameters; valid until the next draw."""
-        layout = [(p.device, p.dtype, p.shape) for p in parameters]
-        if layout != self._layout:
-            self._allocate(parameters)
-            self._layout = layout
-        for number, flat in enumerate(self._flat):
-            fill_normal(flat, std, seed, *labels, number)
-        return self._views
-
-    def _allocate(self, parameters: Sequence[Tensor]) -> None:
-        self._flat = []
-        views: dict[Tensor, Tensor] = {}
-        for kind in dict.fromkeys((p.device, p.dtype) for p in parameters):
-            members = [p for p in parameters if (p.device, p.dtype) == kind]
-            sizes = [p.numel() for p in members]
-            self._flat.append(members[0].new_empty(sum(sizes)))
-            views |= dict(zip(members, self._flat[-1].split(sizes), strict=True))
-        self._views = [views[p].view(p.shape) for p in parameters]
 
 
 def apply_update(

@@ -212,7 +212,9 @@ def test_unavailable_bounds_say_why_and_are_not_printed():
 
 def test_buffering_for_an_accelerator_changes_nothing(monkeypatch):
     options = {"sampling": "poisson", "batch_size": 9, "clip_norm": 1}
-    immediate = train(make_accountant(**options), 60).report()
+    stepwise = make_accountant(**options)
+    for _ in range(60):
+        immediate = train(stepwise, 1).report()
     monkeypatch.setattr(optimizer_module, "reads_are_free", lambda device: False)
     buffered = train(make_accountant(**options), 60)
     assert len(buffered.optimizer._recorder.pending) == 10

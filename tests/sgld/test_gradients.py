@@ -237,6 +237,19 @@ def test_clipping_is_exact_under_autocast():
         assert 0.01 * (1 - 1e-5) < norm <= 0.01
 
 
+@pytest.mark.parametrize("operation", ["matmul", "conv", "rnn"])
+def test_reduced_precision_is_off_for_the_gradient_and_back_on_after_it(operation):
+    backend, seen = getattr(torch.backends.mkldnn, operation), set()
+    model = mlp(dtype=torch.float32)
+    model.register_forward_hook(lambda *_: seen.add(backend.fp32_precision))
+    backend.fp32_precision = "bf16"
+    try:
+        train(make_accountant(model, blobs(dtype=torch.float32), clip_norm=1), 1)
+        assert (seen, backend.fp32_precision) == ({"ieee"}, "bf16")
+    finally:
+        backend.fp32_precision = "none"
+
+
 def test_empty_batches_and_dropout_work_on_the_general_path():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 3, 2), nn.PReLU(), nn.Dropout(0.5), nn.Flatten())

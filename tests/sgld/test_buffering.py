@@ -1,0 +1,62 @@
+"""Work that is done for many steps at once must be the work of each step alone."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import itgen
+from itgen.sgld import recorder
+from itgen.sgld.ahead import STRETCH
+from itgen.sgld.checksums import all_modules
+from itgen.sgld.samplers import Sampler
+from tests.helpers import flat, make_accountant, mlp, train
+
+
+@pytest.mark.parametrize("sampling", ["shuffle", "uniform", "poisson"])
+def test_each_step_gets_its_own_batch(sampling):
+    accountant = make_accountant(sampling=sampling, batch_size=9)
+    sampler = Sampler(sampling, n=60, batch_size=9, seed=0)
+    for batch in accountant.batches(steps=2 * STRETCH + 2):
+        np.testing.assert_array_equal(batch.indices, sampler.indices(batch.step))
+        accountant.backward(batch)
+        accountant.optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_noise_is_used_twice(dtype):
+    weights = torch.zeros(8, dtype=dtype, requires_grad=True)
+    optimizer, noises = itgen.SGLD([weights], lr=1, noise_std=1, seed=0), []
+    for _ in range(2 * STRETCH + 2):
+        weights.data.zero_()
+        optimizer.step()
+        noises += weights.tolist()
+    assert len(set(noises)) == len(noises)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_loaded_state_replaces_what_was_drawn_ahead(seed):
+    options = {"sampling": "poisson", "batch_size": 9, "clip_norm": 1}
+    original = train(make_accountant(**options), 3)
+    weights, state = copy.deepcopy(original.model.state_dict()), original.optimizer.state_dict()
+    used = train(make_accountant(sgld={"seed": seed}, **options), 2 if seed else 7)
+    used.model.load_state_dict(weights)
+    used.optimizer.load_state_dict(state)
+    assert train(used, 9).report() == train(original, 9).report()
+    assert torch.equal(flat(used.model.parameters()), flat(original.model.parameters()))
+
+
+def test_few_large_batches_wait_for_their_rows(monkeypatch):
+    monkeypatch.setattr(recorder, "_MOST_EXAMPLES_HELD", 150)
+    accountant = make_accountant()
+    waiting = [len(train(accountant, 1).optimizer._recorder.pending) for _ in range(6)]
+    assert waiting == [1, 2, 0, 1, 2, 0]
+
+
+def test_modules_come_in_torchs_order():
+    shared = mlp()
+    model = nn.Sequential(nn.Sequential(nn.ReLU(), shared), shared, nn.ModuleList([mlp(shared)]))
+    model.register_module("absent", None)
+    assert all_modules(model) == list(model.modules())
