@@ -33,6 +33,9 @@ import itgen
 # What was measured, its value, and the target as a comparison and a number, if it has one.
 Row = tuple[str, float, str, float | None]
 
+# itgen does some work once in 25 or 50 steps, which a median of shorter rounds would leave out.
+LONG_ROUNDS = {"burst": 6, "turns": 7}
+
 
 def clock(device: str) -> float:
     """CPU time, which other processes disturb less; on a GPU, the wall clock after a sync."""
@@ -43,24 +46,27 @@ def clock(device: str) -> float:
 
 
 def medians(
-    contenders: Mapping[str, Step], device: str, rounds: int, burst: int = 3
+    contenders: Mapping[str, Step], device: str, rounds: int, burst: int = 3, turns: int = 1
 ) -> dict[str, float]:
-    """Each turn is an unmeasured step, which warms the cache, and then `burst` measured ones."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    """A turn is an unmeasured step, which warms the cache, and then `burst` measured ones.
+
+    A round gives each contender `turns` turns, and counts their mean.
+    """
+    times = {name: [0.0] * (rounds + 1) for name in contenders}
+    for number, _ in itertools.product(range(rounds + 1), range(turns)):
         for name, step in contenders.items():
             step()
             start = clock(device)
             for _ in range(burst):
                 step()
-            times[name].append((clock(device) - start) / burst)
+            times[name][number] += (clock(device) - start) / (burst * turns)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
 def optimizer_alone(device: str) -> Iterator[Row]:
     for kind in ("mlp", "cnn"):
         case = Case(kind, 128, n=128, device=device)
-        t = medians({k: case.optimizer_alone(k) for k in ("itgen", "torch-sgld")}, device, 20, 25)
+        t = medians({k: case.optimizer_alone(k) for k in ("itgen", "torch-sgld")}, device, 20, 50)
         yield f"{kind}: optimizer alone / torch-sgld", t["itgen"] / t["torch-sgld"], "≤", 1.05
 
 
@@ -71,8 +77,8 @@ def clipping(device: str) -> Iterator[Row]:
         contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
         more = {"ghost": case.opacus("ghost")}
         if kind == "mlp":
-            more["two folds"] = stepper(case.accountant(folds=2))
-        t = medians(contenders | more, device, 40 if kind == "mlp" else 7)
+            more |= {"two folds": stepper(case.accountant(folds=2)), "noise": case.torch_sgld()}
+        t = medians(contenders | more, device, 7, **(LONG_ROUNDS if kind == "mlp" else {}))
         yield f"{label}: clipped step / plain SGD", t["itgen"] / t["plain"], "≤", limit
         yield (
             f"{label}: Opacus ghost / clipped step",
@@ -81,12 +87,12 @@ def clipping(device: str) -> Iterator[Row]:
             1.4 if limit else 1,
         )
         if kind == "mlp":
-            yield (
-                f"{label}: clipped step, 2 folds / plain SGD",
-                t["two folds"] / t["plain"],
-                "≤",
-                None,
-            )
+            others = {
+                "two folds": "clipped step, 2 folds",
+                "noise": "torch-sgld, which only adds noise",
+            }
+            for name, text in others.items():
+                yield f"{label}: {text} / plain SGD", t[name] / t["plain"], "≤", None
         if size == 128:
             t = medians(contenders | {"hooks": case.opacus("hooks")}, device, 3)
             yield f"{label}: Opacus hooks / clipped step", t["hooks"] / t["itgen"], "≥", None
@@ -96,7 +102,7 @@ def folds(device: str) -> Iterator[Row]:
     for kind in ("mlp", "cnn"):
         case = Case(kind, 2048, device=device)
         contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant(None))}
-        t = medians(contenders, device, 15 if kind == "mlp" else 3)
+        t = medians(contenders, device, 3, **(LONG_ROUNDS if kind == "mlp" else {}))
         yield (
             f"{kind}, batch 2,048: unclipped step, 4 folds / plain SGD",
             t["itgen"] / t["plain"],

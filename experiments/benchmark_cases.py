@@ -1,7 +1,7 @@
 """The models and the contenders of benchmark.py. Each contender is a function that takes a step."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +55,12 @@ def network(kind: str) -> nn.Module:
     return nn.Sequential(*first, *second, *head)
 
 
+def _torch_sgld(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    from torch_sgld import SGLD
+
+    return SGLD(parameters, lr=LR, temperature=NOISE**2 / (2 * LR))
+
+
 class Case:
     """One model, batch size and random training set, for which each method builds a contender."""
 
@@ -84,6 +90,10 @@ class Case:
         model = self._network()
         return self._loop(model, torch.optim.SGD(model.parameters(), lr=LR), F.cross_entropy)
 
+    def torch_sgld(self) -> Step:
+        model = self._network()
+        return self._loop(model, _torch_sgld(model.parameters()), F.cross_entropy)
+
     def opacus(self, mode: str) -> Step:
         from opacus import PrivacyEngine
 
@@ -107,9 +117,7 @@ class Case:
             parameter.grad = 1e-3 * torch.randn_like(parameter)
         if library == "itgen":
             return itgen.SGLD(parameters, lr=LR, noise_std=NOISE, seed=0).step
-        from torch_sgld import SGLD
-
-        return SGLD(parameters, lr=LR, temperature=NOISE**2 / (2 * LR)).step
+        return _torch_sgld(parameters).step
 
     def accountant(self, clip_norm: float | None = 1.0, folds: int = 4) -> itgen.Accountant:
         """Poisson batches and four folds, so that every bound is accounted."""
