@@ -179,7 +179,7 @@ class Accountant:
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
         self._differentiated = _Differentiated(batch, sums, engine.gradient.checksum(), engine)
-        return sums.loss
+        return sums.loss.clone()  # The ledger reads its own later.
 
     def evaluate(self, dataset: Any = None) -> float:
         """The predictor's mean evaluated loss on `dataset`, by default the training set."""

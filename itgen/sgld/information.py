@@ -109,8 +109,16 @@ class Tally:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.steps = 0
-        self.totals = dict.fromkeys(NAMES, 0.0)
+        # One value, so that Ctrl-C cannot leave the steps ahead of their totals.
+        self._carry = (0, dict.fromkeys(NAMES, 0.0))
+
+    @property
+    def steps(self) -> int:
+        return self._carry[0]
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return self._carry[1]
 
     def advance(self) -> Stretch:
         """The steps since the last call."""
@@ -118,6 +126,5 @@ class Tally:
         terms = increments(rows, self.ledger.setup, self.ledger.voided)
         # Summing on from the carry gives the same bits however the steps are grouped.
         sums = {name: np.cumsum(np.append(self.totals[name], terms[name])) for name in NAMES}
-        self.steps = self.ledger.steps
-        self.totals = {name: float(total[-1]) for name, total in sums.items()}
+        self._carry = (self.ledger.steps, {name: float(total[-1]) for name, total in sums.items()})
         return Stretch(rows, terms, {name: total[1:] for name, total in sums.items()})

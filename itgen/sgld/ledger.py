@@ -65,10 +65,11 @@ class Ledger:
         if self.steps == len(self._rows):
             self._rows = np.concatenate([self._rows, np.empty((self.steps + 64, len(COLUMNS)))])
         self._rows[self.steps] = [row.get(name, np.nan) for name in COLUMNS]
-        self.steps += 1
+        step = self.steps + 1
         if np.isinf(row["precision"]):
-            reason = f"step {self.steps} had a learning rate but no noise, which leaves no bound"
-            self.void("all", self.steps, reason)
+            reason = f"step {step} had a learning rate but no noise, which leaves no bound"
+            self.void("all", step, reason)
+        self.steps = step
 
     def with_noise_scaled(self, factor: float) -> "Ledger":
         """A planned ledger, as it would be with every σ_t multiplied by `factor`."""
@@ -88,9 +89,10 @@ class Ledger:
         if not len(self._exposure):
             self._exposure = np.zeros(self.setup.n)
         if np.isfinite(precision):
+            # In this order, a step that is interrupted and charged again can only cost more.
             before = self._exposure[indices]
-            self._exposure[indices] = after = before + precision
-            self._exposure_roots += float((np.sqrt(after) - np.sqrt(before)).sum())
+            self._exposure_roots += float((np.sqrt(before + precision) - np.sqrt(before)).sum())
+            self._exposure[indices] = before + precision
         return self._exposure_roots
 
     def void(self, scope: Scope, step: int, reason: str) -> None:

@@ -1,5 +1,6 @@
 """Moves each step's statistics from the device into the ledger, many steps at a time."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -44,15 +45,18 @@ class Reader(Protocol):
 
 
 class Recorder:
-    """Holds steps back: an accelerator need not wait, and a CPU writes many rows faster at once."""
+    """Holds steps back: an accelerator need not wait, and a CPU writes many rows faster at once.
+
+    Ctrl-C may come at any line. So a step waits with its number, and leaves only after its row.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.pending: list[Sequence[Reader]] = []
+        self.pending: deque[tuple[int, Sequence[Reader]]] = deque()
 
     @property
     def steps(self) -> int:
-        return self.ledger.steps + len(self.pending)
+        return self.pending[-1][0] if self.pending else self.ledger.steps
 
     @property
     def is_full(self) -> bool:
@@ -68,13 +72,16 @@ class Recorder:
         if check_now and any(reader.is_fatal() for reader in readers):
             self.flush()
             raise InputError(self._read(readers).failures[0])
-        self.pending.append(readers)
+        self.pending.append((self.steps + 1, readers))
 
     def flush(self) -> Ledger:
-        pending, self.pending, failures = self.pending, [], []
-        for readers in pending:
-            self._append(row := self._read(readers))
-            failures += row.failures
+        failures = []
+        while self.pending:
+            step, readers = self.pending[0]
+            if step > self.ledger.steps:
+                self._append(row := self._read(readers))
+                failures += row.failures
+            self.pending.popleft()
         if failures:
             raise InputError(failures[0])
         return self.ledger

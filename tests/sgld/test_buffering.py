@@ -1,6 +1,9 @@
 """Work that is done for many steps at once must be the work of each step alone."""
 
 import copy
+import functools
+import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -53,6 +56,65 @@ def test_few_large_batches_wait_for_their_rows(monkeypatch):
     accountant = make_accountant()
     waiting = [len(train(accountant, 1).optimizer._recorder.pending) for _ in range(6)]
     assert waiting == [1, 2, 0, 1, 2, 0]
+
+
+def interrupted(action, *, at_line):
+    """Whether `action` got as far as that line of the accounting, where it meets a Ctrl-C."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == at_line:
+            raise KeyboardInterrupt
+        name = frame.f_globals["__name__"].removeprefix("itgen.sgld.")
+        return trace if name in ("recorder", "ledger", "information", "optimizer") else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with torch.enable_grad():  # A `with` that is interrupted as it closes restores nothing.
+            action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def test_ctrl_c_at_any_line_of_a_report_loses_no_step():
+    def waiting():
+        return train(make_accountant(sampling="poisson", batch_size=30, clip_norm=1), 2).optimizer
+
+    expected = waiting().bounds(n=60)
+    for line in itertools.count():
+        optimizer = waiting()
+        if not interrupted(functools.partial(optimizer.report, n=60), at_line=line):
+            break
+        assert optimizer.steps == 2
+        for name, bound in optimizer.bounds(n=60).items():
+            assert bound.information == expected[name].information
+            assert bound.gap >= expected[name].gap
+    assert line > 100
+
+
+def test_ctrl_c_at_any_line_of_a_step_leaves_it_counted_or_not_applied():
+    for line in itertools.count():
+        accountant = train(make_accountant(), 1)
+        before = flat(accountant.model.parameters())
+        accountant.backward(next(accountant.batches(1)))
+        if not interrupted(accountant.optimizer.step, at_line=line):
+            break
+        moved = not torch.equal(before, flat(accountant.model.parameters()))
+        assert accountant.report().steps >= 1 + moved
+    assert line > 50
+
+
+def test_the_returned_loss_is_the_callers_own():
+    accountant = make_accountant()
+    loss = accountant.backward(next(accountant.batches(1)))
+    accountant.optimizer.step()
+    recorded = loss.item()
+    loss *= 60
+    assert accountant.optimizer.state_dict()["ledger"]["columns"]["loss"].tolist() == [recorded]
 
 
 def test_modules_come_in_torchs_order():
