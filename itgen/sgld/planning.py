@@ -40,7 +40,7 @@ class Plan:
         return ledger
 
     def curves(self, quantity: Literal["gap", "information"]) -> dict[str, np.ndarray]:
-        """Each a priori bound that holds, at every step; gaps are those of a loss in [0, 1]."""
+        """Each bound that can take a budget, at every step; gaps are for a loss in [0, 1]."""
         return _curves(self.ledger(), quantity)
 
     def noise_factor(
@@ -57,7 +57,8 @@ class Plan:
         available = list(_curves(ledger, quantity))
         if bound is not None and bound not in available:
             raise InputError(
-                f"no noise can meet a budget on {bound!r}, which is not known before this run; "
+                f"no noise can meet a budget on {bound!r}, which is not known before this run "
+                "draws its batches; "
                 f"choose one of {', '.join(available)}"
             )
 
@@ -83,4 +84,7 @@ def _curves(ledger: Ledger, quantity: str) -> dict[str, np.ndarray]:
     if quantity == "gap":
         gaps = unit_gaps(stretch.rows, stretch.totals, ledger.setup, ledger.setup.n)
         values = {name: gap / 2 for name, gap in gaps.items()}
-    return {name: values[name] for name in A_PRIORI if not np.isnan(values[name]).all()}
+    # `individual` follows the batches drawn. Settings that followed it would break the bounds
+    # that average over Poisson batches.
+    names = [x for x in A_PRIORI if x != "individual" or ledger.setup.sampling != "poisson"]
+    return {name: values[name] for name in names if not np.isnan(values[name]).all()}

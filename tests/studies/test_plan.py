@@ -52,6 +52,16 @@ def test_a_budget_in_the_place_of_the_noise_is_met_when_trained(
     assert 0.9999 * amount < trained <= amount
 
 
+@pytest.mark.parametrize("solve", ["noise", "steps"])
+def test_what_is_solved_for_does_not_follow_the_poisson_batches(solve):
+    sparse = {"sgld.sampling": "poisson", "sgld.batch_size": 1, "sgld.noise_std": 0.05}
+    settings = (SIZES, sparse, {"plan.gap": 0.5, "plan.solve": solve})
+    changes = [plan(*settings, {"seed": seed}).changes for seed in range(3)]
+    assert changes[0] == changes[1] == changes[2]
+    with pytest.raises(InputError, match="'individual'"):
+        plan(*settings, {"plan.bound": "individual"})
+
+
 @pytest.mark.parametrize(
     "given",
     [
