@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.history import History
+from itgen.sgld.checksums import checksums
 from itgen.theory import Report
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class StepHooks(_Module):
         if evaluate_every is not None:
             self._evaluate_every = check_integer("evaluate_every", evaluate_every)
         self.history = History()
-        self._report: Report | None = None
+        self._reported: tuple[list[int], Report] | None = None
         self.figures: dict[str, float] = {}
         self.settings: dict[str, Any] = {}
         self._dashboard, self._log_timer = Dashboard([]), LogTimer()
@@ -113,9 +114,21 @@ class StepHooks(_Module):
     @property
     def report(self) -> Report:
         """The bounds at the current step."""
-        if self._report is None or self._report.steps != self.steps_done:
-            self._report, self.figures = self._evaluate(final=True)
-        return self._report
+        return self._current_report() or self._new_report(final=True)
+
+    def _position(self) -> list[int]:
+        """The step, and checksums of the weights, which a user may replace between steps."""
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        return [self.steps_done, *checksums(tensors, torch.device("cpu")).tolist()]
+
+    def _current_report(self) -> Report | None:
+        position, report = self._reported or (None, None)
+        return report if position == self._position() else None
+
+    def _new_report(self, *, final: bool) -> Report:
+        report, self.figures = self._evaluate(final=final)
+        self._reported = (self._position(), report)
+        return report
 
     def _backward(self) -> None:
         """Leave the next step's gradients in `.grad`, already summed over the ranks."""
@@ -202,10 +215,9 @@ class StepHooks(_Module):
     def on_train_end(self) -> None:
         self._record_steps()
         if not self._interrupted:
-            if self._report is None or self._report.steps != self.steps_done:
+            if self._current_report() is None:
                 self._record_evaluation(final=True)
-            assert self._report is not None
-            self._dashboard.conclude(self._report, self.settings, self.figures)
+            self._dashboard.conclude(self.report, self.settings, self.figures)
         self._dashboard.flush()
         self._dashboard = Dashboard([])
 
@@ -221,7 +233,7 @@ class StepHooks(_Module):
         if state["format"] > FORMAT:
             raise InputError(f"this checkpoint has format {state['format']}; upgrade itgen")
         self.history = History.from_state(state["history"])
-        self._report, self.figures = None, {}
+        self._reported, self.figures = None, {}
         self._load_method_state(state["method"])
 
     def _record_steps(self) -> None:
@@ -232,7 +244,7 @@ class StepHooks(_Module):
     def _record_evaluation(self, *, final: bool) -> None:
         self._record_steps()
         step = self.steps_done
-        self._report, self.figures = self._evaluate(final=final)
+        self._new_report(final=final)
         self._show_progress()
         if step <= self.history.evaluations.last_step:
             return

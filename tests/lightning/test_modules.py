@@ -44,6 +44,14 @@ def test_a_trainer_gives_the_plain_loops_run(package, precision, tmp_path):
     assert trainer.global_step == 57
 
 
+def test_a_report_does_not_outlive_its_weights(tmp_path):
+    make_trainer(tmp_path).fit(fitted := module(steps=2))
+    assert fitted.report is fitted.report
+    assert "certificate" in fitted.report.bounds
+    fitted.model.load_state_dict(mlp().state_dict())
+    assert not fitted.report.bounds
+
+
 def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     make_trainer(tmp_path).fit(fitted := module())
     tags, plain = logged(tmp_path), accountant()
