@@ -118,6 +118,11 @@ class Learner:
         self._follow_model()
         self._note_rows()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy of a torch optimizer has no hooks.
+        vars(self).update(state)
+        self.optimizer.register_step_post_hook(self._count_step)
+
     # Not fixed when the learner is built, since a state that it loads may bring a learned prior.
     @property
     def _lr(self) -> float:

@@ -1,5 +1,7 @@
+import copy
 import io
 import math
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +35,14 @@ def blobs(n=200, classes=2, seed=0):
 def learner_for(kind, **options):
     model = SignNetwork(4, **KINDS[kind])
     return Learner(model, blobs(classes=len(model.classes)), **{"batch_size": 64} | options)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_trains_and_counts_as_its_original_does(duplicate):
+    original = learner_for("shared", draws=2).fit(3)
+    report = duplicate(original).fit(4).report()
+    assert (report.steps, original.steps) == (7, 3)
+    assert report == original.fit(4).report()
 
 
 @pytest.mark.parametrize("objective", ["catoni", "linear"])
