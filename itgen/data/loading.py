@@ -64,6 +64,7 @@ def load_split(config: DataConfig, *, seed: int) -> Split:
         train=encoded(train),
         test=encoded(test),
         reserved=encoded(reserved),
+        test_dealt=not source.held_out,
         classes=classes,
         feature_names=encoder.feature_names,
         encoder=encoder,

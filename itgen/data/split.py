@@ -43,6 +43,7 @@ class Split:
     """Three disjoint sets of rows. Only `reserved` shaped the encoder and the list of classes.
 
     Attributes:
+        test_dealt: whether the test rows were dealt with the others, or are a test file's.
         classes: the labels as the file spells them; target k stands for `classes[k]`.
         feature_names: one for each input; empty for images.
         fingerprint: a SHA-256 of the content, the same for any path, row order and seed.
@@ -55,6 +56,7 @@ class Split:
     train: Rows
     test: Rows
     reserved: Rows
+    test_dealt: bool
     classes: tuple[str, ...]
     feature_names: tuple[str, ...]
     encoder: Encoder

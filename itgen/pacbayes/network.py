@@ -221,13 +221,13 @@ class SignNetwork(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         names = [name.removeprefix(prefix) for name in state_dict if name.startswith(prefix)]
-        if "_extra_state" not in names and not all(
-            name.startswith("stack.") and name.endswith(".mean") for name in names
-        ):
-            raise InputError(
-                "this state holds a prior or a feature map, but not the record of the rows that "
-                "they saw: load the whole state_dict"
-            )
+        if names and "_extra_state" not in names:
+            if not all(name.startswith("stack.") and name.endswith(".mean") for name in names):
+                raise InputError(
+                    "this state holds a prior or a feature map, but not the record of the rows "
+                    "that they saw: load the whole state_dict"
+                )
+            self.fitted_without_ids = True
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def get_extra_state(self) -> dict[str, Any]:

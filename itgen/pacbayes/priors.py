@@ -156,8 +156,9 @@ def transfer_prior(
     """
     if source.fitted_without_ids:
         raise InputError(
-            "the source was trained on rows without ids, so nothing could keep them out of a later "
-            "certificate: train it on (inputs, labels, ids)"
+            "the source was trained on rows without ids, or loaded without them, so nothing could "
+            "keep them out of a later certificate: train it on (inputs, labels, ids), and load its "
+            "whole state_dict"
         )
     settings = source.settings()
     if classes is not None:

@@ -22,6 +22,11 @@ def _all_ids(split: Split) -> np.ndarray:
     return np.concatenate([split.train.ids, split.test.ids, split.reserved.ids])
 
 
+def _dealt_ids(split: Split) -> np.ndarray:
+    """The rows that had an equal chance of being trained on. Those of a test file had none."""
+    return _all_ids(split) if split.test_dealt else np.append(split.train.ids, split.reserved.ids)
+
+
 def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
     """Plain values and tensors, with what a later run needs in order to use this as its prior."""
     extractor = None
@@ -37,7 +42,7 @@ def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
         "extractor": extractor,
         "state": state,
         "reserved": torch.from_numpy(split.reserved.ids),
-        "pool": torch.from_numpy(_all_ids(split)),
+        "pool": torch.from_numpy(_dealt_ids(split)),
         "data": split.fingerprint,
     }
 
@@ -63,11 +68,25 @@ class Transfer:
     test: Rows
 
 
+def _check_pick(run: str, result: dict[str, Any]) -> None:
+    """A sweep's pick rests on the rows of all its candidates, and its model knows only its own."""
+    entries = result["runs"] if result["method"] == "sweep" else []
+    keys = {key for entry in entries for key in entry["settings"]}
+    if any(key.partition(".")[0] in ("seed", "data") or key.endswith("prior_run") for key in keys):
+        picked = os.path.join(run, entries[result["best"]]["folder"])
+        raise InputError(
+            f"the sweep in {run} picked its model by other rows than that model's own, which may "
+            f"be these: set pacbayes.prior_run to {picked}, and multiply candidates by "
+            f"{len(entries):,}"
+        )
+
+
 def read_transfer(run: str, prepared: Prepared) -> Transfer:
     path, split = os.path.abspath(os.path.expanduser(run)), prepared.split
     stored = read_model(RunFolder(path))
     if stored["method"] != "pacbayes":
         raise InputError(f"pacbayes.prior_run must be a PAC-Bayes run; {run} is {stored['method']}")
+    _check_pick(run, RunFolder(path).result())
     source = load_network(stored["model"])
     source.exclude(stored["model"]["reserved"])
     seen, ids = np.union1d(source.seen, source.fitted), _all_ids(split)
@@ -79,7 +98,7 @@ def read_transfer(run: str, prepared: Prepared) -> Transfer:
         raise InputError(
             f"the run in {run} saw {shared:,} of these {len(ids):,} rows, and did not pick them at "
             "random from this data, so leaving them out would bias the rest: use a run on "
-            "separate rows, or on data that holds all of these"
+            "separate rows, or one that dealt its training rows from all of these"
         )
     train, test = (rows.take(~np.isin(rows.ids, seen)) for rows in (split.train, split.test))
     if not len(train):

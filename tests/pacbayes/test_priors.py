@@ -84,6 +84,13 @@ def test_rows_that_the_prior_saw_are_refused():
         earlier.report()
 
 
+def test_means_that_came_without_their_rows_make_no_prior():
+    state, fresh = Learner(SignNetwork(2), xor()).fit(2).model.state_dict(), SignNetwork(2)
+    fresh.load_state_dict({k: v for k, v in state.items() if k.endswith("mean")}, strict=False)
+    with pytest.raises(InputError, match="loaded without them"):
+        transfer_prior(fresh)
+
+
 def test_what_the_prior_saw_travels_with_its_weights():
     model, fresh = SignNetwork(2), SignNetwork(2)
     rest = learn_prior(model, xor(), steps=2)

@@ -5,6 +5,7 @@ from itgen.data import load_split
 from itgen.errors import InputError
 from itgen.runs import Predictor, load_config, run_pacbayes
 from itgen.runs.config_file import flatten
+from itgen.studies import run_sweep
 from tests.helpers import ROOT
 
 QUICK = {"trainer.progress": False, "trainer.accelerator": "cpu", "pacbayes.draws": 3}
@@ -89,6 +90,29 @@ def test_transfer_between_tables_matches_columns_and_refuses_a_biased_overlap(tm
     assert result["train_error"] < 0.15
     with pytest.raises(InputError, match="would bias the rest"):
         run(tmp_path / "c", table(tmp_path / "c.csv", slice(200, 500)) | transfer)
+
+
+def test_a_test_file_is_no_random_part_of_the_pooled_data(tmp_path):
+    table(tmp_path / "test.csv", slice(300, 600))
+    settings = table(tmp_path / "a.csv", slice(300)) | {
+        "data.test_path": str(tmp_path / "test.csv")
+    }
+    transfer = {"pacbayes.prior_run": str(run(tmp_path / "source", settings).path)}
+    with pytest.raises(InputError, match="would bias the rest"):
+        run(tmp_path / "pooled", table(tmp_path / "both.csv", slice(600)) | transfer)
+
+
+@pytest.mark.parametrize("key", ["seed", "pacbayes.steps"])
+def test_a_sweep_is_a_prior_only_if_its_pick_read_no_other_rows(tmp_path, key):
+    settings = table(tmp_path / "a.csv", slice(600))
+    grid = {"sweep.method": "pacbayes", "sweep.workers": 1, "sweep.grid": {key: [1, 2]}}
+    sweep = run_sweep(load_config(settings, grid), tmp_path / "sweep")
+    transfer = settings | {"seed": 7, "pacbayes.prior_run": str(sweep.path)}
+    if key == "seed":
+        with pytest.raises(InputError, match="multiply candidates by 2"):
+            run(tmp_path / "new", transfer)
+    else:
+        assert run(tmp_path / "new", transfer).result()["prior_rows"] == 480
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/pacbayes/*.yaml")), ids=lambda p: p.stem)
