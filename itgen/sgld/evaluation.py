@@ -1,6 +1,8 @@
 """One exact pass over a dataset with frozen weights."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,10 +35,8 @@ def mean_loss(
                 indices = share[start : start + chunk_size]
                 inputs, targets = examples.gather(indices, like)
                 outputs = restore_batch(model(inputs), targets)
-                losses = checked_losses(
-                    loss, outputs, align_targets(outputs, targets), len(indices)
-                )
-                total += float(losses.sum())
+                safe = _without_broadcasting(loss, outputs, targets)
+                total += float(checked_losses(safe, outputs, targets, len(indices)).sum())
         outcome = total
     except InputError as error:
         # Raised on this rank alone, it would leave the others waiting.
@@ -47,6 +47,14 @@ def mean_loss(
             raise part
         total += part
     return total / len(examples)
+
+
+def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> EvaluatedLoss:
+    """Where shapes (B,) and (B, 1) meet, a user's function gets one example at a time."""
+    built_in = getattr(loss.function, "func", loss.function) is zero_one
+    if built_in or align_targets(outputs, targets) is targets:
+        return loss
+    return dataclasses.replace(loss, function=ExampleLoss(loss.function))
 
 
 def fit_zero_one(
@@ -60,7 +68,7 @@ def fit_zero_one(
     inputs, targets = examples.gather(trial_batch(examples, 8), like)
     with torch.enable_grad(), evaluation_mode(model):
         outputs = model(inputs)
-        zero_one(outputs, align_targets(outputs, targets))
+        zero_one(outputs, targets)
         if outputs.numel() != len(outputs):
             return ZERO_ONE, ""
         # The graph shows a probability however the model and the loss are written.

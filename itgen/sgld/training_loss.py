@@ -57,19 +57,30 @@ class ExampleLoss:
 
     def __call__(self, outputs: Any, targets: Any) -> Tensor:
         outputs = restore_batch(outputs, targets)
-        targets = align_targets(outputs, targets)
         if self._unreduced is not None:
-            losses = self._unreduced(outputs, targets)
+            losses = self._unreduced(outputs, align_targets(outputs, targets))
             if losses.ndim == 1:
                 return losses
             return losses.flatten(1).sum(1) if self._sums else losses.flatten(1).mean(1)
-        # A batch of one cannot mix examples, whatever the function does.
+        # A batch of one cannot mix examples, whatever the function does or broadcasts.
         if self._vectorizes:
             try:
                 return torch.vmap(self._of_one, randomness="different")(outputs, targets)
             except (RuntimeError, ValueError):
                 self._vectorizes = False
-        return torch.stack([self._loss_fn(*one).mean() for one in one_by_one((outputs, targets))])
+        return torch.stack([self._of_batch_of_one(*one) for one in one_by_one((outputs, targets))])
 
     def _of_one(self, output: Any, target: Any) -> Tensor:
-        return self._loss_fn(*map_tensors(lambda tensor: tensor[None], (output, target))).mean()
+        return self._of_batch_of_one(*map_tensors(lambda tensor: tensor[None], (output, target)))
+
+    def _of_batch_of_one(self, outputs: Any, targets: Any) -> Tensor:
+        try:
+            loss = self._loss_fn(outputs, targets)
+        except ValueError as error:
+            # A function that squeezes its outputs has just lost the first dimension too.
+            try:
+                loss = self._loss_fn(outputs, map_tensors(torch.squeeze, targets))
+            except (RuntimeError, ValueError, IndexError):
+                raise error from None
+        loss = torch.as_tensor(loss)
+        return loss.mean(dtype=None if loss.is_floating_point() else torch.float64)

@@ -202,6 +202,30 @@ def test_one_logit_is_scored_by_its_sign_without_broadcasting(negative):
     assert accountant.evaluate() == ((outputs > 0) != labels).double().mean().item()
 
 
+BCE = F.binary_cross_entropy_with_logits
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "distance"),
+    [
+        (lambda o, t: BCE(o.squeeze(-1), t), lambda p, t: (p[:, 0] - t).abs()),
+        (lambda o, t: BCE(o.squeeze(), t), lambda p, t: (p.squeeze() - t).abs()),
+        (lambda o, t: BCE(o.view(-1), t), lambda p, t: (p - t).abs().mean(1)),
+        (lambda o, t: BCE(o, t.unsqueeze(1)), lambda p, t: (p - t.unsqueeze(1)).abs().mean(1)),
+        (BCE, lambda p, t: np.abs(p.numpy()[:, 0] - t.numpy())),
+    ],
+)
+def test_losses_may_match_the_shapes_themselves_or_not(loss_fn, distance):
+    inputs, labels = blobs(classes=2).tensors
+    model, data = nn.Linear(4, 1).double(), TensorDataset(inputs, labels.double())
+    evaluated = itgen.EvaluatedLoss(lambda o, t: distance(o.sigmoid(), t), low=0, high=1)
+    accountant = make_accountant(model, data, loss_fn=loss_fn, evaluated_loss=evaluated)
+    outputs = model(inputs)[:, 0]
+    loss = accountant.backward(next(accountant.batches(1)))
+    assert loss.item() == pytest.approx(BCE(outputs, labels.double()).item())
+    assert accountant.evaluate() == pytest.approx((outputs.sigmoid() - labels).abs().mean().item())
+
+
 def test_unavailable_bounds_say_why_and_are_not_printed():
     report = train(make_accountant(sampling="shuffle", batch_size=10), 2).report()
     assert "Poisson or full" in report.unavailable["subsampled_measured"]
