@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from itgen.errors import InputError
@@ -42,7 +43,27 @@ def call_factory(factory: str, input_shape: tuple[int, ...], classes: int) -> nn
             f"model.factory {factory!r} must return a torch.nn.Module; "
             f"it returned {type(network).__name__}"
         )
+    _check_fit(factory, network, input_shape, classes)
     return network
+
+
+def _check_fit(factory: str, network: nn.Module, shape: tuple[int, ...], classes: int) -> None:
+    """One pass on zeros, which also gives lazy layers their weights."""
+    wanted = f"model.factory {factory!r} must map rows shaped {shape} to {classes} logits each"
+    if (like := next(network.parameters(), None)) is None:
+        raise InputError(f"model.factory {factory!r} returned a network with no weights to train")
+    modes = {module: module.training for module in network.modules()}
+    try:
+        with torch.no_grad():
+            outputs = network.eval()(torch.zeros(2, *shape, dtype=like.dtype, device=like.device))
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise InputError(f"{wanted}, but fails on them: {error}") from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    found = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
+    if found != (2, classes):
+        raise InputError(f"{wanted}, but for two rows it gave {found}")
 
 
 def _accepts(function: object, *arguments: object) -> bool:

@@ -14,6 +14,15 @@ number = 3
 def build(input_shape, classes):
     return nn.Linear(input_shape[0], classes)
 
+def lazy(input_shape, classes):
+    return nn.Sequential(nn.Dropout(), nn.LazyLinear(classes))
+
+def one_logit(input_shape, classes):
+    return nn.Linear(input_shape[0], 1)
+
+def other_inputs(input_shape, classes):
+    return nn.Linear(784, classes)
+
 def no_arguments():
     return nn.Linear(1, 1)
 
@@ -61,6 +70,20 @@ def test_a_factory_in_the_current_folder_is_found_and_seeded():
 def test_a_bad_factory_is_refused(factory, message):
     with pytest.raises(InputError, match=message):
         build(factory)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("one_logit", r"gave \(2, 1\)"), ("other_inputs", "784")]
+)
+def test_a_network_that_does_not_fit_the_data_is_refused(name, cause):
+    with pytest.raises(InputError, match=rf"shaped \(5,\) to 3 logits.*{cause}"):
+        build(f"own_networks:{name}")
+
+
+def test_lazy_layers_get_their_weights_from_the_seed():
+    first, second = build("own_networks:lazy"), build("own_networks:lazy")
+    assert torch.equal(first[1].weight, second[1].weight)
+    assert first[0].training
 
 
 def test_an_error_inside_the_factory_is_not_disguised():
