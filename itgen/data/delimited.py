@@ -157,14 +157,16 @@ def _header(
     """
     line, names = record[0], [tidy(cell) for cell in record[1]]
     names[0] = names[0].removeprefix("# ")
+    if names[0] == "#" and len(names) == width + 1:  # as numpy.savetxt writes it
+        del names[0]
     if is_blank(names[width:]) and (
         len(names) >= width or all(is_blank(cells[len(names) :]) for _, cells in data)
     ):
         return (names + [""] * width)[:width], width, {width, min(len(names), width)}
     raise InputError(
         f"{name}, line {line}: the header has {counted(len(names), 'name')}, but most rows have "
-        f"{counted(width, 'field')}. Give every column one name, and put values that contain "
-        "the separator (a decimal comma, say) in quotes"
+        f"{counted(width, 'field')}. Give every column one name (in R, row.names=FALSE), and put "
+        "values that contain the separator (a decimal comma, say) in quotes"
     )
 
 

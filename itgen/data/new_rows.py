@@ -47,6 +47,15 @@ def _grid(path: Path, hints: Hints) -> Grid:
     for note in grid.notes:
         if "skipped" in note:
             _log.warning("%s", note)
+    above = any("above the data" in note for note in grid.notes)
+    before = grid.lines[0] - 1 if above else int(grid.header is not None)
+    if len(gaps := np.flatnonzero(np.diff(grid.lines, prepend=before) > 1)):
+        _log.warning(
+            "%s holds row %s of the data. Empty rows get no prediction, so from there on the "
+            "predictions do not line up with the file.",
+            grid.where(gaps[0]),
+            f"{gaps[0] + 1:,}",
+        )
     return grid
 
 

@@ -167,6 +167,12 @@ def test_the_names_that_pandas_gives_an_array(table, load):
     assert load([["", 0, 1, 2, 3], *rows], target="3").feature_names == ("0", "1", "2")
 
 
+def test_the_header_that_numpy_writes(table, load, assert_same):
+    rows = [["a", "b", "label"], *([row[0], -row[0] / 4, int(row[3])] for row in table[1:])]
+    text = "# " + "\n".join(" ".join(map(str, row)) for row in rows) + "\n"
+    assert_same(load(text), load(rows))
+
+
 def test_a_workbook_number_is_never_taken_for_thousands(table, load, assert_same):
     rows = respelled(table, 1, lambda x: round(1.001 + x % 8, 3))
     assert_same(load(workbook(data=respelled(rows, 0, "{},0".format))), load(rows))
