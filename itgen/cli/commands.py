@@ -21,6 +21,8 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.command == "report":
         return _report(arguments)
     config = _config(arguments)
+    for key in arguments.unused:
+        printing.note(f"itgen {arguments.command} does not use --{key}{_instead(key, arguments)}.")
     if arguments.command == "plan":
         from itgen.cli.studies import plan
 
@@ -34,9 +36,29 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.command == "compare":
         return _compare(config, out, resume=arguments.resume)
     train = runs.run_sgld if arguments.command == "train" else runs.run_pacbayes
+    before = _stored_result(out)
     run = train(config, out, resume=arguments.resume)
     if printing.speaks():
         printing.print_run(run)
+    if before not in (None, _stored_result(out)):
+        for page in filter(Path.is_file, (out / "report.html", out.parent / "report.html")):
+            printing.note(f"{page} is older than this model; itgen report writes it again.")
+
+
+def _instead(key: str, arguments: argparse.Namespace) -> str:
+    if key in ("plan.gap", "plan.information"):
+        return f"; a budget is --sgld.noise_std='{{kind: budget, {key.removeprefix('plan.')}: …}}'"
+    if key.startswith("sweep."):
+        return "; itgen sweep does"
+    own = "pacbayes" if arguments.command == "pacbayes" else "sgld"
+    return f"; see --{own}.* in its --help"
+
+
+def _stored_result(out: Path) -> bytes | None:
+    try:
+        return (out / folder.RESULT).read_bytes()
+    except OSError:
+        return None
 
 
 def _config(arguments: argparse.Namespace) -> Config:
@@ -47,8 +69,7 @@ def _config(arguments: argparse.Namespace) -> Config:
         raise InputError("--resume needs --out, the folder of the run to continue")
     stored = Path(arguments.out) / folder.CONFIG
     if not stored.is_file():
-        if printing.speaks():
-            print(f"{arguments.out} holds no run yet, so one is started.", file=sys.stderr)
+        printing.note(f"{arguments.out} holds no run yet, so one is started.")
         return load_config(*given)
     names = folder.contents(stored.parent)
     if len(names) > 1 and (arguments.command in ("gap", "sweep")) != ("study.json" in names):

@@ -86,7 +86,7 @@ def _build() -> argparse.ArgumentParser:
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    """The options, with the dotted keys under `overrides`."""
+    """The options, with the dotted keys under `overrides`; `unused` names other commands' keys."""
     parser = _build()
     options, rest = [], []
     remaining = list(words)
@@ -102,8 +102,12 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         elif not has_value:
             if not any(key.startswith(known) for known in KEYS):
                 raise unknown_key(key)
-            raise InputError(f"--{key} needs a value, as in --{key}=VALUE")
+            example = "true" if key in KEYS and KEYS[key].type is bool else "VALUE"
+            raise InputError(f"--{key} needs a value, as in --{key}={example}")
         rest.append({key: parse_value(key, text)})
     arguments = parser.parse_args(options)
     arguments.overrides = rest
+    used = CONFIGURED[arguments.command][1] if configured else ()
+    keys = [key for override in rest for key in override if "." in key or key not in KEYS]
+    arguments.unused = [key for key in keys if key.partition(".")[0] not in used]
     return arguments

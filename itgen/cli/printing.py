@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -66,10 +67,18 @@ def print_run(run: RunFolder) -> None:
     _say(_verdict(result))
     print_warnings(result)
     if result["test_error"] is not None:
-        print(f"Measured: {result['test_error']:.2%} errors on the test rows.")
+        rows = result.get("test_rows", result["data"]["test_size"])
+        print(
+            f"Measured: {result['test_error']:.2%} errors on the test rows, which number {rows:,}."
+        )
     if "gradient_path" in result:
         _say(f"Per-example gradients: {result['gradient_path']}.")
     print(f"Saved in {run.path}. Curves: tensorboard --logdir {shlex.quote(str(run.path))}")
+
+
+def note(text: str) -> None:
+    if speaks():
+        print(f"Note: {text}", file=sys.stderr)
 
 
 def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
@@ -82,11 +91,15 @@ def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
         risk = "none" if certificate is None else _percent(certificate["risk"])
         print(row(_METHODS[result["method"]], *errors, risk))
     delta = results[0]["delta"]
+    certified = sum("certificate" in result["bounds"] for result in results)
     print()
+    for result in results:
+        if reason := result["unavailable"].get("certificate"):
+            _say(f"{_METHODS[result['method']]} has no certificate: {reason}.")
     _say(
         f"Each certified risk bounds that method's error on new examples with probability "
-        f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "
-        f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
+        f"{100 * (1 - delta):.10g}%. If you pick the best of the {certified} afterwards, it "
+        f"holds with probability {100 * max(0, 1 - certified * delta):.10g}%. Only the "
         "held-out bound needs the test rows."
     )
     print_warnings(results[0])

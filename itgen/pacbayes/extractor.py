@@ -25,7 +25,8 @@ class Extractor(nn.Module):
         if len(input_shape) != 3:
             raise InputError(
                 "pacbayes.extractor needs images shaped (channels, height, width), and these "
-                f"features are shaped {tuple(input_shape)}: set it to null, or features.whiten"
+                f"features are shaped {tuple(input_shape)}: set it to null, or give it images "
+                "with features.whiten off"
             )
         self.input_shape, self.channels = list(input_shape), list(channels)
         depth, height, width = input_shape

@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import difflib
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -48,13 +49,25 @@ def parse_value(key: str, text: str) -> Any:
     """The value of `--key=text`. Where a key takes text, the text stays as it was typed."""
     if key in KEYS and str in _types(key) and list not in _types(key) and text != "null":
         return text
-    return parse_yaml(text, f"--{key}")
+    value = parse_yaml(text, f"--{key}")
+    if isinstance(value, dict) and any(":" in str(k) and v is None for k, v in value.items()):
+        raise InputError(f"--{key} needs a space after each colon, as in '{{kind: cosine}}'")
+    return value
 
 
 def _coerce(key: str, value: Any) -> Any:
     types = _types(key)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if (
+        isinstance(value, str)
+        and value == "None"
+        and type(None) in types
+        and not types & {str, list}
+    ):
+        raise InputError(f"{key} is the word None; write null for no value")
+    if isinstance(value, str) and list in types and re.fullmatch(r"\d+(, ?\d+)+", value):
+        raise InputError(f"{key} is a list, which needs brackets: [{value}]")
     if isinstance(value, tuple):
         return list(value)
     if types <= {list, type(None)} and isinstance(value, str | int | float):

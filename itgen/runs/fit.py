@@ -168,6 +168,11 @@ class Run:
                 callbacks.append(ProgressBar(self.method))
         try:
             self._trainer.fit(module)
+        except InputError:
+            # With no step saved, a retry must derive its defaults from its own settings.
+            if self._trainer.is_global_zero and not (self.path / folder.CHECKPOINT).exists():
+                (self.path / folder.CONFIG).unlink(missing_ok=True)
+            raise
         finally:
             keeper.flag.remove()
         if keeper.stopped_by:

@@ -62,6 +62,7 @@ def fit_pacbayes(run: Run) -> None:
             "parameters": sum(layer.mean.numel() for layer in model.layers),
             "posterior": model.describe(),
             "prior_rows": len(model.seen),
+            "test_rows": len(test),
             "vote_train_error": module.figures["vote/train_error"],
             "vote_test_error": module.figures.get("vote/test_error"),
         },

@@ -54,6 +54,10 @@ def test_help_lists_the_keys(command, capsys):
         (["train", "--sgld.lr", "nan"], "sgld.lr"),
         (["train", "--sgld.lr"], "needs a value"),
         (["train", "--sgld.lr={kind: cosine"], "not valid YAML"),
+        (["train", "--sgld.lr={kind:cosine,start:1}"], "space after each colon"),
+        (["train", "--sgld.clip_norm=None"], "write null"),
+        (["train", "--model.hidden=16,16"], "[16,16]"),
+        (["plan", "--plan.json"], "--plan.json=true"),
         (["train", "--sgld.step=3"], "did you mean sgld.steps"),
         (["train", "--config=absent.yaml"], "cannot read"),
         (["train", "--resume"], "needs --out"),
@@ -104,6 +108,38 @@ def test_a_stored_factory_runs_only_when_the_user_names_it(table, tmp_path, caps
     assert main(["report", "run"]) == 0
     assert "my_networks" not in sys.modules
     assert main(["predict", "run", "table.csv", factory]) == 0
+
+
+def test_another_commands_key_gets_a_note(table, capsys):
+    assert main(["train", *DATA, "--sgld.steps=2", "--plan.gap=0.05", "--seed=1"]) == 0
+    (note,) = [line for line in capsys.readouterr().err.splitlines() if "does not use" in line]
+    assert "--plan.gap" in note and "kind: budget, gap" in note
+
+
+def test_a_resume_says_when_it_outdates_the_report(table, tmp_path, capsys):
+    assert main(["train", *DATA, "--sgld.steps=2", "--out=run"]) == 0
+    (tmp_path / "run" / "report.html").touch()
+    for steps, outdated in ((2, False), (3, True)):
+        assert main(["train", "--out=run", "--resume", f"--sgld.steps={steps}"]) == 0
+        assert ("report.html is older" in capsys.readouterr().err) == outdated
+
+
+def test_a_retry_keeps_nothing_that_followed_from_the_failed_rate(table):
+    words = ["train", *DATA, "--model.kind=mlp", "--sgld.clip_norm=null", "--sgld.steps=5"]
+    assert main([*words, "--sgld.lr=1e30", "--out=run"]) == 2
+    assert main([*words, "--sgld.lr=1", "--out=run", "--resume"]) == 0
+    assert main([*words, "--sgld.lr=1", "--out=fresh"]) == 0
+    assert RunFolder("run").result() == RunFolder("fresh").result()
+
+
+@pytest.mark.parametrize(("rows", "place"), [(",\n1,2\n", "row 1"), ("1,2\n,\n3,4\n", "row 2")])
+def test_predict_says_where_an_empty_row_shifts_its_labels(table, tmp_path, caplog, rows, place):
+    assert main(["train", *DATA, "--sgld.steps=2", "--out=run"]) == 0
+    assert main(["predict", "run", "table.csv"]) == 0
+    assert "no prediction" not in caplog.text
+    (tmp_path / "new.csv").write_text("x,y\n" + rows)
+    assert main(["predict", "run", "new.csv"]) == 0
+    assert f"holds {place} of the data" in caplog.text
 
 
 def test_a_sweep_warns_of_repeated_rows_beside_its_verdict(table, tmp_path, capsys):
