@@ -67,10 +67,9 @@ def print_run(run: RunFolder) -> None:
     _say(_verdict(result))
     print_warnings(result)
     if result["test_error"] is not None:
-        rows = result.get("test_rows", result["data"]["test_size"])
-        print(
-            f"Measured: {result['test_error']:.2%} errors on the test rows, which number {rows:,}."
-        )
+        count = result.get("test_rows", result["data"]["test_size"])
+        rows = "one test row" if count == 1 else f"{count:,} test rows"
+        print(f"Measured: {result['test_error']:.2%} errors on {rows}.")
     if "gradient_path" in result:
         _say(f"Per-example gradients: {result['gradient_path']}.")
     print(f"Saved in {run.path}. Curves: tensorboard --logdir {shlex.quote(str(run.path))}")
