@@ -90,15 +90,14 @@ def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
         risk = "none" if certificate is None else _percent(certificate["risk"])
         print(row(_METHODS[result["method"]], *errors, risk))
     delta = results[0]["delta"]
-    certified = sum("certificate" in result["bounds"] for result in results)
     print()
     for result in results:
         if reason := result["unavailable"].get("certificate"):
             _say(f"{_METHODS[result['method']]} has no certificate: {reason}.")
     _say(
         f"Each certified risk bounds that method's error on new examples with probability "
-        f"{100 * (1 - delta):.10g}%. If you pick the best of the {certified} afterwards, it "
-        f"holds with probability {100 * max(0, 1 - certified * delta):.10g}%. Only the "
+        f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "
+        f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
         "held-out bound needs the test rows."
     )
     print_warnings(results[0])
