@@ -7,8 +7,8 @@ from itgen.errors import InputError
 
 if TYPE_CHECKING:
     from itgen import pacbayes, schedules, theory
+    from itgen.core.evaluated_loss import EvaluatedLoss
     from itgen.sgld.accountant import Accountant, Batch
-    from itgen.sgld.evaluated_loss import EvaluatedLoss
     from itgen.sgld.optimizer import SGLD
     from itgen.theory import Bound, Report
 
@@ -33,7 +33,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         ".sgld.accountant": ["Accountant", "Batch"],
-        ".sgld.evaluated_loss": ["EvaluatedLoss"],
+        ".core.evaluated_loss": ["EvaluatedLoss"],
         ".sgld.optimizer": ["SGLD"],
         ".theory": ["Bound", "Report", "theory"],
         **{f".{name}": [name] for name in _SUBPACKAGES},

@@ -4,7 +4,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from itgen.runs.config_file import KEYS
+from itgen.config.loading import KEYS
 
 PINNED = Path(__file__).parent / "fixtures" / "public-names.txt"
 MODULES = ["", ".schedules", ".theory", ".theory.pacbayes", ".data", ".models", ".pacbayes"]

@@ -9,10 +9,10 @@ from pathlib import Path
 from itgen import runs
 from itgen._spreadsheets import as_cell
 from itgen.cli import printing
+from itgen.config.loading import load_config
+from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.runs import folder
-from itgen.runs.config import Config
-from itgen.runs.config_file import load_config
 
 
 def execute(arguments: argparse.Namespace) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import itgen
+from itgen.config.loading import KEYS, flatten, parse_value, unknown_key
+from itgen.config.schema import Config
+from itgen.config.yaml_text import dump_yaml
 from itgen.errors import InputError
-from itgen.runs.config import Config
-from itgen.runs.config_file import KEYS, flatten, parse_value, unknown_key
-from itgen.runs.yaml_text import dump_yaml
 
 _DATA = ("", "data", "features")
 _BOTH = (*_DATA, "model", "sgld", "pacbayes", "trainer")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from itgen import studies
 from itgen.cli.printing import _percent, _say, _verdict, print_warnings
-from itgen.runs.config import Config
+from itgen.config.schema import Config
 from itgen.runs.folder import RunFolder
 
 if TYPE_CHECKING:

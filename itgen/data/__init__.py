@@ -6,7 +6,7 @@ from itgen._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from itgen.data.config import DataConfig
-    from itgen.data.encoder import Encoder
+    from itgen.data.encoding.encoder import Encoder
     from itgen.data.loading import load_split
     from itgen.data.split import Rows, Split
 
@@ -16,7 +16,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         ".config": ["DataConfig"],
-        ".encoder": ["Encoder"],
+        ".encoding.encoder": ["Encoder"],
         ".loading": ["load_split"],
         ".split": ["Rows", "Split"],
     },

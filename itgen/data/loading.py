@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from itgen._streams import stream
+from itgen.core.streams import stream
 from itgen.data import identity, labels, limits, summary
-from itgen.data.builtin import built_in_source
 from itgen.data.config import DataConfig
-from itgen.data.encoder import Encoder, encode_columns, encode_images
-from itgen.data.features import Feature, check_cells, fit_feature
+from itgen.data.encoding.encoder import Encoder, encode_columns, encode_images
+from itgen.data.encoding.features import Feature, check_cells, fit_feature
+from itgen.data.readers.builtin import built_in_source
 from itgen.data.source import Indices, Source
 from itgen.data.split import Rows, Split, with_sizes
 from itgen.data.text import counted, find_name, natural_order, quoted
@@ -78,7 +78,7 @@ def load_split(config: DataConfig, *, seed: int) -> Split:
 def _read(config: DataConfig) -> Source:
     if config.path is None:
         return built_in_source(config.name or "digits", config.root)
-    from itgen.data.files import file_source
+    from itgen.data.readers.files import file_source
 
     return file_source(config.path, config)
 

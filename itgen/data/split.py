@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from itgen.data.config import DataConfig
-from itgen.data.encoder import Encoder
+from itgen.data.encoding.encoder import Encoder
 from itgen.data.source import Source
 from itgen.errors import InputError
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from itgen.data.config import DataConfig
-from itgen.data.encoder import Encoder
-from itgen.data.features import CategoryFeature, Feature
+from itgen.data.encoding.encoder import Encoder
+from itgen.data.encoding.features import CategoryFeature, Feature
 from itgen.data.identity import example_hashes
 from itgen.data.source import Column, Indices, Source
 from itgen.data.text import counted, listed, printable, quoted

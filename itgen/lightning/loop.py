@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from itgen.core.checksums import checksums
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.history import History
-from itgen.sgld.checksums import checksums
 from itgen.theory import Report
 
 if TYPE_CHECKING:

@@ -7,17 +7,17 @@ import pytorch_lightning as pl
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from itgen._ranks import Ranks
+from itgen.core import guards, provenance
+from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
+from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.loop import LogTimer, check_replicated, show_progress
 from itgen.lightning.sgld import tightest_gaps
-from itgen.sgld import guards, provenance
-from itgen.sgld.curves import step_curves
-from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
-from itgen.sgld.information import Tally
+from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED
+from itgen.sgld.bounds.curves import step_curves
+from itgen.sgld.bounds.information import Tally
 from itgen.sgld.optimizer import SGLD
-from itgen.sgld.statistics import FIXED_STATE_CHANGED
 from itgen.theory import Report
 
 # Beside the checkpoints: checksums by which a later process knows their weights as trained.

@@ -7,9 +7,9 @@ import numpy as np
 import pytorch_lightning as pl
 
 from itgen.lightning.loop import StepHooks
-from itgen.pacbayes.evaluation import measure
 from itgen.pacbayes.examples import Data, Examples, embed_examples, unpack
 from itgen.pacbayes.learner import Learner
+from itgen.pacbayes.posteriors.sign.evaluation import measure
 from itgen.theory import Report
 
 

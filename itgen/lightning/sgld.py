@@ -7,13 +7,13 @@ import numpy as np
 import pytorch_lightning as pl
 from torch import Tensor
 
+from itgen.core import provenance
+from itgen.core.evaluated_loss import NotClassificationError
 from itgen.lightning.loop import StepHooks
-from itgen.sgld import provenance
 from itgen.sgld.accountant import Accountant
-from itgen.sgld.bounds import DESCRIPTIONS
-from itgen.sgld.curves import step_curves
-from itgen.sgld.evaluated_loss import NotClassificationError
-from itgen.sgld.information import Tally
+from itgen.sgld.bounds.curves import step_curves
+from itgen.sgld.bounds.information import Tally
+from itgen.sgld.bounds.report import DESCRIPTIONS
 from itgen.theory import Report
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from itgen.data.cache import cache_folder
+from itgen.data.readers.cache import cache_folder
 
 _MOST_BYTES = 4 * 2**30
 

@@ -10,7 +10,7 @@ import math
 
 from torch import Tensor, nn
 
-from itgen._torch_streams import seeded_torch
+from itgen.core.torch_streams import seeded_torch
 from itgen.errors import InputError, check_integer
 from itgen.models.config import ModelConfig, hidden_widths
 from itgen.models.factory import call_factory

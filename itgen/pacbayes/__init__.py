@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from itgen._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from itgen.pacbayes.aggregation import expected_sign
     from itgen.pacbayes.config import PacBayesConfig
-    from itgen.pacbayes.evaluation import Errors, evaluate, predict
     from itgen.pacbayes.learner import Learner
-    from itgen.pacbayes.network import SignNetwork
+    from itgen.pacbayes.posteriors.sign.aggregation import expected_sign
+    from itgen.pacbayes.posteriors.sign.evaluation import Errors, evaluate, predict
+    from itgen.pacbayes.posteriors.sign.network import SignNetwork
     from itgen.pacbayes.priors import learn_prior, transfer_prior
 
 __all__ = [
@@ -27,11 +27,11 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        ".aggregation": ["expected_sign"],
+        ".posteriors.sign.aggregation": ["expected_sign"],
         ".config": ["PacBayesConfig"],
-        ".evaluation": ["Errors", "evaluate", "predict"],
+        ".posteriors.sign.evaluation": ["Errors", "evaluate", "predict"],
         ".learner": ["Learner"],
-        ".network": ["SignNetwork"],
+        ".posteriors.sign.network": ["SignNetwork"],
         ".priors": ["learn_prior", "transfer_prior"],
     },
 )

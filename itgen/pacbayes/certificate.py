@@ -1,8 +1,8 @@
 """From a frozen posterior and its training rows to the report."""
 
-from itgen.pacbayes.evaluation import Errors, measure
 from itgen.pacbayes.examples import Examples, check_unseen
-from itgen.pacbayes.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.evaluation import Errors, measure
+from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.theory import Bound, Report, kl_risk, xu_raginsky_gap
 from itgen.theory.pacbayes import sampled_error_bound, seeger_bound
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from itgen.data import Rows
 from itgen.errors import InputError
-from itgen.pacbayes.network import SignNetwork, as_ids, as_inputs
+from itgen.pacbayes.posteriors.sign.network import SignNetwork, as_ids, as_inputs
 
 Data = Rows | tuple[Any, Any] | tuple[Any, Any, Any]
 

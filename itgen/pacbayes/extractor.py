@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from itgen._streams import stream, stream_seed
-from itgen._torch_streams import seeded_torch
+from itgen.core.samplers import Sampler
+from itgen.core.streams import stream, stream_seed
+from itgen.core.torch_streams import seeded_torch
 from itgen.data import Rows
 from itgen.errors import InputError
-from itgen.sgld.samplers import Sampler
 
 FEATURES = 64
 _BATCH_SIZE = 64

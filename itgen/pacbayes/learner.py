@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from itgen._ranks import Ranks
-from itgen._streams import stream
+from itgen.core.ranks import Ranks
+from itgen.core.samplers import Sampler
+from itgen.core.streams import stream
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
 from itgen.pacbayes.config import AGGREGATIONS, check_enumerable
-from itgen.pacbayes.evaluation import Errors
 from itgen.pacbayes.examples import Data, Examples, check_unseen, unpack
-from itgen.pacbayes.gibbs import Draws, gibbs_losses
-from itgen.pacbayes.network import SignNetwork
 from itgen.pacbayes.objective import Objective
-from itgen.pacbayes.quadrature import count_terms
-from itgen.sgld.samplers import Sampler
+from itgen.pacbayes.posteriors.sign.evaluation import Errors
+from itgen.pacbayes.posteriors.sign.gibbs import Draws, gibbs_losses
+from itgen.pacbayes.posteriors.sign.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.quadrature import count_terms
 from itgen.theory import Bound, Report
 
 _FORMAT = 1

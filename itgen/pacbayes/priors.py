@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen._streams import stream
+from itgen.core.samplers import Sampler
+from itgen.core.streams import stream
 from itgen.data import Rows
 from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
-from itgen.pacbayes.aggregation import mean_sign
 from itgen.pacbayes.examples import Data, unpack
-from itgen.pacbayes.network import SignNetwork
-from itgen.sgld.samplers import Sampler
+from itgen.pacbayes.posteriors.sign.aggregation import mean_sign
+from itgen.pacbayes.posteriors.sign.network import SignNetwork
 
 _RATE = 0.5
 _PENALTIES = (0.005, 0.1, 1.0)

@@ -4,13 +4,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from itgen._torch_streams import seeded_torch
+from itgen.core.torch_streams import seeded_torch
 from itgen.data import Rows
 from itgen.errors import InputError
 from itgen.pacbayes import defaults, extractor
 from itgen.pacbayes.config import PacBayesConfig
 from itgen.pacbayes.learner import Learner
-from itgen.pacbayes.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.pacbayes.priors import fit_prior, split_rows, transfer_prior
 
 

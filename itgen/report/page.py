@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 
 import itgen
-from itgen.report import (
-    board,
+from itgen.report import board, drawing, output
+from itgen.report.parts import Section, plots_of
+from itgen.report.reading import Run, read_runs
+from itgen.report.sections import (
     comparison,
     curves,
-    drawing,
-    output,
     record,
     regions,
     studies,
@@ -22,8 +22,6 @@ from itgen.report import (
     tables,
     verdict,
 )
-from itgen.report.parts import Section, plots_of
-from itgen.report.reading import Run, read_runs
 from itgen.report.text import listed, percent, percent_bound, visible
 from itgen.theory.bound import format_bound
 

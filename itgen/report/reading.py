@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from itgen.config.loading import flatten
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.runs import folder
-from itgen.runs.config_file import flatten
 from itgen.runs.folder import RunFolder
 from itgen.theory.bound import KIND_MEANINGS, Bound
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from itgen.report.reading import Run
-from itgen.report.verdict import certified_rows
+from itgen.report.sections.verdict import certified_rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from itgen._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from itgen.config.loading import load_config
+    from itgen.config.schema import Config
     from itgen.runs.compare import run_comparison
-    from itgen.runs.config import Config
-    from itgen.runs.config_file import load_config
     from itgen.runs.folder import RunFolder
     from itgen.runs.pacbayes import run_pacbayes
     from itgen.runs.predictor import Predictor
@@ -29,8 +29,8 @@ __getattr__ = lazy_exports(
     __name__,
     {
         ".compare": ["run_comparison"],
-        ".config": ["Config"],
-        ".config_file": ["load_config"],
+        "itgen.config.schema": ["Config"],
+        "itgen.config.loading": ["load_config"],
         ".folder": ["RunFolder"],
         ".pacbayes": ["run_pacbayes"],
         ".predictor": ["Predictor"],

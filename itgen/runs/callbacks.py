@@ -10,7 +10,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from itgen._ranks import Ranks
+from itgen.core.ranks import Ranks
 from itgen.runs.signals import SignalFlag
 from itgen.theory.bound import format_bound
 

@@ -5,10 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+from itgen.config.loading import config_text
+from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.runs import folder, resuming
-from itgen.runs.config import Config
-from itgen.runs.config_file import config_text
 from itgen.runs.fit import is_first_rank, open_run
 from itgen.runs.folder import RunFolder
 from itgen.runs.held_out import fit_held_out

@@ -16,13 +16,13 @@ import torch
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import DDPStrategy
 
-from itgen._ranks import Ranks
+from itgen.config.loading import config_text, flatten
+from itgen.config.schema import Config, TrainerConfig
+from itgen.core.ranks import Ranks
 from itgen.errors import InputError
 from itgen.lightning.loop import StepHooks
 from itgen.runs import folder, resuming
 from itgen.runs.callbacks import Keeper, ProgressBar
-from itgen.runs.config import Config, TrainerConfig
-from itgen.runs.config_file import config_text, flatten
 from itgen.runs.prepare import Prepared, prepare
 from itgen.runs.result import write_result
 from itgen.runs.signals import StoppedError

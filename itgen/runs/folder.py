@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from itgen.config.loading import is_stored_config, load_config
+from itgen.config.schema import Config
 from itgen.errors import InputError
-from itgen.runs.config import Config
-from itgen.runs.config_file import is_stored_config, load_config
 
 if TYPE_CHECKING:
     import numpy as np

@@ -4,18 +4,18 @@ from pathlib import Path
 
 import torch
 
-from itgen._ranks import Ranks
-from itgen._torch_streams import seeded_torch
+from itgen.config.loading import config_text
+from itgen.config.schema import Config
+from itgen.core.evaluated_loss import ZERO_ONE
+from itgen.core.evaluation import mean_loss
+from itgen.core.examples import Examples
+from itgen.core.ranks import Ranks
+from itgen.core.samplers import Sampler
+from itgen.core.torch_streams import seeded_torch
 from itgen.runs import folder
-from itgen.runs.config import Config
-from itgen.runs.config_file import config_text
 from itgen.runs.prepare import Prepared, cross_entropy
 from itgen.runs.result import network_state, write_result
 from itgen.runs.sgld import count_parameters, network_for
-from itgen.sgld.evaluated_loss import ZERO_ONE
-from itgen.sgld.evaluation import mean_loss
-from itgen.sgld.examples import Examples
-from itgen.sgld.samplers import Sampler
 from itgen.theory import Bound, Report, held_out_bound
 
 _BATCH_SIZE = 256

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.config.schema import Config
 from itgen.data import Rows
 from itgen.lightning.pacbayes import PacBayesModule
-from itgen.pacbayes.evaluation import classify
+from itgen.pacbayes.posteriors.sign.evaluation import classify
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
-from itgen.runs.config import Config
 from itgen.runs.fit import Run, open_run
 from itgen.runs.folder import RunFolder
 from itgen.runs.pacbayes_storage import load_network, read_transfer, store_network

@@ -11,7 +11,7 @@ from itgen.data import Encoder, Rows, Split
 from itgen.errors import InputError
 from itgen.models import Features
 from itgen.pacbayes.extractor import Extractor
-from itgen.pacbayes.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.runs.folder import RunFolder, read_model
 from itgen.runs.prepare import Prepared
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from itgen._torch_streams import seeded_torch
+from itgen.core.torch_streams import seeded_torch
 from itgen.data import Encoder
 from itgen.errors import InputError, check_integer
 from itgen.models import Features, ModelConfig, build_network

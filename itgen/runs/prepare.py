@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
+from itgen.config.schema import Config
 from itgen.data import Rows, Split, load_split
 from itgen.models import Features, fit_features
-from itgen.runs.config import Config
 
 # A label that the reserved rows never showed has target -1: always an error, and no gradient.
 cross_entropy = functools.partial(F.cross_entropy, ignore_index=-1)

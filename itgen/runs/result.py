@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import itgen
+from itgen.config.schema import Config
 from itgen.runs import folder
-from itgen.runs.config import Config
 from itgen.runs.prepare import Prepared
 from itgen.theory import Report
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from itgen.config.loading import flatten, load_config
+from itgen.config.schema import Config
 from itgen.errors import InputError
-from itgen.runs.config import Config
-from itgen.runs.config_file import flatten, load_config
 
 # Where the data lies may change, since its content is checked by its fingerprint.
 _FREE = ("steps", "evaluate_every", "root", "path", "test_path")

@@ -5,10 +5,10 @@ import os
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.lightning.sgld import SGLDModule
 from itgen.models import build_network
-from itgen.runs.config import Config
 from itgen.runs.fit import Run, open_run
 from itgen.runs.folder import RunFolder
 from itgen.runs.prepare import Prepared, cross_entropy

@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 from itgen import schedules
-from itgen.runs.config import Budget, Config
-from itgen.sgld.ledger import Setup
-from itgen.sgld.planning import Plan
-from itgen.sgld.samplers import check_batch_size, default_folds
+from itgen.config.schema import Budget, Config
+from itgen.core.samplers import check_batch_size, default_folds
+from itgen.sgld.audit.ledger import Setup
+from itgen.sgld.bounds.planning import Plan
 
 _NOISE_DECAY = 0.3
 

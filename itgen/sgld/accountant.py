@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from itgen._ranks import Ranks
-from itgen._torch_streams import seeded_torch
+from itgen.core import guards, provenance
+from itgen.core.checksums import Unchanged, all_modules, digest
+from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
+from itgen.core.evaluation import fit_zero_one, mean_loss
+from itgen.core.examples import Examples
+from itgen.core.ranks import Ranks
+from itgen.core.samplers import check_batch_size, default_folds
+from itgen.core.torch_streams import seeded_torch
+from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError, check_integer, check_number
-from itgen.sgld import guards, provenance, statistics
-from itgen.sgld.bounds import build_report
-from itgen.sgld.checksums import Unchanged, all_modules, digest
+from itgen.sgld.audit import statistics
+from itgen.sgld.audit.ledger import Setup
+from itgen.sgld.audit.recorder import Reader
+from itgen.sgld.audit.statistics import BatchSums
+from itgen.sgld.bounds.report import build_report
 from itgen.sgld.draws import Draw, Draws
-from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
-from itgen.sgld.evaluation import fit_zero_one, mean_loss
-from itgen.sgld.examples import Examples
-from itgen.sgld.gradients import GradientEngine
-from itgen.sgld.ledger import Setup
+from itgen.sgld.gradients.engine import GradientEngine
 from itgen.sgld.optimizer import SGLD
-from itgen.sgld.recorder import Reader
-from itgen.sgld.samplers import check_batch_size, default_folds
-from itgen.sgld.statistics import BatchSums
-from itgen.sgld.training_loss import ExampleLoss
+from itgen.sgld.precision import full_precision
 from itgen.theory import Bound, Report
 
 _AUGMENTED = (
@@ -190,6 +192,7 @@ class Accountant:
         labels = ("evaluation", optimizer.steps, self._joined.rank)
         with (
             optimizer.predictor_weights(),
+            full_precision(like.device),
             seeded_torch(optimizer.seed, *labels, device=like.device),
         ):
             return mean_loss(self.model, examples, self._scoring()[0], chunk_size, self._joined)

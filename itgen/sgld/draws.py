@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from itgen.core.samplers import Sampler, deal_folds
 from itgen.sgld.ahead import STRETCH, Ahead
-from itgen.sgld.ledger import Setup
-from itgen.sgld.samplers import Sampler, deal_folds
+from itgen.sgld.audit.ledger import Setup
 
 _INDICES_AHEAD = 2**17
 

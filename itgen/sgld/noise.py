@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from itgen._streams import stream_seed
+from itgen.core.streams import stream_seed
 from itgen.sgld.ahead import Ahead
 
 _BLOCK = 2**17

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itgen._ranks import Ranks
+from itgen.core import provenance
+from itgen.core.checksums import Checksummer, FixedState, Unchanged, digest
+from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
+from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer, check_number
 from itgen.schedules import FromLr, Rate
-from itgen.sgld import provenance, update
-from itgen.sgld.bounds import build_report
-from itgen.sgld.checksums import Checksummer, FixedState, Unchanged, digest
-from itgen.sgld.evaluated_loss import ZERO_ONE, EvaluatedLoss
-from itgen.sgld.information import Tally
-from itgen.sgld.ledger import Ledger
+from itgen.sgld import update
+from itgen.sgld.audit.ledger import Ledger
+from itgen.sgld.audit.recorder import Reader, Recorder, reads_are_free
+from itgen.sgld.audit.statistics import WEIGHTS_MOVED, GradientStatistics
+from itgen.sgld.bounds.information import Tally
+from itgen.sgld.bounds.report import build_report
 from itgen.sgld.noise import NoiseBuffers, NoiseKey
 from itgen.sgld.rates import Group, GroupRates, StepRates
-from itgen.sgld.recorder import Reader, Recorder, reads_are_free
-from itgen.sgld.statistics import WEIGHTS_MOVED, GradientStatistics
 from itgen.theory import Bound, Report
 
 # How many steps may wait for their rows, and so how far an accelerator runs ahead of the host.

@@ -10,9 +10,9 @@ import joblib
 import numpy as np
 import torch
 
+from itgen.config.studies import check_run_counts
 from itgen.errors import InputError, check_integer
 from itgen.runs import folder
-from itgen.runs.study_config import check_run_counts
 from itgen.studies import learners, store
 from itgen.studies.estimates import estimate
 from itgen.studies.gap_result import GapStudy, write_study

@@ -15,23 +15,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from itgen._streams import stream
+from itgen.config.loading import config_text, load_config
+from itgen.config.schema import Config
+from itgen.core.guards import evaluation_mode
+from itgen.core.streams import stream
 from itgen.data import Rows
 from itgen.errors import InputError
 from itgen.models import build_network
-from itgen.pacbayes.evaluation import classify
-from itgen.pacbayes.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.evaluation import classify
+from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
 from itgen.runs import folder, resuming
-from itgen.runs.config import Config
-from itgen.runs.config_file import config_text, load_config
 from itgen.runs.fit import SECTIONS
 from itgen.runs.pacbayes_storage import read_transfer
 from itgen.runs.prepare import Prepared, prepare
 from itgen.runs.result import provenance_fields
 from itgen.runs.sgld import build_accountant, count_parameters, network_for
 from itgen.runs.sgld_settings import resolve_sgld
-from itgen.sgld.guards import evaluation_mode
 from itgen.studies import store
 from itgen.studies.gap import Study
 from itgen.studies.gap_result import GapStudy, write_study

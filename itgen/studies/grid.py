@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from itgen.config.loading import load_config
+from itgen.config.schema import Config
 from itgen.errors import InputError
-from itgen.runs.config import Config
-from itgen.runs.config_file import load_config
 from itgen.runs.fit import SECTIONS
 from itgen.runs.prepare import Prepared, prepare
 from itgen.runs.sgld import count_parameters, network_for

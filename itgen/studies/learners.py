@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError, check_integer
-from itgen.sgld.guards import evaluation_mode
 from itgen.studies.workers import isolated
 from itgen.theory import Report, xu_raginsky_gap
 

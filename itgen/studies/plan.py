@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from itgen.config.loading import load_config
+from itgen.config.schema import Budget, Config
+from itgen.core.evaluated_loss import ZERO_ONE
 from itgen.errors import InputError
-from itgen.runs.config import Budget, Config
-from itgen.runs.config_file import load_config
 from itgen.runs.prepare import prepare
 from itgen.runs.sgld import count_parameters, network_for
 from itgen.runs.sgld_settings import resolve_sgld, sgld_plan
-from itgen.sgld.bounds import build_report
-from itgen.sgld.evaluated_loss import ZERO_ONE
-from itgen.sgld.information import Tally
-from itgen.sgld.planning import A_PRIORI
+from itgen.sgld.bounds.information import Tally
+from itgen.sgld.bounds.planning import A_PRIORI
+from itgen.sgld.bounds.report import build_report
 from itgen.theory import ConvexSchedule, Report, convex_schedule
 
 MOST_STEPS = 100_000

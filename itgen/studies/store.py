@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from itgen.config.loading import flatten
+from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.runs import folder
-from itgen.runs.config import Config
-from itgen.runs.config_file import flatten
 
 STUDY, RUNS, FAILURES = "study.json", "runs", "failures.txt"
 _PATHS = ("root", "path", "test_path")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from itgen._streams import stream, stream_seed
+from itgen.core.streams import stream, stream_seed
 from itgen.errors import InputError
 
 _MOST_BY_DEFAULT = 10_000

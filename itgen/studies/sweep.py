@@ -11,9 +11,9 @@ import torch
 from joblib.externals import loky
 
 from itgen import runs
+from itgen.config.loading import config_text
+from itgen.config.schema import Config
 from itgen.runs import folder
-from itgen.runs.config import Config
-from itgen.runs.config_file import config_text
 from itgen.runs.fit import SECTIONS
 from itgen.runs.folder import RunFolder
 from itgen.studies import store

@@ -24,10 +24,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from threadpoolctl import ThreadpoolController
 
-from itgen._streams import stream_seed
-from itgen._torch_streams import seeded_torch
+from itgen.config.schema import TrainerConfig
+from itgen.core.streams import stream_seed
+from itgen.core.torch_streams import seeded_torch
 from itgen.errors import InputError
-from itgen.runs.config import TrainerConfig
 from itgen.runs.signals import SignalFlag, StoppedError
 
 # Starting a worker takes some seconds of imports, which a short study would not win back.

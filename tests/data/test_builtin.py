@@ -9,8 +9,9 @@ import threading
 import numpy as np
 import pytest
 
-from itgen.data import DataConfig, builtin, load_split
-from itgen.data.cache import cache_folder
+from itgen.data import DataConfig, load_split
+from itgen.data.readers import builtin
+from itgen.data.readers.cache import cache_folder
 from itgen.errors import InputError
 
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from itgen.data import DataConfig, delimited, limits, load_split
+from itgen.data import DataConfig, limits, load_split
+from itgen.data.readers import delimited
 from itgen.errors import InputError
 
 

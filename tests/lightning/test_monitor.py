@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import itgen
+from itgen.core import provenance
 from itgen.lightning import Monitor
-from itgen.sgld import provenance
 from tests.helpers import blobs, flat, logged, make_trainer, mlp
 
 

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from itgen.errors import InputError
-from itgen.pacbayes import expected_sign, quadrature
-from itgen.pacbayes.argmax import chance_right
+from itgen.pacbayes import expected_sign
+from itgen.pacbayes.posteriors.sign import quadrature
+from itgen.pacbayes.posteriors.sign.argmax import chance_right
 
 
 def inputs(batch, width, units, scale=1.0, seed=0):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from itgen._streams import stream
+from itgen.core.streams import stream
 from itgen.errors import InputError
 from itgen.pacbayes import SignNetwork, evaluate, predict
-from itgen.pacbayes.aggregation import pattern_chances, sign_patterns
-from itgen.pacbayes.argmax import chance_right
-from itgen.pacbayes.gibbs import Draws, gibbs_losses
+from itgen.pacbayes.posteriors.sign.aggregation import pattern_chances, sign_patterns
+from itgen.pacbayes.posteriors.sign.argmax import chance_right
+from itgen.pacbayes.posteriors.sign.gibbs import Draws, gibbs_losses
 
 NETWORKS = 60_000
 ROW = np.array([[0.15, -0.1]])

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from itgen.report import page, tables, verdict, write_report
+from itgen.report import page, write_report
 from itgen.report.reading import read_runs
+from itgen.report.sections import tables, verdict
 from itgen.runs import load_config, run_comparison
 
 COLUMNS = ("_cost $x^{2$ <script>alert(1)</script>", "=温度 50% \\input{x} \x07")

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from itgen.pacbayes import SignNetwork, evaluate
-from itgen.report import comparison as bars
-from itgen.report import curves, drawing, patterns, regions
+from itgen.report import drawing
 from itgen.report.plane import read_plane
 from itgen.report.reading import read_runs
+from itgen.report.sections import comparison as bars
+from itgen.report.sections import curves, patterns, regions
 from itgen.runs import Predictor, folder, load_config, run_sgld
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from itgen import InputError
+from itgen.config.loading import KEYS, config_text
 from itgen.runs import Config, load_config
-from itgen.runs.config_file import KEYS, config_text
 
 
 def from_text(tmp_path, text, encoding="utf-8"):

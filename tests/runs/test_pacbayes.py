@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from itgen.config.loading import flatten
 from itgen.data import load_split
 from itgen.errors import InputError
 from itgen.runs import Predictor, load_config, run_pacbayes
-from itgen.runs.config_file import flatten
 from itgen.studies import run_sweep
 from tests.helpers import ROOT
 

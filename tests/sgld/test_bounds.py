@@ -10,10 +10,10 @@ from torch.utils.data import TensorDataset
 
 import itgen
 from itgen import InputError, theory
+from itgen.core.samplers import deal_folds
 from itgen.sgld import optimizer as optimizer_module
-from itgen.sgld.ledger import Setup
-from itgen.sgld.planning import Plan
-from itgen.sgld.samplers import deal_folds
+from itgen.sgld.audit.ledger import Setup
+from itgen.sgld.bounds.planning import Plan
 from tests.helpers import blobs, flat, looped_gradients, make_accountant, mlp, train
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import itgen
-from itgen.sgld import recorder
+from itgen.core.checksums import all_modules
+from itgen.core.samplers import Sampler
 from itgen.sgld.ahead import STRETCH
-from itgen.sgld.checksums import all_modules
-from itgen.sgld.samplers import Sampler
+from itgen.sgld.audit import recorder
 from tests.helpers import flat, make_accountant, mlp, train
 
 
@@ -65,7 +65,7 @@ def interrupted(action, *, at_line):
     def trace(frame, event, _):
         if event == "line" and next(lines) == at_line:
             raise KeyboardInterrupt
-        name = frame.f_globals["__name__"].removeprefix("itgen.sgld.")
+        name = frame.f_globals["__name__"].rpartition(".")[2]
         return trace if name in ("recorder", "ledger", "information", "optimizer") else None
 
     before = sys.gettrace()

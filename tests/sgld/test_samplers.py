@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from itgen import InputError
-from itgen.sgld.samplers import Sampler, deal_folds
+from itgen.core.samplers import Sampler, deal_folds
 
 
 def membership(sampling, steps=4000, n=10, batch_size=3):

@@ -8,7 +8,7 @@ import pytest
 from itgen import InputError, runs
 from itgen.cli import main
 from itgen.report import write_report
-from itgen.report.study_sweep import numeric_axis
+from itgen.report.sections.study_sweep import numeric_axis
 from itgen.runs import Predictor, RunFolder, StoppedError, load_config
 from itgen.studies import RunsFailedError, run_sweep
 from itgen.studies.grid import candidates, with_grid

@@ -1,0 +1,73 @@
+"""Recognizing weights that SGLD has trained, when they turn up without their ledger.
+
+A mark on the tensor follows it through any change. A checksum follows its value into any copy.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from itgen.core.checksums import checksums
+from itgen.core.ranks import Ranks
+
+_MARK = "_itgen_trained"
+_CPU = torch.device("cpu")
+# The checksums after recent steps of this process, each with those that its run began with.
+_recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=20_000)
+_known: deque[int] = deque(maxlen=200_000)
+
+
+def mark_trained(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        setattr(parameter, _MARK, True)
+
+
+def remember(sums: Tensor, initial: Tensor) -> None:
+    _recent.append((sums, initial))
+
+
+def _settle() -> None:
+    while _recent:
+        sums, initial = _recent.popleft()
+        # A tensor that never moved may well start another run too.
+        _known.extend(set(sums.tolist()) - {0, *initial.tolist()})
+
+
+def _telling_sums(parameters: Iterable[Tensor]) -> list[int]:
+    """A tensor of less than eight bytes has too few checksums to tell anything."""
+    return checksums((p for p in parameters if p.nbytes >= 8), _CPU).tolist()
+
+
+def was_trained(parameters: Sequence[Tensor]) -> bool:
+    """Whether any of these weights is known to come out of an earlier SGLD run."""
+    _settle()
+    marked = any(hasattr(parameter, _MARK) for parameter in parameters)
+    return marked or not set(_telling_sums(parameters)).isdisjoint(_known)
+
+
+class _ExportLog:
+    """Notes in a file the trained weights that leave a model through `state_dict`."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+
+    def __call__(self, model: nn.Module, *_: object) -> None:
+        _settle()
+        trained = set(_telling_sums(model.parameters())).intersection(_known)
+        if trained and Ranks.current().rank == 0:
+            with contextlib.suppress(OSError), self.file.open("a") as lines:
+                print(*trained, file=lines)
+
+
+def share_through(file: Path, model: nn.Module) -> None:
+    """Learn what earlier processes have trained, and tell later ones of `model`."""
+    logs = [hook for hook in model._state_dict_pre_hooks.values() if isinstance(hook, _ExportLog)]
+    if not any(log.file == file for log in logs):
+        model.register_state_dict_pre_hook(_ExportLog(file))
+    with contextlib.suppress(OSError, ValueError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _known.extend(map(int, file.read_text().split()))

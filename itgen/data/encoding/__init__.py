@@ -1,0 +1,1 @@
+"""From values to a model's inputs."""

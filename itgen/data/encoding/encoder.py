@@ -1,0 +1,156 @@
+"""The fitted preprocessing, stored as plain JSON and applied to new files."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from itgen.data import limits
+from itgen.data.encoding.features import CategoryFeature, Feature, NumberFeature
+from itgen.data.source import Column, Indices
+from itgen.errors import InputError, check_integer, check_number
+
+_FORMAT = 1
+_BLOCK_VALUES = 2**22
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """Turns rows in their original units into a model's inputs.
+
+    Use `input_shape`, `feature_names`, `encode_file`, `axes`, `original_units`, `to_dict` and
+    `from_dict`. The fields are the stored form, and may change with its format number.
+    """
+
+    features: tuple[Feature, ...] = ()
+    image_shape: tuple[int, ...] = ()
+    darkest: float = 0.0
+    brightest: float = 1.0
+    layout: tuple[str, ...] = ()
+    target: str = "label"
+    reading: Mapping[str, Any] | None = None
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        return tuple(name for feature in self.features for name in feature.names)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one encoded row."""
+        return self.image_shape or (len(self.feature_names),)
+
+    @property
+    def axes(self) -> tuple[str, str] | None:
+        """The two columns' names, if the inputs are exactly two numbers; otherwise None."""
+        names = self.feature_names
+        if len(names) == 2 and [feature.kind for feature in self.features] == ["number"] * 2:
+            return names[0], names[1]
+        return None
+
+    def original_units(self, inputs: ArrayLike) -> NDArray[np.float64]:
+        """Encoded points, shaped (..., 2), in the units of the columns that `axes` names."""
+        points = np.asarray(inputs, np.float64)
+        if self.axes is None or points.shape[-1:] != (2,):
+            raise InputError("original_units needs exactly two numeric features, shaped (..., 2)")
+        numeric = [feature for feature in self.features if isinstance(feature, NumberFeature)]
+        return np.stack([f.original(points[..., i]) for i, f in enumerate(numeric)], axis=-1)
+
+    def encode_file(self, path: str | os.PathLike[str]) -> NDArray[np.float32]:
+        """The inputs for every data row of a file, in the file's order.
+
+        Columns are matched by name in any order, or by position if there is no header. The target
+        may be absent. Images come from an npz file, or from a table with one pixel a column.
+        """
+        from itgen.data.encoding.new_rows import encode_file
+
+        return encode_file(self, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON, which `from_dict` reads back."""
+        return {"format": _FORMAT, **_with_lists(asdict(self))}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        if not isinstance(stored, Mapping) or stored.get("format") != _FORMAT:
+            raise InputError(
+                f"the stored encoder is not in format {_FORMAT}: use the version of itgen that "
+                "wrote the run"
+            )
+        try:
+            darkest = check_number("darkest", stored["darkest"])
+            encoder = cls(
+                features=tuple(map(_stored_feature, stored["features"])),
+                image_shape=tuple(check_integer("a size", size) for size in stored["image_shape"]),
+                darkest=darkest,
+                brightest=check_number("brightest", stored["brightest"], above=darkest),
+                layout=tuple(map(str, stored["layout"])),
+                target=str(stored["target"]),
+                reading=stored["reading"] and dict(stored["reading"]),
+            )
+            if len(encoder.image_shape) != (0 if encoder.features else 3):
+                raise ValueError("it has neither features nor the shape of an image")
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"the stored encoder is damaged ({error!r}): restore the run, or train it again"
+            ) from None
+        return encoder
+
+
+def encode_columns(
+    encoder: Encoder, columns: Mapping[str, Column], rows: Indices
+) -> NDArray[np.float32]:
+    inputs = _allocate(encoder, len(rows))
+    start = 0
+    for feature in encoder.features:
+        stop = start + len(feature.names)
+        feature.write(columns[feature.column].take(rows), inputs[:, start:stop])
+        start = stop
+    return inputs
+
+
+def encode_images(encoder: Encoder, images: NDArray[Any], rows: Indices) -> NDArray[np.float32]:
+    inputs = _allocate(encoder, len(rows))
+    step = max(1, _BLOCK_VALUES // math.prod(encoder.image_shape))
+    for start in range(0, len(rows), step):
+        inputs[start : start + step] = images[rows[start : start + step]]
+    inputs -= encoder.darkest
+    inputs /= encoder.brightest - encoder.darkest
+    return np.clip(inputs, 0, 1, out=inputs)
+
+
+def _allocate(encoder: Encoder, rows: int) -> NDArray[np.float32]:
+    limits.check_limit(
+        rows * math.prod(encoder.input_shape),
+        limits.VALUES,
+        "values after encoding (rows × features)",
+        "Use fewer rows (data.train_size) or columns (data.drop)",
+    )
+    return np.zeros((rows, *encoder.input_shape), np.float32)
+
+
+def _stored_feature(stored: Mapping[str, Any]) -> Feature:
+    column, kind = str(stored["column"]), str(stored["kind"])
+    if "categories" in stored:
+        categories = tuple(map(str, stored["categories"]))
+        return CategoryFeature(column=column, kind=kind, categories=categories)
+    return NumberFeature(
+        column=column,
+        kind=kind,
+        median=check_number("median", stored["median"]),
+        spread=check_number("spread", stored["spread"], above=0),
+        mean=check_number("mean", stored["mean"]),
+        deviation=check_number("deviation", stored["deviation"], above=0),
+        flags_missing=bool(stored["flags_missing"]),
+    )
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_lists(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [_with_lists(item) for item in value]
+    return value

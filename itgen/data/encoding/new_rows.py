@@ -1,0 +1,139 @@
+"""Encoding a file of new rows, to predict on."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from itgen.data.encoding.encoder import Encoder, encode_columns, encode_images
+from itgen.data.encoding.features import CategoryFeature, check_cells
+from itgen.data.readers.arrays import check_same_scale, read_inputs
+from itgen.data.readers.formats import file_format, shown_name
+from itgen.data.readers.tables import match_columns, read_grid, read_values
+from itgen.data.source import Column, array_columns
+from itgen.data.tables.grid import Grid, Hints
+from itgen.data.text import fold, listed, quoted
+from itgen.errors import InputError
+
+_log = logging.getLogger("itgen")
+
+
+def encode_file(encoder: Encoder, file: str | os.PathLike[str]) -> NDArray[np.float32]:
+    path = Path(file).expanduser()
+    name = shown_name(path)
+    array = read_inputs(path) if file_format(path) == "npz" else None
+    if encoder.image_shape:
+        return _images(encoder, _pixels(encoder, path) if array is None else array, name)
+    if array is None:
+        return _table(encoder, *_table_columns(encoder, path))
+    names = [column for column in encoder.layout if column != encoder.target]
+    if array.shape[1:] != (len(names),):
+        raise InputError(
+            f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on "
+            f"{len(names):,} columns: save an array shaped (rows, {len(names)})"
+        )
+    missing = (encoder.reading or {}).get("missing", ())
+    columns = [column.without(missing) for column in array_columns(array, names)]
+    return _table(encoder, columns, lambda row: f"{name}, index {row}")
+
+
+def _grid(path: Path, hints: Hints) -> Grid:
+    grid = read_grid(path, hints)
+    for note in grid.notes:
+        if "skipped" in note:
+            _log.warning("%s", note)
+    above = any("above the data" in note for note in grid.notes)
+    before = grid.lines[0] - 1 if above else int(grid.header is not None)
+    if len(gaps := np.flatnonzero(np.diff(grid.lines, prepend=before) > 1)):
+        _log.warning(
+            "%s holds row %s of the data. Empty rows get no prediction, so from there on the "
+            "predictions do not line up with the file.",
+            grid.where(gaps[0]),
+            f"{gaps[0] + 1:,}",
+        )
+    return grid
+
+
+def _table_columns(encoder: Encoder, path: Path) -> tuple[list[Column], Callable[[int], str]]:
+    reading = encoder.reading or {}
+    hints = Hints(
+        encoding=reading.get("encoding"),
+        sheet=reading.get("sheet"),
+        decimal=reading.get("decimal"),
+        date_order=reading.get("date_order"),
+        known_names=encoder.layout,
+        known_separator=reading.get("known_separator", ""),
+        known_decimals=reading.get("known_decimals", {}),
+        known_orders=reading.get("known_orders", {}),
+    )
+    grid = _grid(path, hints)
+    match_columns(grid, encoder.layout, encoder.target, {f.column for f in encoder.features})
+    declared = {f.column for f in encoder.features if isinstance(f, CategoryFeature)}
+    declared &= set(reading.get("categorical", ()))
+    return read_values(grid, declared, reading.get("missing", ()), hints)[1], grid.where
+
+
+def _table(
+    encoder: Encoder, columns: Sequence[Column], where: Callable[[int], str]
+) -> NDArray[np.float32]:
+    named = {column.name: column for column in columns}
+    for feature in encoder.features:
+        check_cells(feature, named[feature.column], where)
+        if isinstance(feature, CategoryFeature):
+            unknown = feature.positions(named[feature.column]) < 0
+            if unknown.mean() > 0.5:
+                _log.warning(
+                    "%s: column %s holds none of the values that were trained on (%s), as in most "
+                    "rows. It has no say in their predictions.",
+                    where(int(unknown.argmax())),
+                    quoted(feature.column),
+                    listed(feature.categories, 5),
+                )
+    return encode_columns(encoder, named, np.arange(len(columns[0].numbers)))
+
+
+def _pixels(encoder: Encoder, path: Path) -> NDArray[Any]:
+    """A table with one pixel a column. A label column is known by its name."""
+    grid = _grid(path, Hints())
+    grid.keep_columns(grid.filled_columns())
+    labels = {"label", "target", "class", "y", fold(encoder.target)}
+    grid.keep_columns([i for i, name in enumerate(grid.names) if fold(name) not in labels])
+    if len(grid.cells) != (size := math.prod(encoder.image_shape)):
+        raise InputError(
+            f"{grid.name} has {len(grid.cells):,} columns, but an image has {size:,} pixels: give "
+            "one column for each, and name a column of labels `label` or remove it"
+        )
+    columns = read_values(grid, (), (), Hints())[1]
+    for column in columns:
+        if column.problem is not None:
+            raise InputError(column.problem)
+        if len(rows := np.flatnonzero(~np.isfinite(column.numbers))):
+            raise InputError(
+                f"{grid.where(rows[0])}: column {quoted(column.name)} holds no finite number. "
+                "Give every pixel one"
+            )
+    return np.stack([column.numbers for column in columns], axis=1)
+
+
+def _images(encoder: Encoder, array: NDArray[Any], name: str) -> NDArray[np.float32]:
+    shape = encoder.image_shape
+    if array.shape[1:] not in (shape, (math.prod(shape),)):
+        raise InputError(
+            f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on images "
+            f"shaped {shape}: save an array shaped (rows, {', '.join(map(str, shape))})"
+        )
+    images = array.reshape(len(array), *shape)
+    check_same_scale(images, encoder.brightest, name)
+    span = encoder.brightest - encoder.darkest
+    low, high = float(images.min()), float(images.max())
+    if not encoder.darkest - span <= low <= high <= encoder.brightest + span:
+        raise InputError(
+            f"the pixels of {name} run from {low:g} to {high:g}, but those trained on from "
+            f"{encoder.darkest:g} to {encoder.brightest:g}: save them on that scale"
+        )
+    return encode_images(encoder, images, np.arange(len(images)))

@@ -1,0 +1,159 @@
+"""The built-in sets."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from itgen.data.identity import image_hashes, table_hashes
+from itgen.data.readers.cache import published_file
+from itgen.data.source import Source, Words, array_columns
+
+MIRRORS = {
+    "mnist": (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    ),
+    "fashion-mnist": ("https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/",),
+    "adult": ("https://archive.ics.uci.edu/ml/machine-learning-databases/adult/",),
+}
+_IDX_FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+FILES = {"mnist": _IDX_FILES, "fashion-mnist": _IDX_FILES, "adult": ("adult.data", "adult.test")}
+SHA256 = {
+    "mnist": (
+        "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+        "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+        "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+        "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+    ),
+    "fashion-mnist": (
+        "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+        "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+        "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+        "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+    ),
+    "adult": (
+        "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
+        "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
+    ),
+}
+_DIGITS = tuple("0123456789")
+_CLOTHES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+# Each class of a two-class task, with the digits in it.
+_TASKS = {
+    "mnist17": {"1": [1], "7": [7]},
+    "mnist49": {"4": [4], "9": [9]},
+    "mnist56": {"5": [5], "6": [6]},
+    "mnist-low-high": {"0-4": [0, 1, 2, 3, 4], "5-9": [5, 6, 7, 8, 9]},
+}
+_ADULT_COLUMNS = (
+    *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
+    *("relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week"),
+    *("native-country", "income"),
+)
+
+
+def built_in_source(name: str, root: str | None) -> Source:
+    if name == "digits":
+        return _digits()
+    if name == "breast-cancer":
+        return _breast_cancer()
+    if name == "adult":
+        return _pooled(_adult(root))
+    if name in _TASKS:
+        return _pooled(_two_classes(name, root))
+    images, labels, held_out = _idx_set(name, root)
+    source = _images(name, images, labels, _DIGITS if name == "mnist" else _CLOTHES, 255)
+    return replace(source, held_out=held_out, reserved=1000)
+
+
+def _pooled(source: Source) -> Source:
+    """A quarter of all published rows for the test, as in Letarte et al. (2019)."""
+    rows = len(source.contents)
+    return replace(source, held_out=0, test_size=rows - rows * 3 // 4)
+
+
+def _images(
+    name: str, images: NDArray[Any], labels: NDArray[Any], classes: tuple[str, ...], brightest: int
+) -> Source:
+    return Source(
+        name=name,
+        labels=Words(labels.astype(np.int32), classes),
+        contents=image_hashes(images),
+        images=images[:, None],
+        brightest=brightest,
+        classes=classes,
+    )
+
+
+def _digits() -> Source:
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    source = _images("digits", bunch.images, bunch.target, _DIGITS, 16)
+    return replace(source, reserved=50, test_size=297)
+
+
+def _breast_cancer() -> Source:
+    from sklearn.datasets import load_breast_cancer
+
+    bunch = load_breast_cancer()
+    names, classes = list(map(str, bunch.feature_names)), tuple(map(str, bunch.target_names))
+    columns = array_columns(bunch.data, names)
+    return Source(
+        name="breast-cancer",
+        labels=Words(bunch.target.astype(np.int32), classes),
+        contents=table_hashes(columns, len(bunch.target)),
+        columns=columns,
+        target="diagnosis",
+        layout=(*names, "diagnosis"),
+        classes=classes,
+        reserved=50,
+    )
+
+
+def _published(name: str, root: str | None) -> list[bytes]:
+    return [
+        published_file(file, sha256=sha256, subfolder=name, mirrors=MIRRORS[name], root=root)
+        for file, sha256 in zip(FILES[name], SHA256[name], strict=True)
+    ]
+
+
+def _idx_set(name: str, root: str | None) -> tuple[NDArray[np.uint8], NDArray[np.uint8], int]:
+    """The training and then the test images, their labels, and the number of test images."""
+    files = _published(name, root)
+    images = [np.frombuffer(file, np.uint8, offset=16).reshape(-1, 28, 28) for file in files[::2]]
+    labels = [np.frombuffer(file, np.uint8, offset=8) for file in files[1::2]]
+    return np.concatenate(images), np.concatenate(labels), len(labels[1])
+
+
+def _two_classes(name: str, root: str | None) -> Source:
+    images, digits, _ = _idx_set("mnist", root)
+    first, second = _TASKS[name].values()
+    kept = np.isin(digits, first + second)
+    return _images(name, images[kept], np.isin(digits[kept], second), tuple(_TASKS[name]), 255)
+
+
+def _adult(root: str | None) -> Source:
+    from itgen.data.readers.tables import published_table
+
+    source = published_table("adult", _published("adult", root))
+    return replace(
+        source,
+        columns=[
+            replace(column, name=name)
+            for column, name in zip(source.columns, _ADULT_COLUMNS[:-1], strict=True)
+        ],
+        target=_ADULT_COLUMNS[-1],
+        layout=_ADULT_COLUMNS,
+        classes=("<=50K", ">50K"),
+    )

@@ -1,0 +1,250 @@
+"""A table and its optional test file, as labelled rows."""
+
+import io
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from itgen.data.config import DataConfig
+from itgen.data.identity import table_hashes
+from itgen.data.labels import labelled
+from itgen.data.readers.delimited import read_delimited
+from itgen.data.readers.formats import file_format, refusing_damage, shown_name
+from itgen.data.source import Column, Source, Words, unnamed
+from itgen.data.tables.cells import read_columns, spellings
+from itgen.data.tables.grid import Grid, Hints, check_names, drop_other_rows
+from itgen.data.text import counted, find_name, fold, listed, quoted, value_key
+from itgen.errors import InputError
+
+_USUAL_TARGETS = ("label", "target", "class")
+
+
+def read_grid(path: Path, hints: Hints) -> Grid:
+    name, kind = shown_name(path), file_format(path)
+    if kind == "text":
+        return _tidied(read_delimited(lambda: path.open("rb"), name, hints))
+    if kind == "xlsx":
+        from itgen.data.readers.workbook import read_workbook
+
+        with refusing_damage(name, kind):
+            return _tidied(read_workbook(path, name, hints))
+    from itgen.data.readers.parquet import read_parquet
+
+    with refusing_damage(name, kind):
+        return _with_rows(read_parquet(path, name))
+
+
+def _tidied(grid: Grid) -> Grid:
+    drop_other_rows(grid)
+    return _with_rows(grid)
+
+
+def _with_rows(grid: Grid) -> Grid:
+    if not len(grid.lines) or not grid.cells:
+        raise InputError(f"{grid.name} has no rows of data: export it again")
+    return grid
+
+
+def table_source(path: Path, config: DataConfig) -> Source:
+    named = isinstance(config.target, str) and not re.fullmatch(r"-?\d+", config.target.strip())
+    hints = Hints(
+        header=config.header,
+        target=str(config.target) if named else None,
+        encoding=config.encoding,
+        sheet=config.sheet,
+        decimal=config.decimal,
+        date_order=config.date_order,
+    )
+    source = _source(read_grid(path, hints), config, hints)
+    if config.test_path is None:
+        return source
+    hints = replace(
+        hints,
+        known_names=source.layout,
+        known_separator=source.separator,
+        known_decimals={c.name: c.decimal for c in source.columns if c.decimal},
+        known_orders={c.name: c.date_order for c in source.columns if c.date_order},
+    )
+    grid = read_grid(Path(config.test_path).expanduser(), hints)
+    return _with_test(source, grid, config, hints)
+
+
+def published_table(name: str, files: Sequence[bytes]) -> Source:
+    """A built-in table: a training and a test file without headers, the label last."""
+    config, hints = DataConfig(path=name, target=-1), Hints(header=False)
+    train, test = (_tidied(read_delimited(partial(io.BytesIO, f), name, hints)) for f in files)
+    return replace(_with_test(_source(train, config, hints), test, config, hints), notes=[])
+
+
+def _source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
+    if len(grid.lines) == 1:
+        raise InputError(f"{grid.name} has no rows of data beyond the first: export it again")
+    grid.keep_columns(grid.filled_columns())
+    check_names(grid)
+    names = grid.names
+    target = _find_target(config.target, names, grid.name)
+    text = {names[find_name(item, names, "data.categorical")] for item in config.categorical}
+    return _labelled_rows(grid, target, text, config, hints)
+
+
+def _find_target(target: str | int | None, names: Sequence[str], file: str) -> int:
+    if target is not None:
+        return find_name(target, names, "data.target")
+    usual = [position for position, name in enumerate(names) if fold(name) in _USUAL_TARGETS]
+    if len(usual) != 1:
+        raise InputError(
+            f"data.target must name the column of {file} that holds the labels: one of "
+            f"{listed(names, 20)}, or a position, such as -1 for the last"
+        )
+    return usual[0]
+
+
+def _labelled_rows(
+    grid: Grid, target: int, text: Collection[str], config: DataConfig, hints: Hints
+) -> Source:
+    names = grid.names
+    try:
+        labels = spellings(grid.cells[target])
+    except pa.ArrowException:
+        raise InputError(
+            f"the target {quoted(names[target])} of {grid.name} holds neither numbers nor text: "
+            "name another column in data.target"
+        ) from None
+    _check_ends(grid, labels, hints)
+    rows = labelled(labels, config)
+    warnings = []
+    if not len(rows):
+        raise InputError(
+            f"the target {quoted(names[target])} of {grid.name} is empty: fill it, or name "
+            "another column in data.target"
+        )
+    if unlabelled := len(grid.lines) - len(rows):
+        first = np.setdiff1d(np.arange(len(grid.lines)), rows, assume_unique=True)[0]
+        warnings.append(
+            f"Dropped {counted(unlabelled, 'row')} without a label, the first at "
+            f"{grid.where(first)}. The bounds speak of labelled rows only."
+        )
+    grid.keep_rows(rows)
+    as_read, columns = read_values(grid, text, config.missing, hints)
+    return Source(
+        name=grid.name,
+        labels=labels.take(rows),
+        contents=table_hashes(as_read, len(rows)),
+        columns=columns[:target] + columns[target + 1 :],
+        target=names[target],
+        layout=tuple(names),
+        separator=grid.separator,
+        where=grid.where,
+        notes=grid.notes,
+        warnings=warnings,
+    )
+
+
+def read_values(
+    grid: Grid, text: Collection[str], missing: Sequence[object], hints: Hints
+) -> tuple[list[Column], list[Column]]:
+    """The columns as they are, and again with the options applied.
+
+    The columns named in `text` stay words, and the `missing` values become empty cells.
+    """
+    words = {
+        name: spellings(cells, value_key)
+        for name, cells in zip(grid.names, grid.cells, strict=True)
+        if name in text and not pa.types.is_nested(cells.type)
+    }
+    as_read = read_columns(grid, hints)
+    nothing = np.full(len(grid.lines), np.nan)
+    columns = [Column(c.name, nothing, words[c.name]) if c.name in words else c for c in as_read]
+    return as_read, [column.without(missing) for column in columns]
+
+
+def _check_ends(grid: Grid, labels: Words, hints: Hints) -> None:
+    """Refuse a first label that is probably a name, and a last one that is probably cut short."""
+    counts = np.append(labels.counts(), 0)
+    first, last = labels.codes[0], labels.codes[-1]
+    few = 10 * np.sum(counts == 1) <= max(10, len(labels.values)) and len(labels.codes) >= 50
+    if grid.header is None and hints.header is None and few and counts[first] == 1:
+        keys = [value_key(text) for text in labels.values]
+        if keys.count(keys[first]) == 1:
+            raise InputError(
+                f"{grid.where(0)} looks like data, but no other row has its label "
+                f"{quoted(labels.values[first])}. Set data.header to true if it holds the "
+                "column names, or else to false"
+            )
+    if grid.ends_abruptly and few and counts[last] == 1:
+        stump = labels.values[last]
+        if any(text != stump and text.startswith(stump) for text in labels.values):
+            raise InputError(
+                f"{grid.where(len(labels.codes) - 1)}: the file looks truncated, since it ends in "
+                f"the partial label {quoted(stump)}. Copy it again, or end the line if it is whole"
+            )
+
+
+def match_columns(grid: Grid, layout: Sequence[str], target: str, needed: Collection[str]) -> None:
+    """Name the grid's columns as in the file that was trained on, and keep only those."""
+    filled = grid.filled_columns()
+    inputs = [name for name in layout if name != target]
+    nameless = inputs == [n for n in unnamed(len(layout)) if n != target][: len(inputs)]
+    if grid.header is not None and not (nameless and not set(inputs) & set(grid.header)):
+        grid.keep_columns(filled)
+        check_names(grid)
+        exact = {name: position for position, name in enumerate(grid.names)}
+        folded = {fold(name): position for name, position in exact.items() if name not in layout}
+        found = {name: exact.get(name, folded.get(fold(name), -1)) for name in layout}
+        if absent := [name for name in layout if name in needed and found[name] < 0]:
+            raise InputError(
+                f"{grid.name} lacks the column{'s' * (len(absent) > 1)} {listed(absent)}; it has "
+                f"{listed(grid.names, 20)}. Add or rename them"
+            )
+        names = [name for name in layout if found[name] >= 0]
+        grid.keep_columns([found[name] for name in names])
+    else:
+        forms = [list(layout)] if target in needed else [list(layout), inputs]
+        fits = [
+            (positions, form)
+            for positions in (list(range(len(grid.cells))), filled)
+            for form in forms
+            if len(positions) == len(form)
+        ]
+        readings = {tuple(p for p, n in zip(*fit, strict=True) if n != target) for fit in fits}
+        if len(readings) != 1:
+            raise InputError(
+                f"{grid.name} has {counted(len(filled), 'column')} and no names to match them by. "
+                f"Give it the columns {listed(layout)} in this order, or a header with these names"
+            )
+        names = fits[0][1]
+        grid.keep_columns(fits[0][0])
+    grid.header = names
+
+
+def _with_test(source: Source, grid: Grid, config: DataConfig, hints: Hints) -> Source:
+    layout = source.layout
+    dropped = {layout[find_name(item, layout, "data.drop")] for item in config.drop}
+    text = {layout[find_name(item, layout, "data.categorical")] for item in config.categorical}
+    headerless = grid.header is None
+    match_columns(grid, layout, source.target, set(layout) - dropped | {source.target})
+    if headerless:
+        grid.notes = [note for note in grid.notes if "has no header" not in note]
+    test = _labelled_rows(grid, grid.names.index(source.target), text, config, hints)
+    own, held_out = len(source.contents), len(test.contents)
+    columns = {column.name: column for column in test.columns}
+    absent = Column("", np.full(held_out, np.nan))
+    return replace(
+        source,
+        labels=source.labels.followed_by(test.labels),
+        contents=np.concatenate([source.contents, test.contents]),
+        columns=[column.followed_by(columns.get(column.name, absent)) for column in source.columns],
+        held_out=held_out,
+        where=partial(_where, source.where, test.where, own),
+        notes=source.notes + test.notes,
+        warnings=source.warnings + test.warnings,
+    )
+
+
+def _where(main: Callable[[int], str], test: Callable[[int], str], own: int, row: int) -> str:
+    return main(row) if row < own else test(row - own)

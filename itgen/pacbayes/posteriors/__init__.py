@@ -1,0 +1,1 @@
+"""The families of posteriors that a learner can train."""

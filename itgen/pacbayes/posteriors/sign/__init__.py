@@ -1,0 +1,1 @@
+"""Linear classifiers and networks with sign activations."""

@@ -1,0 +1,141 @@
+"""The runs side by side: what makes up each certified risk, and the information in nats."""
+
+import math
+from collections.abc import Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+
+from itgen.report import drawing
+from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, EXPECTED, MEASURED, as_label
+from itgen.report.parts import Exhibit, Section
+from itgen.report.reading import Run
+from itgen.report.sections.verdict import certified_rows, differences
+from itgen.report.text import percent_bound
+from itgen.theory.bound import format_bound
+
+_WIDTH = 5.4
+_KIND_STYLES = {
+    "a_priori": ("a priori, on average", {"color": EXPECTED[0]}),
+    "estimate": ("estimate, on average", {"color": "#fbd9c0", "edgecolor": EXPECTED[0]}),
+    "certificate": ("in a certificate", {"color": CERTIFIED}),
+}
+
+
+def risk_sections(runs: Sequence[Run]) -> list[Section]:
+    certified = [run for run in runs if run.trained and run.certificate is not None]
+    if not certified:
+        return []
+    caption = (
+        "Each bar ends at the certified risk. Complexity is all that the certificate adds to the "
+        "training error: the price of the information taken from the data, and of the confidence. "
+        "The test error is a measurement, not a guarantee."
+    )
+    methods = {run.method for run in certified}
+    if "pacbayes" in methods:
+        caption += " For PAC-Bayes both errors are those of a classifier drawn from the posterior."
+    if "held_out" in methods:
+        caption += " The held-out bound starts from the test error, so it has no such split."
+    if differences(certified):
+        caption += " These runs are not comparable; read each bar by itself."
+    plot = drawing.finish(
+        risk_figure(certified),
+        "certified-risk",
+        "Bars of each run's certified risk, split into training error and complexity",
+    )
+    exhibit = Exhibit(plots=[plot], caption=caption)
+    return [Section(anchor="risk", title="What makes up the certified risk", exhibits=[exhibit])]
+
+
+def risk_figure(runs: Sequence[Run]) -> Figure:
+    figure, axes = drawing.canvas(_WIDTH, 1.05 + 0.45 * len(runs))
+    entries: dict[str, Artist] = {}
+    markers = []
+    for place, run in enumerate(runs):
+        assert run.certificate is not None and run.certificate.risk is not None
+        risk, train = run.certificate.risk, run.result["train_error"]
+        if run.method == "held_out":
+            bars = axes.barh(place, risk, 0.56, color="white", edgecolor=CERTIFIED, hatch="////")
+            entries["held-out bound"] = bars[0]
+        else:
+            entries["training error"] = axes.barh(place, train, 0.56, color=CERTIFIED)[0]
+            bars = axes.barh(place, risk - train, 0.56, left=train, color=CERTIFIED_LIGHT)
+            entries["complexity"] = bars[0]
+        if (test := run.result.get("test_error")) is not None:
+            markers = axes.plot(test, place, "D", color=MEASURED, mec="white", ms=7, clip_on=False)
+        text = f"≤ {percent_bound(risk)}" + ", vacuous" * run.certificate.vacuous
+        axes.annotate(
+            text,
+            (max(risk, test or 0), place),
+            (7, 0),
+            textcoords="offset points",
+            va="center",
+            weight="bold",
+        )
+    labels = [f"{as_label(run.label, 28)}\nn = {certified_rows(run):,}" for run in runs]
+    axes.set_yticks(range(len(runs)), labels)
+    axes.tick_params(axis="y", length=0)
+    axes.set(xlabel="error on new examples", ylim=(len(runs) - 0.45, -0.55))
+    axes.set_xlim(0, min(1.0, 1.15 * axes.dataLim.x1) or 1.0)
+    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    axes.grid(axis="x")
+    if markers:
+        entries["test error"] = markers[0]
+    drawing.legend(figure, [(handle, label) for label, handle in entries.items()], columns=4)
+    return figure
+
+
+def information_sections(runs: Sequence[Run]) -> list[Section]:
+    informed = [
+        run
+        for run in runs
+        if run.trained and any(bound.information is not None for bound in run.bounds.values())
+    ]
+    if not informed:
+        return []
+    caption = (
+        "Orange bars bound I(S;W), the information that the weights W hold about the n training "
+        "examples S. Blue bars are the divergence that a certificate pays for. What counts in a "
+        "bound is the information for each example, so mind each run's n. The axis is linear up "
+        "to 1 nat and logarithmic beyond."
+    )
+    if len(informed) > drawing.MOST_RUNS:
+        caption += f" Only the first {drawing.MOST_RUNS} runs are drawn."
+    plot = drawing.finish(
+        information_figure(informed[: drawing.MOST_RUNS]),
+        "information",
+        "Bars of each bound's information in nats, grouped by run",
+    )
+    exhibit = Exhibit(plots=[plot], caption=caption)
+    return [Section(anchor="information", title="Information", exhibits=[exhibit])]
+
+
+def information_figure(runs: Sequence[Run]) -> Figure:
+    figure, axes = drawing.canvas(_WIDTH, 1)
+    labels: list[str] = []
+    headings, entries = [], {}
+    for run in runs:
+        headings.append(len(labels))
+        labels.append(f"{as_label(run.label, 24)}, n = {run.result['n']:,}")
+        # The vote's certificate pays for the same divergence as the one that it follows from.
+        named = {name: bound for name, bound in run.bounds.items() if name != "vote"}
+        for name, bound in sorted(named.items(), key=lambda item: -(item[1].information or 0)):
+            if bound.information is not None:
+                meaning, style = _KIND_STYLES[bound.kind]
+                bars = axes.barh(len(labels), bound.information, 0.62, linewidth=0.7, **style)  # type: ignore[arg-type]
+                axes.bar_label(bars, [format_bound(bound.information)], padding=4, fontsize=8)
+                entries[meaning] = bars[0]
+                labels.append(as_label(name))
+    figure.set_figheight(0.9 + 0.2 * len(labels))
+    axes.set_xscale("symlog", linthresh=1, linscale=0.5)
+    axes.set(xlabel="nats", xlim=(0, max(2, 4 * axes.dataLim.x1)), ylim=(len(labels) - 0.4, -0.6))
+    drawing.plain_ticks(axes.xaxis)
+    decades = math.floor(math.log10(axes.get_xlim()[1]))
+    axes.set_xticks([0, *(10.0**k for k in range(0, decades + 1, 1 + decades // 5))])
+    axes.set_yticks(range(len(labels)), labels)
+    for place in headings:
+        axes.get_yticklabels()[place].set_fontweight("bold")
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+    drawing.legend(figure, [(handle, label) for label, handle in entries.items()], columns=3)
+    return figure

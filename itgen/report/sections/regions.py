@@ -1,0 +1,99 @@
+"""For data with two features: what each predictor decides, in the columns' own units."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from itgen.errors import InputError
+from itgen.report import drawing
+from itgen.report.drawing import MUTED, as_label
+from itgen.report.parts import Exhibit, Section
+from itgen.report.plane import Plane, read_plane
+from itgen.report.reading import Run
+from itgen.report.sections import patterns
+from itgen.runs import folder
+from itgen.runs.predictor import Predictor
+
+_MARKERS = "o^sDvP<X>*"
+_MOST_NAMED = 12
+
+
+def sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
+    planar = [run for run in runs if run.trained and (run.folder.path / folder.POINTS).exists()]
+    if not planar:
+        return []
+    plots, notes, networks, axes = [], [], [], []
+    for run in planar[: drawing.MOST_RUNS]:
+        stored = folder.read_model(run.folder)
+        needed = stored["model"]["config"]["factory"] if run.method != "pacbayes" else None
+        if needed is not None and needed != factory:
+            notes.append(
+                f"{run.label} is not drawn: its network is built by {needed}, and itgen runs no "
+                "code on a folder's word. If you trust that function, name it with --model.factory."
+            )
+            continue
+        voting = run.method == "pacbayes"
+        predictor = Predictor(run.folder.path, factory=needed and factory, vote=voting, seed=0)
+        plane = read_plane(run, predictor.encoder)
+        decisions = predictor.predict_encoded(plane.grid).reshape(plane.shape)
+        title = as_label(run.label, 26) + ", majority vote" * voting
+        figure = regions_figure(plane, decisions, predictor.classes, title)
+        plots.append(
+            drawing.finish(figure, f"{run.slug}-regions", f"{run.label}: decision regions")
+        )
+        axes.append(f"{plane.names[0]} (across) and {plane.names[1]} (up)")
+        if voting:
+            networks.append((run, stored, plane))
+    if len(planar) > drawing.MOST_RUNS:
+        notes.append(f"Only the first {drawing.MOST_RUNS} runs are drawn.")
+    features = "; ".join(dict.fromkeys(axes))
+    caption = (
+        f"The predicted class over {features}, in the data's own units. The marks are a "
+        "random sample of the training rows, with their true classes; far outliers are left out."
+    )
+    if networks:
+        caption += (
+            " For PAC-Bayes this is the posterior's vote, which has a certificate of its own in "
+            "the table; a classifier drawn from the posterior varies around it."
+        )
+    exhibits = [Exhibit(plots=plots, caption=caption)] if plots else []
+    regions = Section(anchor="regions", title="Decision regions", exhibits=exhibits, notes=notes)
+    return [regions, *patterns.sections(networks)]
+
+
+def _class_colours(count: int) -> np.ndarray:
+    if count <= 9:
+        return np.array(colormaps["Dark2" if count <= 8 else "Set1"](range(count)))[:, :3]
+    return np.array(colormaps["turbo"](np.linspace(0.03, 0.97, count)))[:, :3]
+
+
+def regions_figure(
+    plane: Plane, decisions: np.ndarray, classes: Sequence[str], title: str
+) -> Figure:
+    if plane.targets.max() >= len(classes):
+        raise InputError(f"{folder.POINTS} does not belong to its run; restore it, or remove it")
+    colours = _class_colours(len(classes))
+    named = len(classes) <= _MOST_NAMED
+    labels = [as_label(label, 20) for label in classes]
+    columns = 4 if max(map(len, labels)) <= 7 else 2
+    figure, axes = drawing.canvas(drawing.HALF, 3.1 + 0.19 * named * -(-len(classes) // columns))
+    axes.pcolormesh(*plane.edges, 1 - 0.24 * (1 - colours[decisions]), rasterized=True)
+    entries: list[tuple[Artist, str]] = []
+    for target in range(-1, len(classes)):
+        colour = MUTED if target < 0 else tuple(colours[target])
+        marker = _MARKERS[target % len(_MARKERS)]
+        if len(points := plane.points[plane.targets == target]):
+            across, up = points.T
+            axes.scatter(across, up, s=9, color=colour, marker=marker, edgecolors="white", lw=0.25)
+        if target >= 0 or len(points):
+            handle = Line2D([], [], color=colour, marker=marker, markersize=5, linestyle="")
+            entries.append((handle, "(another class)" if target < 0 else labels[target]))
+    plane.frame(axes)
+    axes.set(xlabel=as_label(plane.names[0]), ylabel=as_label(plane.names[1], 32), title=title)
+    if named:
+        drawing.legend(figure, entries, columns=columns)
+    return figure

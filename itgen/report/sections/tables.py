@@ -1,0 +1,90 @@
+"""The table of every bound, for the page and as CSV, JSON and Markdown."""
+
+import csv
+import dataclasses
+import io
+import json
+from collections.abc import Iterator, Sequence
+
+from itgen._spreadsheets import as_cell
+from itgen.report.board import markdown_paragraphs, markdown_table
+from itgen.report.latex import latex_tables
+from itgen.report.parts import Section
+from itgen.report.reading import Run
+from itgen.report.rows import Row, rows_of
+from itgen.report.sections.verdict import differences
+from itgen.report.text import listed, visible
+from itgen.theory.bound import KIND_MEANINGS, format_bound
+
+_FORMAT = 1
+
+
+def sections(runs: Sequence[Run]) -> list[Section]:
+    rows = [row for run in runs for row in rows_of(run)]
+    notes = list(_notes(runs))
+    mismatch = differences([run for run in runs if run.trained])
+    if mismatch:
+        notes.insert(0, f"These runs differ in their {listed(mismatch)}, and are not comparable.")
+    stored = {
+        "format": _FORMAT,
+        "comparable": not mismatch,
+        "kinds": KIND_MEANINGS,
+        "bounds": [dataclasses.asdict(row) for row in rows],
+        "notes": notes,
+    }
+    files = {
+        "bounds.csv": _csv(rows),
+        "bounds.json": (json.dumps(stored, indent=2, allow_nan=False) + "\n").encode(),
+        "bounds.tex": latex_tables(rows, notes).encode(),
+    }
+    return [
+        Section(
+            anchor="bounds",
+            title="Every bound",
+            template="bounds.html",
+            context={"rows": rows},
+            notes=notes,
+            files=files,
+            cards={"bounds": f"{_markdown(rows)}\n\n{markdown_paragraphs(notes)}"},
+        )
+    ]
+
+
+def _notes(runs: Sequence[Run]) -> Iterator[str]:
+    concerned: dict[str, list[str]] = {}
+    for run in runs:
+        warnings = [f"Warning: {text}" for text in run.data.get("warnings", ())]
+        for note in (*run.result.get("notes", ()), *warnings):
+            concerned.setdefault(note, []).append(run.label)
+    for note, labels in concerned.items():
+        yield note if len(labels) == len(runs) else f"{listed(labels)}: {note}"
+
+
+def _csv(rows: Sequence[Row]) -> bytes:
+    def cell(value: object) -> object:
+        if isinstance(value, bool):
+            return str(value).lower()
+        return as_cell(visible(value)) if isinstance(value, str) else value
+
+    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+    writer.writerow(field.name for field in dataclasses.fields(Row))
+    writer.writerows(map(cell, dataclasses.astuple(row)) for row in rows)
+    return buffer.getvalue().encode()
+
+
+def _markdown(rows: Sequence[Row]) -> str:
+    header = ["run", "bound", "kind", "certified risk", "δ", "expected gap", "nats", "conditions"]
+    cells = [
+        [
+            row.run,
+            row.bound,
+            (row.kind or "unavailable") + " (vacuous)" * bool(row.vacuous),
+            format_bound(row.certified_risk),
+            "-" if row.delta is None else repr(row.delta),
+            format_bound(row.expected_gap),
+            format_bound(row.information_nats),
+            row.conditions or row.unavailable or "",
+        ]
+        for row in rows
+    ]
+    return markdown_table(header, cells)

@@ -1,0 +1,1 @@
+"""The record of each step, and the checks that withdraw a bound."""

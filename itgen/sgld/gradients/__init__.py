@@ -1,0 +1,1 @@
+"""A batch's clipped gradient, by the fastest path that is right for the model."""

@@ -1,0 +1,80 @@
+"""Per-example gradients of any module, each from a batch of one. They are the oracle."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from itgen.core.examples import map_tensors, one_by_one
+from itgen.core.training_loss import ExampleLoss
+from itgen.sgld.gradients.layers import Dense, Gradient, UnsupportedError
+
+
+def plain_gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not loss.requires_grad:
+        return [torch.zeros_like(p) for p in parameters]
+    return [g.to_dense() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]
+
+
+class Looped:
+    """One backward pass for each example."""
+
+    name = "loop"
+
+    def __init__(self, model: nn.Module, parameters: Sequence[Tensor], loss: ExampleLoss) -> None:
+        self._model, self._parameters, self._loss = model, parameters, loss
+
+    def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
+        losses, rows = [], []
+        for x, y in one_by_one((inputs, targets)):
+            loss = self._loss(self._model(x), y).sum()
+            rows.append(plain_gradients(loss, self._parameters))
+            losses.append(loss.detach())
+        stacked = [
+            Dense(torch.stack(grads).reshape(len(rows), -1)) for grads in zip(*rows, strict=True)
+        ]
+        return torch.stack(losses), dict(zip(self._parameters, stacked, strict=True))
+
+
+class Vectorized:
+    """The same batches of one, through `vmap`."""
+
+    name = "vmap"
+
+    def __init__(self, model: nn.Module, parameters: Sequence[Tensor], loss: ExampleLoss) -> None:
+        self._model, self._loss = model, loss
+        wanted = set(parameters)
+        self._named = {name: p for name, p in model.named_parameters() if p in wanted}
+        # One name for each slot. A module listed under two names is otherwise swapped twice,
+        # and left holding the stand-in.
+        first_name = {p: name for name, p in self._named.items()}
+        self._slots = {
+            slot: first_name[p]
+            for prefix, module in model.named_modules()
+            for slot, p in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if p in wanted
+        }
+
+    def _loss_of_one(self, weights: dict[str, Tensor], example: Any) -> Tensor:
+        x, y = map_tensors(lambda tensor: tensor[None], example)
+        slots = {slot: weights[name] for slot, name in self._slots.items()}
+        outputs = torch.func.functional_call(self._model, slots, (x,), tie_weights=False)
+        return self._loss(outputs, y).sum()
+
+    def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
+        differentiate = torch.vmap(
+            torch.func.grad_and_value(self._loss_of_one), in_dims=(None, 0), randomness="different"
+        )
+        weights = {name: p.detach() for name, p in self._named.items()}
+        try:
+            with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                grads, losses = differentiate(weights, [inputs, targets])
+        except (RuntimeError, ValueError, NotImplementedError) as error:
+            raise UnsupportedError("vmap cannot trace this model") from error
+        return losses, {
+            p: Dense(grads[name].reshape(len(losses), -1)) for name, p in self._named.items()
+        }
