@@ -1,7 +1,8 @@
-"""The error for refused input, and the checks on numbers that raise it."""
+"""The error for refused input, the checks on numbers that raise it, and warnings."""
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +11,16 @@ __all__ = ["InputError"]
 
 class InputError(ValueError):
     """A config, file or call that itgen refuses. The message names the cause and the fix."""
+
+
+class ItgenWarning(UserWarning):
+    """A sign that a condition of the bounds fails, or that training differs from what was meant."""
+
+
+def warn(message: str) -> str:
+    """Give `message` to Python's `warnings`, and return it for the report."""
+    warnings.warn(message, ItgenWarning, stacklevel=3)
+    return message
 
 
 def check_number(

@@ -53,7 +53,10 @@ def format_bound(value: float | None, digits: int = 4) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Every bound that holds after `steps` steps on `n` examples, and why the others don't."""
+    """Every bound that holds after `steps` steps on `n` examples, and why the others don't.
+
+    `warnings` names what may overturn the bounds, though it is not certain enough to refuse.
+    """
 
     n: int
     steps: int
@@ -61,10 +64,13 @@ class Report:
     bounds: Mapping[str, Bound] = field(default_factory=dict)
     unavailable: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         error = "" if self.train_error is None else f", training error {self.train_error:.4g}"
         lines = [f"{self.steps:,} steps on {self.n:,} examples{error}"]
+        for warning in self.warnings:
+            lines += ["", textwrap.fill(f"WARNING: {warning}", 88, subsequent_indent="  ")]
         row = "{:<20} {:<12} {:>14} {:>13} {:>8}  {}".format
         if self.bounds:
             lines += ["", row("bound", "kind", "nats", "expected gap", "risk", "").rstrip()]
