@@ -7,13 +7,13 @@ can't be written is done without.
 import contextlib
 import hashlib
 import json
-import uuid
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from itgen._files import write_bytes
 from itgen.data.readers.cache import cache_folder
 
 _MOST_BYTES = 4 * 2**30
@@ -38,7 +38,8 @@ def cached_block(
     if block is None:
         block = np.ascontiguousarray(compute(rows), dtype=np.float32)
         with contextlib.suppress(OSError):
-            _write(path, block)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_bytes(path, block.data, _checksum(path, block), cache=True)
             _drop_oldest(path.parent)
     return block
 
@@ -60,19 +61,6 @@ def _read(path: Path, shape: tuple[int, ...]) -> np.ndarray | None:
     with contextlib.suppress(OSError):
         path.touch()
     return block
-
-
-def _write(path: Path, block: np.ndarray) -> None:
-    """Write under another name and rename, so that no other process sees half a block."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial.block")
-    try:
-        with partial.open("wb") as file:
-            file.write(block.data)
-            file.write(_checksum(path, block))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _drop_oldest(folder: Path) -> None:

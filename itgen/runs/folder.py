@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from itgen._files import PARTIAL, write_bytes
 from itgen.config.loading import is_stored_config, load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 CONFIG, RESULT, CHECKPOINT, MODEL = "config.yaml", "result.json", "checkpoint.pt", "model.pt"
 STEPS, EVALUATIONS, POINTS, EVENTS = "steps.npz", "evaluations.npz", "points.npz", "tensorboard"
-_LOCK, _PARTIAL = ".lock", ".partial"
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -122,21 +123,6 @@ def check_factory(stored: str | None, given: str | None) -> None:
         )
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Replace `path` in one step. On any failure the old file stays as it was."""
-    partial = path.with_name(f".{path.name}{_PARTIAL}")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise OSError(error.errno, error.strerror, str(path)) from None
-
-
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
     write_bytes(path, (text + "\n").encode())
@@ -161,7 +147,7 @@ def write_tensors(path: Path, content: Mapping[str, Any]) -> str:
 def contents(path: Path) -> list[str]:
     """The names in a folder, without what a run that never started may have left."""
     names = sorted(os.listdir(path)) if path.is_dir() else []
-    return [name for name in names if name != _LOCK and not name.endswith(_PARTIAL)]
+    return [name for name in names if name != _LOCK and not name.endswith(PARTIAL)]
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ import io
 import logging
 import os
 import urllib.request
-import uuid
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from itgen._files import write_bytes
 from itgen.errors import InputError
 
 _LARGEST = 64 * 2**20  # above every published file, packed or not
@@ -98,15 +98,9 @@ def _checked(content: bytes, sha256: str) -> bytes | None:
 
 
 def _store(path: Path, content: bytes) -> None:
-    """Write under another name and rename, so that no other process sees half a file."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_bytes(path, content, cache=True)
     except OSError as error:
         raise InputError(
             f"cannot write to the cache {path.parent} ({error.strerror}): set ITGEN_CACHE to a "
