@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from itgen.core.calling import call_model
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, checked_losses, zero_one
 from itgen.core.examples import Examples
 from itgen.core.guards import evaluation_mode, trial_batch
@@ -18,33 +19,47 @@ from itgen.errors import InputError
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 
 
-@torch.no_grad()
+def example_losses(
+    model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
+) -> np.ndarray:
+    """Each example's loss in float64, in the order of `examples`, and the same on all ranks."""
+    shares = _shared_out(model, examples, loss, chunk_size, ranks)
+    return np.concatenate([chunk for share in shares for chunk in share])
+
+
 def mean_loss(
     model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
 ) -> float:
-    """Each example counts once: the ranks take unequal shares, and nothing is padded."""
+    """The mean of `example_losses`."""
+    shares = _shared_out(model, examples, loss, chunk_size, ranks)
+    totals = (sum(torch.from_numpy(chunk).sum() for chunk in share) for share in shares)
+    return float(sum(totals)) / len(examples)
+
+
+@torch.no_grad()
+def _shared_out(
+    model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
+) -> list[list[np.ndarray]]:
+    """Each rank's losses, by chunk. The ranks take unequal shares, and nothing is padded."""
     like = next(model.parameters())
     share = np.arange(len(examples))[ranks.share(len(examples))]
-    outcome: float | InputError = 0.0
+    chunks, failure = [], None
     try:
-        total = 0.0
         with evaluation_mode(model):
             for start in range(0, len(share), chunk_size):
                 indices = share[start : start + chunk_size]
                 inputs, targets = examples.gather(indices, like)
-                outputs = restore_batch(model(inputs), targets)
+                outputs = restore_batch(call_model(model, inputs), targets)
                 safe = _without_broadcasting(loss, outputs, targets)
-                total += float(checked_losses(safe, outputs, targets, len(indices)).sum())
-        outcome = total
+                chunks.append(checked_losses(safe, outputs, targets, len(indices)).cpu().numpy())
     except InputError as error:
         # Raised on this rank alone, it would leave the others waiting.
-        outcome = error
-    total = 0.0
-    for part in ranks.gather(outcome):
-        if isinstance(part, InputError):
-            raise part
-        total += part
-    return total / len(examples)
+        failure = error
+    outcomes = ranks.gather((chunks, failure))
+    for _, failure in outcomes:
+        if failure is not None:
+            raise failure
+    return [chunks for chunks, _ in outcomes]
 
 
 def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> EvaluatedLoss:

@@ -1,8 +1,6 @@
 """Reading batches from a map-style dataset of (input, target)."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,33 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
+from itgen.core.calling import map_tensors, tensors_in
 from itgen.core.checksums import digest
 from itgen.errors import InputError
 
 _FINGERPRINT_ROWS = 128
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to a tensor, or to each tensor in nested lists, tuples and dicts."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [map_tensors(function, item) for item in value]
-    return value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
-
-
-def one_by_one(batch: Any) -> Iterator[Any]:
-    """Each example of `batch`, as a batch of one."""
-    for i in range(len(tensors_in(batch)[-1])):
-        yield map_tensors(operator.itemgetter(slice(i, i + 1)), batch)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from itgen.core.calling import tensors_in
 from itgen.core.checksums import checksum
-from itgen.core.examples import Examples, tensors_in
+from itgen.core.examples import Examples
 from itgen.core.torch_streams import seeded_torch
 from itgen.errors import InputError
 

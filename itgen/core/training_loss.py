@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from itgen.core.examples import map_tensors, one_by_one, tensors_in
+from itgen.core.calling import count_examples, map_tensors, one_by_one, tensors_in
 from itgen.errors import InputError
 
 
@@ -83,7 +83,8 @@ class ExampleLoss:
                 return torch.vmap(self._of_one, randomness="different")(outputs, targets)
             except (RuntimeError, ValueError):
                 self._vectorizes = False
-        return torch.stack([self._of_batch_of_one(*one) for one in one_by_one((outputs, targets))])
+        singles = one_by_one((outputs, targets), count_examples(targets))
+        return torch.stack([self._of_batch_of_one(*one) for one in singles])
 
     def _of_one(self, output: Any, target: Any) -> Tensor:
         return self._of_batch_of_one(*map_tensors(lambda tensor: tensor[None], (output, target)))

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core import guards
-from itgen.core.examples import Examples, one_by_one, tensors_in
+from itgen.core.calling import count_examples, one_by_one, tensors_in
+from itgen.core.examples import Examples
 from itgen.core.ranks import Ranks
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError
@@ -115,7 +116,12 @@ class GradientEngine:
             path.find_shared_embeddings([inputs for inputs, _ in trials])
         with guards.evaluation_mode(self._model, differentiable=True):
             for trial in trials:
-                expected = torch.cat([self._norms(*oracle(*one)) for one in one_by_one(trial)])
+                expected = torch.cat(
+                    [
+                        self._norms(*oracle(*one))
+                        for one in one_by_one(trial, count_examples(trial[1]))
+                    ]
+                )
                 try:
                     losses, gradients = path(*trial)
                 except (RuntimeError, ValueError, IndexError) as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from itgen.core.examples import map_tensors, one_by_one
+from itgen.core.calling import count_examples, map_tensors, one_by_one
 from itgen.core.training_loss import ExampleLoss
 from itgen.sgld.gradients.layers import Dense, Gradient, UnsupportedError
 
@@ -29,7 +29,7 @@ class Looped:
 
     def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
         losses, rows = [], []
-        for x, y in one_by_one((inputs, targets)):
+        for x, y in one_by_one((inputs, targets), count_examples(targets)):
             loss = self._loss(self._model(x), y).sum()
             rows.append(plain_gradients(loss, self._parameters))
             losses.append(loss.detach())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from itgen.core.examples import tensors_in
+from itgen.core.calling import tensors_in
 from itgen.core.training_loss import ExampleLoss, graph_nodes
 from itgen.sgld.gradients.attention import SelfAttention
 from itgen.sgld.gradients.layers import (
