@@ -34,6 +34,9 @@ class PacBayesConfig:
         None, "share of the training rows that trains the prior and leaves n; 0 is a random prior"
     )
     prior_run: str | None = option(None, "a finished PAC-Bayes run, whose posterior is the prior")
+    independent_prior: bool = option(
+        False, "say that prior_run saw none of these rows, where itgen cannot rule that out"
+    )
     prior_steps: int | None = option(None, "optimizer steps on the prior")
     extractor: list[int] | None = option(
         None, "channels of a CNN that is trained on the prior's rows and frozen as the feature map"
@@ -60,8 +63,9 @@ class PacBayesConfig:
         check_choice("pacbayes.posterior", self.posterior, POSTERIORS)
         check_choice("pacbayes.objective", self.objective, OBJECTIVES)
         check_choice("pacbayes.aggregation", self.aggregation, AGGREGATIONS)
-        if not isinstance(self.bias, bool):
-            raise InputError(f"pacbayes.bias must be true or false; got {self.bias!r}")
+        for key in ("bias", "independent_prior"):
+            if not isinstance(value := getattr(self, key), bool):
+                raise InputError(f"pacbayes.{key} must be true or false; got {value!r}")
         for key in ("input_scale", "weight_scale"):
             check_number(f"pacbayes.{key}", getattr(self, key), above=0, at_most=1e4)
         for key in ("lam", "lr"):

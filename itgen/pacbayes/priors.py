@@ -170,5 +170,5 @@ def transfer_prior(
             if layer.mean.shape == old.mean.shape:
                 layer.prior.copy_(layer.mean.copy_(old.mean))
     model.exclude(np.union1d(source.seen, source.fitted))
-    model.sharpened = source.sharpened
+    model.sharpened, model.sketches = source.sharpened, list(source.sketches)
     return model

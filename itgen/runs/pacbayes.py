@@ -28,7 +28,12 @@ def fit_pacbayes(run: Run) -> None:
     config, split = run.config, run.prepared.split
     settings, source, train, test = config.pacbayes, None, split.train, split.test
     if settings.prior_run is not None:
-        transfer = read_transfer(settings.prior_run, run.prepared)
+        transfer = read_transfer(
+            settings.prior_run,
+            run.prepared,
+            independent=settings.independent_prior,
+            resumed=run.resumed,
+        )
         run.prepared, source = transfer.prepared, transfer.source
         train, test = transfer.train, transfer.test
         hidden = list(source.hidden) if settings.hidden is None else settings.hidden

@@ -1,16 +1,18 @@
 """A PAC-Bayes model in a run folder, and such a model as the prior of another run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from itgen.data import Encoder, Rows, Split
-from itgen.errors import InputError
+from itgen.data.overlap import Sketch, Values
+from itgen.errors import InputError, warn
 from itgen.models import Features
 from itgen.pacbayes.extractor import Extractor
+from itgen.pacbayes.independence import compare_rows
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.runs.folder import RunFolder, read_model
 from itgen.runs.prepare import Prepared
@@ -36,6 +38,7 @@ def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
         name: value.cpu() if isinstance(value, torch.Tensor) else value
         for name, value in model.state_dict().items()
     }
+    seen = slice(len(split.train) + len(split.reserved))
     return {
         "format": _FORMAT,
         "settings": model.settings(),
@@ -44,6 +47,7 @@ def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
         "reserved": torch.from_numpy(split.reserved.ids),
         "pool": torch.from_numpy(_dealt_ids(split)),
         "data": split.fingerprint,
+        "sketch": Sketch.of(Values.of_split(split), seen=seen, cleared=_all_ids(split)).to_state(),
     }
 
 
@@ -81,7 +85,28 @@ def _check_pick(run: str, result: dict[str, Any]) -> None:
         )
 
 
-def read_transfer(run: str, prepared: Prepared) -> Transfer:
+def _own_sketch(stored: dict[str, Any], seen: np.ndarray, split: Split) -> Sketch:
+    """An older run kept only ids, and those of its own prior's rows cannot be told from them."""
+    pool = stored["pool"].numpy()
+    if "sketch" in stored:
+        sketch = Sketch.from_state(stored["sketch"])
+    elif np.isin(seen, pool).all():
+        sketch = Sketch(cleared=pool)
+    else:
+        return Sketch(cleared=pool[:0])
+    same = stored["data"] == split.fingerprint
+    return replace(sketch, cleared=np.union1d(sketch.cleared, _all_ids(split))) if same else sketch
+
+
+def read_transfer(
+    run: str, prepared: Prepared, *, independent: bool = False, resumed: bool = False
+) -> Transfer:
+    """The run in the folder `run` as a prior for this data.
+
+    Args:
+        independent: the user's word that it saw none of these rows in another form.
+        resumed: a run that began without that word goes on, with a warning.
+    """
     path, split = os.path.abspath(os.path.expanduser(run)), prepared.split
     stored = read_model(RunFolder(path))
     if stored["method"] != "pacbayes":
@@ -107,6 +132,10 @@ def read_transfer(run: str, prepared: Prepared) -> Transfer:
             "certify: use a run on other rows, or another seed"
         )
 
+    sketches = [*source.sketches, _own_sketch(stored["model"], seen, split)]
+    source.sketches, ruled_out = compare_rows(
+        sketches, Values.of_split(split), split.train.ids, prior=f"the run in {run}"
+    )
     features = Features.from_state(stored["features"])
     if features.config != prepared.features.config:
         raise InputError(f"the features section must be the same as in {run}")
@@ -120,6 +149,18 @@ def read_transfer(run: str, prepared: Prepared) -> Transfer:
             f"the run in {run} reads other inputs than this data has: images need the same shape, "
             "and tables the same column names (all of them, with features.whiten)"
         )
+    if not (ruled_out or independent):
+        doubt = (
+            f"itgen cannot rule out that the run in {run} saw some of these rows in another form"
+        )
+        if not resumed:
+            raise InputError(
+                f"{doubt} (with other columns, units, rounding or labels), which would make the "
+                "certificate false. If it saw none of them, set pacbayes.independent_prior=true; "
+                "otherwise leave pacbayes.prior_run out"
+            )
+        warnings = (*split.warnings, warn(f"{doubt}. If it did, the certificate is false."))
+        prepared = replace(prepared, split=replace(split, warnings=warnings))
     return Transfer(path=path, source=source, prepared=prepared, train=train, test=test)
 
 

@@ -83,9 +83,10 @@ def test_rows_that_an_earlier_run_saw_leave_n(learned, tmp_path):
 def test_transfer_between_tables_matches_columns_and_refuses_a_biased_overlap(tmp_path):
     source = run(tmp_path / "source", table(tmp_path / "a.csv", slice(300))).path
     transfer = {"pacbayes.prior_run": str(source), "pacbayes.steps": 1, "pacbayes.lr": 1e-6}
-    result = run(
-        tmp_path / "b", table(tmp_path / "b.csv", slice(300, 600), "bd") | transfer
-    ).result()
+    separate = table(tmp_path / "b.csv", slice(300, 600), "bd") | transfer
+    with pytest.raises(InputError, match=r"cannot rule out.*independent_prior"):
+        run(tmp_path / "b", separate)
+    result = run(tmp_path / "b", separate | {"pacbayes.independent_prior": True}).result()
     assert result["n"] == result["data"]["train_size"]
     assert result["train_error"] < 0.15
     with pytest.raises(InputError, match="would bias the rest"):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core.streams import stream
+from itgen.data.overlap import Sketch
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.pacbayes.config import POSTERIORS, check_widths
 from itgen.pacbayes.posteriors.sign.aggregation import mean_sign, standardize
@@ -61,6 +62,7 @@ class SignNetwork(nn.Module):
     Attributes:
         seen: the ids of the rows that shaped the prior or φ, which can't be certified.
         fitted: the ids of the rows that trained the posterior.
+        sketches: of the seen rows, by which they are known after an edit has changed their ids.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class SignNetwork(nn.Module):
         self._freeze_map()
         self.seen = self.fitted = np.empty(0, np.int64)
         self.fitted_without_ids = self.sharpened = False
+        self.sketches: list[Sketch] = []
 
         outputs = 1 if len(self.classes) == 2 else len(self.classes)
         layers = []
@@ -236,6 +239,7 @@ class SignNetwork(nn.Module):
             "fitted": torch.from_numpy(self.fitted),
             "fitted_without_ids": self.fitted_without_ids,
             "sharpened": self.sharpened,
+            "sketches": [sketch.to_state() for sketch in self.sketches],
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -244,6 +248,7 @@ class SignNetwork(nn.Module):
         self.fitted = as_ids(state["fitted"])
         self.fitted_without_ids = bool(state["fitted_without_ids"])
         self.sharpened = bool(state["sharpened"])
+        self.sketches = list(map(Sketch.from_state, state.get("sketches", ()))) or self.sketches
 
 
 def as_ids(ids: Any) -> np.ndarray:
