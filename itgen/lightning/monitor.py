@@ -55,7 +55,7 @@ class Monitor(pl.Callback):
             raise InputError(
                 "the monitor has seen no training in this process; call trainer.fit first"
             )
-        self._check_model(self._optimizer, self._optimizer.steps)
+        self._optimizer.release.settle(self._model)
         return self._optimizer.report(n=self._n, evaluated_loss=self._loss, train_error=train_error)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -65,23 +65,21 @@ class Monitor(pl.Callback):
             raise InputError("itgen's Monitor needs configure_optimizers to return an itgen.SGLD")
         self._optimizer, self._model = (optimizer := found[0]), pl_module
         self._n = self._given_n or _dataset_size(trainer.train_dataloader)
-        ranks = Ranks.current()
-        optimizer._join_replicas(ranks)
+        ranks, release = Ranks.current(), optimizer.release
+        release.join(ranks)
         provenance.share_through(Path(trainer.default_root_dir) / _TRAINED_FILE, pl_module)
 
-        ledger = optimizer._settled_ledger()
+        self._tally = Tally(release.settle(pl_module))
         if len(trainer.optimizers) > 1:
-            ledger.void("all", 0, "a second optimizer updates the model without being counted")
+            release.void("a second optimizer updates the model without being counted")
         if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
-            ledger.void("all", 0, "the learning rate follows a metric; use a schedule of the step")
+            release.void("the learning rate follows a metric; use a schedule of the step")
         if trainer.early_stopping_callbacks:
-            ledger.void("all", 0, "EarlyStopping picks the last step; these bounds need it fixed")
+            release.void("EarlyStopping picks the last step; these bounds need it fixed")
         clips_norm = trainer.gradient_clip_algorithm in (None, "norm")
-        if trainer.gradient_clip_val and clips_norm and optimizer._gradient_bound is None:
-            optimizer._gradient_bound = float(trainer.gradient_clip_val)
-        self._check_model(optimizer, optimizer.steps)
-        optimizer._check_replicas(ranks)
-        self._tally = Tally(ledger)
+        if trainer.gradient_clip_val and clips_norm and release.declared_bound is None:
+            release.declared_bound = float(trainer.gradient_clip_val)
+        release.agree(ranks)
         self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [])
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
@@ -90,13 +88,13 @@ class Monitor(pl.Callback):
         try:
             guards.check_layers(pl_module)
         except InputError as error:
-            self._optimizer._recorder.ledger.void("all", self._optimizer.steps, str(error))
+            self._optimizer.release.void(str(error), step=self._optimizer.steps)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         optimizer = self._optimizer
         assert optimizer is not None
         if optimizer.steps - trainer.global_step < self._steps_before:
-            optimizer._recorder.ledger.void("all", optimizer.steps + 1, _SKIPPED)
+            optimizer.release.void(_SKIPPED, step=optimizer.steps + 1)
         if self._log_timer.due(optimizer.steps):
             self._log(trainer)
 
@@ -105,22 +103,20 @@ class Monitor(pl.Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._optimizer is not None
-        self._optimizer._check_replicas(Ranks.current())
+        self._optimizer.release.agree(Ranks.current())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer)
         self._dashboard.conclude(self.report(), {}, {})
         self._dashboard = Dashboard([])
 
-    def _check_model(self, optimizer: SGLD, step: int) -> None:
-        if not optimizer._fixed_state(self._model):
-            optimizer._recorder.ledger.void("all", step, FIXED_STATE_CHANGED)
-
     def _log(self, trainer: Any) -> None:
         if self._optimizer is None or self._tally is None:
             return
-        self._check_model(self._optimizer, min(self._tally.steps + 1, self._optimizer.steps))
-        self._optimizer._recorder.flush()
+        release = self._optimizer.release
+        if not release.fixed_state(self._model):
+            release.void(FIXED_STATE_CHANGED, step=min(self._tally.steps + 1, release.steps))
+        release.recorder.flush()
         curves = step_curves(self._tally, n=self._n, sub_gaussian=self._loss.constant)
         self._dashboard.scalars(curves)
         if len(curves["step"]):

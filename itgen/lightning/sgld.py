@@ -13,16 +13,16 @@ from itgen.lightning.loop import StepHooks
 from itgen.sgld.accountant import Accountant
 from itgen.sgld.bounds.curves import step_curves
 from itgen.sgld.bounds.information import Tally
-from itgen.sgld.bounds.report import DESCRIPTIONS
+from itgen.sgld.bounds.records import RECORDS
 from itgen.theory import Report
 
 
 def tightest_gaps(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
     """The smallest gap bound of each kind at the last step, labelled for a progress bar."""
     tightest: dict[str, float] = {}
-    for name, (kind, _) in DESCRIPTIONS.items():
-        if (gap := curves.get(f"gap_bound/{name}", [np.nan])[-1]) >= 0:
-            label = "gap a priori" if kind == "a_priori" else "gap estimate"
+    for record in RECORDS:
+        if (gap := curves.get(f"gap_bound/{record.name}", [np.nan])[-1]) >= 0:
+            label = "gap a priori" if record.kind == "a_priori" else "gap estimate"
             tightest[label] = min(float(gap), tightest.get(label, np.inf))
     return tightest
 
@@ -64,19 +64,17 @@ class SGLDHooks(StepHooks):
         self.accountant.backward(next(self.accountant.batches(steps=1)))
 
     def _new_steps(self) -> Mapping[str, np.ndarray]:
-        accountant = self.accountant
-        ledger = accountant.optimizer._recorder.flush()
+        release = self.accountant.optimizer.release
+        ledger = release.recorder.flush()
+        assert ledger.setup is not None
         if self._tally is None or self._tally.ledger is not ledger:
             self._tally = Tally(ledger)
         try:
-            sub_gaussian = accountant._scoring()[0].constant
+            sub_gaussian = self.accountant._scoring()[0].constant
         except NotClassificationError:
             sub_gaussian = np.nan
         curves = step_curves(
-            self._tally,
-            n=accountant._setup.n,
-            sub_gaussian=sub_gaussian,
-            picked=accountant._candidates > 1,
+            self._tally, n=ledger.setup.n, sub_gaussian=sub_gaussian, picked=release.candidates > 1
         )
         self._tightest = tightest_gaps(curves)
         unrecorded = curves["step"] > self.history.steps.last_step
@@ -91,7 +89,7 @@ class SGLDHooks(StepHooks):
                 figures["measured_gap"] = figures["error/test"] - report.train_error
         for name, bound in report.bounds.items():
             if bound.risk is not None:
-                tag = "certificate/risk" if name == "certificate" else f"risk_estimate/{name}"
+                tag = "certificate/risk" if bound.kind == "certificate" else f"risk_estimate/{name}"
                 figures[tag] = bound.risk
         return report, figures
 

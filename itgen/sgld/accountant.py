@@ -107,7 +107,7 @@ class Accountant:
             raise InputError("wrap evaluated_loss in itgen.EvaluatedLoss, with its range")
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
-        if not set(optimizer._parameters()) <= set(model.parameters()):
+        if not set(optimizer.release.parameters()) <= set(model.parameters()):
             raise InputError("the optimizer holds parameters that are not the model's")
         guards.check_layers(model)
         self.model, self.optimizer = model, optimizer
@@ -129,7 +129,7 @@ class Accountant:
         self._loss = ExampleLoss(loss_fn)
         self._scoring_for = None if evaluated_loss is ZERO_ONE else (evaluated_loss, "")
         self._delta = check_number("delta", delta, above=0, below=1)
-        self._candidates = check_integer("candidates", candidates)
+        optimizer.release.candidates = check_integer("candidates", candidates)
         self._example_norms = True if clip_norm is not None else example_norms
         self._chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size)
         self._engine_for: tuple[Any, GradientEngine] | None = None
@@ -138,8 +138,8 @@ class Accountant:
         self._offered: tuple[Batch, Draw] | None = None
         self._differentiated: _Differentiated | None = None
         self._last_norms: Tensor | None = None
-        optimizer._recorder.flush().adopt(self._setup)
-        optimizer._describe_batch = self._describe_batch
+        optimizer.release.recorder.flush().adopt(self._setup)
+        optimizer.release.contributions = self._describe_batch
 
     def __getstate__(self) -> dict[str, Any]:
         # The engine's buffers are views of one another, which a pickle would take apart.
@@ -188,7 +188,7 @@ class Accountant:
         examples = self._examples if dataset is None else Examples(dataset)
         self._join_ranks()
         chunk_size, optimizer = self._engine().chunk_size, self.optimizer
-        like = optimizer._parameters()[0]
+        like = optimizer.release.parameters()[0]
         labels = ("evaluation", optimizer.steps, self._joined.rank)
         with (
             optimizer.predictor_weights(),
@@ -218,19 +218,18 @@ class Accountant:
             train_error = self.evaluate() if evaluate else None
         except NotClassificationError as error:
             loss, note, unevaluated = None, "", str(error)
-        ledger = self.optimizer._settled_ledger()
-        if not self.optimizer._fixed_state(self.model):
-            ledger.void("all", ledger.steps, statistics.FIXED_STATE_CHANGED)
+        release = self.optimizer.release
+        release.settle(self.model)
         if evaluate:
-            self.optimizer._check_replicas(self._joined)
+            release.agree(self._joined)
         report = build_report(
-            self.optimizer._tally,
+            release.tally,
             n=self._setup.n,
             loss=loss,
             train_error=train_error,
             unevaluated=unevaluated,
             delta=self._delta,
-            candidates=self._candidates,
+            candidates=release.candidates,
         )
         notes = [*report.notes, note, _AUGMENTED * self._examples.augmented]
         return dataclasses.replace(report, notes=tuple(filter(None, notes)))
@@ -250,7 +249,7 @@ class Accountant:
 
     def _engine(self) -> GradientEngine:
         """Built anew, with its checks, when the model is moved, frozen in part or switched."""
-        groups = self.optimizer._trainable()
+        groups = self.optimizer.release.trainable()
         key = (
             [(id(module), module.training) for module in all_modules(self.model)],
             [[(id(p), p.device, p.dtype) for p in group] for group in groups],
@@ -274,7 +273,7 @@ class Accountant:
     def _join_ranks(self) -> None:
         ranks = Ranks.current()
         if ranks != self._joined:
-            self.optimizer._join_replicas(ranks)
+            self.optimizer.release.join(ranks)
             weights = digest([*self.model.parameters(), *self.model.buffers()])
             if len(set(ranks.gather((self._setup, self.optimizer.steps, weights)))) > 1:
                 raise InputError(
@@ -286,12 +285,12 @@ class Accountant:
     def _describe_batch(self, precisions: Sequence[float]) -> list[Reader]:
         done, self._differentiated = self._differentiated, None
         readers: list[Reader] = [
-            statistics.FixedStateCheck(self.optimizer._fixed_state(self.model))
+            statistics.FixedStateCheck(self.optimizer.release.fixed_state(self.model))
         ]
         if done is None or done.batch.step != self.optimizer.steps + 1:
             return readers
         gradient = done.engine.gradient
-        grads = [p.grad for group in self.optimizer._trainable() for p in group]
+        grads = [p.grad for group in self.optimizer.release.trainable() for p in group]
         if len(grads) != len(gradient.parameters) or not all(
             grad is not None
             and grad.data_ptr() == view.data_ptr()

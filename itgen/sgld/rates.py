@@ -1,50 +1,11 @@
-"""Each parameter group's η and σ at each step, and whether something unknown changed them."""
+"""Each parameter group's η and σ at each step."""
 
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch.optim import lr_scheduler
-
 from itgen.errors import InputError, check_number
 from itgen.schedules import FromLr, noise_at, value_at
-
-_WATCHED = ("lr", "noise_std", "inverse_temperature", "momentum", "weight_decay")
-
-
-class Group(dict[str, Any]):
-    """A parameter group that knows whether its settings still follow from the step count alone.
-
-    torch's schedulers leave no trace of who set a value, and ReduceLROnPlateau, which reads the
-    loss, sets it just as the others do. So the group looks at its caller.
-    """
-
-    def __init__(self, *items: Any) -> None:
-        super().__init__(*items)
-        self.explained = {key: self.get(key) for key in _WATCHED}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (dict(self),), vars(self)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key in _WATCHED and self[key] == self.explained[key] and _called_by_step_scheduler():
-            self.explained[key] = value
-        super().__setitem__(key, value)
-
-    def is_explained(self) -> bool:
-        return all(self[key] == value for key, value in self.explained.items())
-
-
-def _called_by_step_scheduler() -> bool:
-    frame, found = inspect.currentframe(), False
-    while frame is not None and frame.f_globals is globals():
-        frame = frame.f_back
-    while frame is not None and frame.f_globals is vars(lr_scheduler):
-        if isinstance(frame.f_locals.get("self"), lr_scheduler.ReduceLROnPlateau):
-            return False
-        frame, found = frame.f_back, True
-    return found
 
 
 def precision(lr: float, noise_std: float) -> float:
@@ -99,7 +60,7 @@ class GroupRates:
             lr = check_number("lr", group["lr"], finite=False)
             group["noise_std"] = noise_at(self.schedules["noise_std"], step, abs(lr))
         self._written = {key: group[key] for key in self.schedules}
-        group.explained = {key: group[key] for key in _WATCHED}  # type: ignore[attr-defined]
+        group.accept()  # type: ignore[attr-defined]
 
     def resolve(self, group: dict[str, Any], step: int) -> StepRates:
         # `in` also takes a NaN for itself, which is then refused by name below.

@@ -16,7 +16,7 @@ from itgen.runs.prepare import prepare
 from itgen.runs.sgld import count_parameters, network_for
 from itgen.runs.sgld_settings import resolve_sgld, sgld_plan
 from itgen.sgld.bounds.information import Tally
-from itgen.sgld.bounds.planning import A_PRIORI
+from itgen.sgld.bounds.records import RECORDS
 from itgen.sgld.bounds.report import build_report
 from itgen.theory import ConvexSchedule, Report, convex_schedule
 
@@ -118,10 +118,11 @@ def _most_steps(
 def _report(config: Config, n: int, parameters: int) -> Report:
     ledger = sgld_plan(config, n=n, parameters=parameters).ledger()
     report = build_report(Tally(ledger), n=n, loss=ZERO_ONE, unevaluated="")
+    a_priori = {record.name for record in RECORDS if record.kind == "a_priori"}
     return dataclasses.replace(
         report,
-        bounds={name: x for name, x in report.bounds.items() if name in A_PRIORI},
-        unavailable={name: x for name, x in report.unavailable.items() if name in A_PRIORI},
+        bounds={name: x for name, x in report.bounds.items() if name in a_priori},
+        unavailable={name: x for name, x in report.unavailable.items() if name in a_priori},
         notes=(_NOTE, *[_PICKED.format(config.candidates)] * (config.candidates > 1)),
     )
 

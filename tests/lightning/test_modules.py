@@ -16,10 +16,11 @@ from itgen import InputError
 from itgen.lightning import SGLDModule
 from itgen.lightning.dashboard import text_card
 from itgen.lightning.loop import check_replicated
-from itgen.sgld.bounds.information import NAMES
+from itgen.sgld.bounds.records import RECORDS
 from itgen.theory import Report
 from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, run_python, train
 
+NAMES = [record.name for record in RECORDS]
 PACKAGES = {"pytorch_lightning": "itgen.lightning", "lightning.pytorch": "itgen.lightning.unified"}
 
 

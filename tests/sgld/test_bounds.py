@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import itgen
 from itgen import InputError, theory
 from itgen.core.samplers import deal_folds
-from itgen.sgld import optimizer as optimizer_module
+from itgen.sgld import release as release_module
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.bounds.planning import Plan
 from tests.helpers import blobs, flat, looped_gradients, make_accountant, mlp, train
@@ -239,9 +239,9 @@ def test_buffering_for_an_accelerator_changes_nothing(monkeypatch):
     stepwise = make_accountant(**options)
     for _ in range(60):
         immediate = train(stepwise, 1).report()
-    monkeypatch.setattr(optimizer_module, "reads_are_free", lambda device: False)
+    monkeypatch.setattr(release_module, "reads_are_free", lambda device: False)
     buffered = train(make_accountant(**options), 60)
-    assert len(buffered.optimizer._recorder.pending) == 10
+    assert len(buffered.optimizer.release.recorder.pending) == 10
     assert buffered.report() == immediate
 
     data = blobs()

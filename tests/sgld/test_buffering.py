@@ -54,7 +54,7 @@ def test_a_loaded_state_replaces_what_was_drawn_ahead(seed):
 def test_few_large_batches_wait_for_their_rows(monkeypatch):
     monkeypatch.setattr(recorder, "_MOST_EXAMPLES_HELD", 150)
     accountant = make_accountant()
-    waiting = [len(train(accountant, 1).optimizer._recorder.pending) for _ in range(6)]
+    waiting = [len(train(accountant, 1).optimizer.release.recorder.pending) for _ in range(6)]
     assert waiting == [1, 2, 0, 1, 2, 0]
 
 
@@ -66,7 +66,9 @@ def interrupted(action, *, at_line):
         if event == "line" and next(lines) == at_line:
             raise KeyboardInterrupt
         name = frame.f_globals["__name__"].rpartition(".")[2]
-        return trace if name in ("recorder", "ledger", "information", "optimizer") else None
+        return (
+            trace if name in ("recorder", "ledger", "information", "optimizer", "release") else None
+        )
 
     before = sys.gettrace()
     sys.settrace(trace)

@@ -55,7 +55,7 @@ class Ledger:
         self.steps = 0
         self.setup: Setup | None = None
         # For each scope, the first step that is not covered, and why.
-        self.voided: dict[str, tuple[int, str]] = {}
+        self.voided: dict[Scope, tuple[int, str]] = {}
         # For each example, the sum of a over the steps that read it.
         self._exposure = np.zeros(0)
         self._exposure_roots = 0.0
@@ -100,6 +100,14 @@ class Ledger:
         if scope not in self.voided or step < self.voided[scope][0]:
             self.voided[scope] = (step, reason)
 
+    def why_void(self, scope: Scope) -> str | None:
+        step, reason = self.voided.get(scope, (np.inf, None))
+        return reason if step <= self.steps else None
+
+    def covers(self, scope: Scope, steps: np.ndarray) -> np.ndarray:
+        """1 for each of `steps` at which the bounds of `scope` hold, and NaN for the others."""
+        return np.where(steps < self.voided.get(scope, (np.inf,))[0], 1.0, np.nan)
+
     def adopt(self, setup: Setup) -> None:
         """Record `setup`, unless steps were already counted under another."""
         if self.steps and self.setup is not None and self.setup != setup:
@@ -127,7 +135,9 @@ class Ledger:
         if state["format"] > FORMAT:
             raise InputError(f"this ledger has format {state['format']}; upgrade itgen to read it")
         ledger = cls()
-        ledger._rows = np.stack([state["columns"][k].cpu().numpy() for k in COLUMNS], axis=1)
+        stored = {name: column.cpu().numpy() for name, column in state["columns"].items()}
+        unmeasured = np.full(len(stored["step"]), np.nan)  # a column that an earlier release lacked
+        ledger._rows = np.stack([stored.get(name, unmeasured) for name in COLUMNS], axis=1)
         ledger.steps = len(ledger._rows)
         ledger.setup = None if state["setup"] is None else Setup(**state["setup"])
         ledger.voided = {scope: (step, why) for scope, (step, why) in state["voided"].items()}

@@ -21,7 +21,7 @@ def reads_are_free(device: torch.device) -> bool:
 
 
 @dataclass
-class Row:
+class Entry:
     """One step, as it is being written."""
 
     step: int
@@ -38,7 +38,7 @@ class Row:
 class Reader(Protocol):
     """Writes part of a row, from tensors that it holds and has not read yet."""
 
-    def __call__(self, row: Row) -> None: ...
+    def __call__(self, row: Entry) -> None: ...
 
     def is_fatal(self) -> bool:
         """Whether it would stop the run; far quicker to tell than its row is to write."""
@@ -86,13 +86,13 @@ class Recorder:
             raise InputError(failures[0])
         return self.ledger
 
-    def _read(self, readers: Sequence[Reader]) -> Row:
-        row = Row(self.ledger.steps + 1, self.ledger)
+    def _read(self, readers: Sequence[Reader]) -> Entry:
+        row = Entry(self.ledger.steps + 1, self.ledger)
         for reader in readers:
             reader(row)
         return row
 
-    def _append(self, row: Row) -> None:
+    def _append(self, row: Entry) -> None:
         if row.indices is not None:
             row.values["exposure_roots"] = self.ledger.expose(row.indices, row.values["precision"])
         self.ledger.append(row.values)

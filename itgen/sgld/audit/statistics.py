@@ -10,7 +10,7 @@ from torch import Tensor
 
 from itgen.core.checksums import Unchanged
 from itgen.sgld.audit.ledger import Setup
-from itgen.sgld.audit.recorder import Row
+from itgen.sgld.audit.recorder import Entry
 from itgen.sgld.rates import StepRates
 from itgen.theory.subsampling import subsampled_kl_ceiling
 
@@ -79,7 +79,7 @@ class GradientStatistics:
     def is_fatal(self) -> bool:
         return not math.isfinite(sum(self._squares.tolist()))
 
-    def __call__(self, row: Row) -> None:
+    def __call__(self, row: Entry) -> None:
         squares = self._squares.tolist()
         if self.is_fatal():
             row.void("all", _NON_FINITE, fatal=True)
@@ -121,7 +121,7 @@ class BatchStatistics:
     def is_fatal(self) -> bool:
         return False
 
-    def __call__(self, row: Row) -> None:
+    def __call__(self, row: Entry) -> None:
         setup = self.setup
         if not self.gradient:
             row.void("batches", _EDITED)
@@ -153,6 +153,6 @@ class FixedStateCheck:
     def is_fatal(self) -> bool:
         return not self.state
 
-    def __call__(self, row: Row) -> None:
+    def __call__(self, row: Entry) -> None:
         if self.is_fatal():
             row.void("all", FIXED_STATE_CHANGED, fatal=True)

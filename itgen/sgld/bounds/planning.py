@@ -11,9 +11,8 @@ from itgen.core.samplers import Sampler
 from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Ledger, Setup
 from itgen.sgld.bounds.information import Tally, unit_gaps
+from itgen.sgld.bounds.records import RECORDS
 from itgen.sgld.rates import precision
-
-A_PRIORI = ("pensia", "per_example", "individual", "subsampled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +83,9 @@ def _curves(ledger: Ledger, quantity: str) -> dict[str, np.ndarray]:
     if quantity == "gap":
         gaps = unit_gaps(stretch.rows, stretch.totals, ledger.setup, ledger.setup.n)
         values = {name: gap / 2 for name, gap in gaps.items()}
-    # `individual` follows the batches drawn. Settings that followed it would break the bounds
-    # that average over Poisson batches.
-    names = [x for x in A_PRIORI if x != "individual" or ledger.setup.sampling != "poisson"]
+    # Settings that followed the batches drawn would break the bounds that average over them.
+    poisson = ledger.setup.sampling == "poisson"
+    names = [
+        r.name for r in RECORDS if r.kind == "a_priori" and not (poisson and r.follows_batches)
+    ]
     return {name: values[name] for name in names if not np.isnan(values[name]).all()}

@@ -1,0 +1,215 @@
+"""The one way by which the examples reach a predictor, with its record and its guards.
+
+    y_t = Σ_k H_{t,k} + ξ_t        ξ_t ~ N(0, I), and H_{t,k} reads fold k alone
+
+A trainer calls `open`, takes its `noise`, has the step counted, moves the weights, and calls
+`close`. Every bound is then a function of the ledger.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from itgen.core import provenance
+from itgen.core.checksums import Checksummer, FixedState, Unchanged, digest
+from itgen.core.ranks import Ranks
+from itgen.errors import InputError, check_integer
+from itgen.sgld.audit.ledger import Ledger, Scope
+from itgen.sgld.audit.recorder import Reader, Recorder, reads_are_free
+from itgen.sgld.audit.settings import REACTIVE, WatchedGroup
+from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED, WEIGHTS_MOVED
+from itgen.sgld.bounds.information import Tally
+from itgen.sgld.noise import NoiseBuffers, NoiseKey
+
+# How many steps may wait for their rows, and so how far an accelerator runs ahead of the host.
+SYNC_INTERVAL = 50
+
+_NO_LEDGER = (
+    "these weights were trained before and came without their ledger; load the optimizer's "
+    "state_dict too, or build a new model; or pass independent_start=True if the weights were "
+    "reset, or never saw these examples"
+)
+_REPLICAS_DIFFER = (
+    "the replicas' weights differ, so their gradients were not averaged; under manual "
+    "optimization call self.manual_backward, not loss.backward"
+)
+
+
+class Release:
+    """The noise, the ledger and the guards of one run, over the parameters of `optimizer`.
+
+    Attributes:
+        contributions: whoever draws the batches; from each group's precision, its part of a row.
+        declared_bound: a bound on the gradient's norm that somebody else enforces.
+        candidates: the number of configurations that this run is picked from.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, seed: int | None, independent_start: bool) -> None:
+        self._optimizer, self.independent_start = optimizer, independent_start
+        self._seed_is_private = seed is None
+        self.seed = (
+            secrets.randbits(63) if seed is None else check_integer("seed", seed, at_least=0)
+        )
+        self.contributions: Callable[[Sequence[float]], list[Reader]] | None = None
+        self.declared_bound: float | None = None
+        self.candidates = 1
+        self.recorder = Recorder(Ledger())
+        self.tally = Tally(self.recorder.ledger)
+        self._noise_label = ""
+        self._noise: dict[int, NoiseBuffers] = {}
+        self._checksummer, self._fixed = Checksummer(), FixedState()
+        self._checksums: Tensor | None = None
+        self._initial_checksums = Tensor()
+        self._substituted = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.recorder.flush()
+        return vars(self) | {"_noise": {}, "_checksummer": Checksummer()}
+
+    @property
+    def steps(self) -> int:
+        return self.recorder.steps
+
+    def parameters(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def trainable(self) -> list[list[Tensor]]:
+        """For each parameter group, those that the next step moves."""
+        return [[p for p in g["params"] if p.requires_grad] for g in self._optimizer.param_groups]
+
+    def open(self) -> Unchanged:
+        """Begin a step. Returns the weights now, against those that the last step left."""
+        if not any(self.trainable()):
+            raise InputError("none of the optimizer's parameters requires a gradient")
+        if self._substituted:
+            raise InputError("leave the predictor_weights() block before the next step")
+        if self._seed_is_private and Ranks.current().size > 1:
+            raise InputError("with several processes, give SGLD the same seed on each of them")
+        self._check_settings()
+        parameters = self.parameters()
+        if len(self._initial_checksums) < len(parameters):
+            self._initial_checksums = self._checksummer(parameters)
+        if not self.steps:
+            self._check_start(parameters)
+            if self.independent_start:
+                # The earlier run may have used this seed, and its noise is in the weights.
+                self._noise_label = digest(parameters)
+        return self._weights()
+
+    def noise(self, stds: Sequence[float]) -> list[list[Tensor]]:
+        """σ·ξ of the open step, shaped like `trainable`; valid until the next call."""
+        return [
+            self._noise.setdefault(number, NoiseBuffers()).draw(
+                group, std, NoiseKey(self.seed, self._noise_label, number), self.steps + 1
+            )
+            for number, (group, std) in enumerate(zip(self.trainable(), stds, strict=True))
+        ]
+
+    def count(self, readers: Sequence[Reader]) -> None:
+        """Enter the open step in the ledger. Only then may the weights move."""
+        trainable = [p for group in self.trainable() for p in group]
+        self.recorder.count(readers, check_now=reads_are_free(trainable[0].device))
+        provenance.mark_trained(trainable)
+
+    def close(self) -> None:
+        """End a step. From here to the next, nothing may change the weights."""
+        self._checksums = self._checksummer(self.parameters())
+        provenance.remember(self._checksums, self._initial_checksums)
+        if self.steps % SYNC_INTERVAL == 0 or self.recorder.is_full:
+            self.recorder.flush()
+
+    def void(self, reason: str, *, step: int = 0, scope: Scope = "all") -> None:
+        """Withdraw the bounds of `scope` from `step` on; by default, for the whole run."""
+        self.recorder.ledger.void(scope, step, reason)
+
+    def settle(self, model: nn.Module | None = None) -> Ledger:
+        """The ledger with every step in it, checked against the weights as they are now."""
+        ledger = self.recorder.flush()
+        self._check_settings()
+        if not self._weights():
+            self.void(f"after step {ledger.steps}, {WEIGHTS_MOVED}", step=ledger.steps)
+        if not ledger.steps:
+            self._check_start(self.parameters())
+        if model is not None and not self.fixed_state(model):
+            self.void(FIXED_STATE_CHANGED, step=ledger.steps)
+        return ledger
+
+    def fixed_state(self, model: nn.Module) -> Unchanged:
+        """The model's buffers and other parameters now, against those of the first step."""
+        if not self.steps:
+            self._check_start(list(model.parameters()))
+        return self._fixed.compare(model, self.parameters(), first=not self.steps)
+
+    @contextmanager
+    def substituted(self, values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """Inside this block the parameters hold `values`, which the releases must determine."""
+        kept = {parameter: parameter.detach().clone() for parameter in values}
+        was_substituted, self._substituted = self._substituted, True
+        try:
+            for parameter, value in values.items():
+                parameter.data.copy_(value)
+            if kept:
+                provenance.remember(self._checksummer(self.parameters()), self._initial_checksums)
+            yield
+        finally:
+            self._substituted = was_substituted
+            for parameter, value in kept.items():
+                parameter.data.copy_(value)
+
+    def join(self, ranks: Ranks) -> None:
+        """Make sure that all ranks draw the same noise."""
+        seeds = ranks.gather((self.seed, self._seed_is_private))
+        if len({seed for seed, private in seeds if not private}) > 1:
+            raise InputError("the ranks gave SGLD different seeds; replicas need the same noise")
+        self.seed, self._seed_is_private = seeds[0][0], self._seed_is_private and ranks.size == 1
+
+    def agree(self, ranks: Ranks) -> None:
+        """Give all ranks the same verdict. Each must call it."""
+        if ranks.size == 1:
+            return
+        voided = self.settle().voided
+        states = ranks.gather((self._checksummer(self.parameters()).tolist(), voided))
+        for scope, (step, reason) in (item for _, voided in states for item in voided.items()):
+            self.void(reason, step=step, scope=scope)
+        if any(sums != states[0][0] for sums, _ in states):
+            self.void(_REPLICAS_DIFFER)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "ledger": self.settle().state_dict(),
+            "seed": self.seed,
+            "noise_label": self._noise_label,
+            "checksums": self._checksums,
+            "initial_checksums": self._initial_checksums,
+            "fixed_state": [self._fixed.places, self._fixed.sums],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        ledger = Ledger.from_state(state["ledger"])
+        if self.contributions is not None and self.recorder.ledger.setup is not None:
+            ledger.adopt(self.recorder.ledger.setup)
+        self.recorder, self.tally = Recorder(ledger), Tally(ledger)
+        self.seed, self._seed_is_private = state["seed"], False
+        self._noise_label = state["noise_label"]
+        self._checksums, self._initial_checksums = state["checksums"], state["initial_checksums"]
+        self._fixed = FixedState(*state["fixed_state"])
+        if self.steps:
+            provenance.mark_trained(self.parameters())
+
+    def _weights(self) -> Unchanged:
+        before = None if self._substituted else self._checksums
+        known = self.parameters()[: None if before is None else len(before)]
+        return Unchanged(before, self._checksummer(known))
+
+    def _check_start(self, parameters: list[Tensor]) -> None:
+        if not self.independent_start and provenance.was_trained(parameters):
+            self.void(_NO_LEDGER)
+
+    def _check_settings(self) -> None:
+        groups = self._optimizer.param_groups
+        if self.steps and not all(isinstance(g, WatchedGroup) and g.is_explained() for g in groups):
+            self.void(f"after step {self.steps}, {REACTIVE}", step=self.steps + 1)
