@@ -42,7 +42,7 @@ def text_card(report: Report) -> str:
         "Unavailable": report.unavailable,
         "Kinds": KIND_MEANINGS,
     }
-    parts = ["\n".join(table)]
+    parts = [*(f"**Warning:** {as_markdown_text(x)}" for x in report.warnings), "\n".join(table)]
     for title, entries in lists.items():
         items = [f"- {as_markdown_text(f'{name}: {text}.')}" for name, text in entries.items()]
         parts += [f"**{title}**", "\n".join(items)] if items else []

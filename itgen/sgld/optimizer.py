@@ -16,7 +16,7 @@ from itgen.sgld.audit.settings import WatchedGroup
 from itgen.sgld.audit.statistics import GradientStatistics
 from itgen.sgld.bounds.report import build_report
 from itgen.sgld.rates import GroupRates, StepRates
-from itgen.sgld.release import SYNC_INTERVAL, Release
+from itgen.sgld.release import SYNC_INTERVAL, Release, check_distinct
 from itgen.theory import Bound, Report
 
 
@@ -96,6 +96,7 @@ class SGLD(torch.optim.Optimizer):
         self._rates.append(rates)
         for parameter in group["params"]:
             update.check_parameter(parameter)
+        check_distinct(self.release.parameters())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one noisy step, and count it."""

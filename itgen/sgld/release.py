@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from itgen.core import provenance
 from itgen.core.checksums import Checksummer, FixedState, Unchanged, digest
 from itgen.core.ranks import Ranks
-from itgen.errors import InputError, check_integer
+from itgen.errors import InputError, check_integer, warn
 from itgen.sgld.audit.ledger import Ledger, Scope
 from itgen.sgld.audit.recorder import Reader, Recorder, reads_are_free
 from itgen.sgld.audit.settings import REACTIVE, WatchedGroup
@@ -37,6 +37,20 @@ _REPLICAS_DIFFER = (
     "the replicas' weights differ, so their gradients were not averaged; under manual "
     "optimization call self.manual_backward, not loss.backward"
 )
+
+
+def check_distinct(parameters: Sequence[Tensor]) -> None:
+    """A weight that is listed twice would move twice, while the bounds count it once."""
+    ends: dict[Any, int] = {}
+    for p in sorted((p for p in parameters if p.numel()), key=Tensor.data_ptr):
+        if p.data_ptr() < ends.get(p.device, 0):
+            raise InputError(
+                f"a parameter of shape {tuple(p.shape)} is listed twice, or shares its memory with "
+                "another, so it would take two steps for one; list each weight once, as "
+                "model.parameters() does, and tie weights by assigning the Parameter itself"
+            )
+        # Columns of one matrix interleave without overlapping, so only their first entry counts.
+        ends[p.device] = p.data_ptr() + (p.nbytes if p.is_contiguous() else 1)
 
 
 class Release:
@@ -92,6 +106,7 @@ class Release:
         self._check_settings()
         parameters = self.parameters()
         if len(self._initial_checksums) < len(parameters):
+            check_distinct(parameters)
             self._initial_checksums = self._checksummer(parameters)
         if not self.steps:
             self._check_start(parameters)
@@ -125,6 +140,12 @@ class Release:
     def void(self, reason: str, *, step: int = 0, scope: Scope = "all") -> None:
         """Withdraw the bounds of `scope` from `step` on; by default, for the whole run."""
         self.recorder.ledger.void(scope, step, reason)
+
+    def warn(self, message: str) -> None:
+        """Warn now, once, and in every later report of this run."""
+        if message not in self.recorder.ledger.warnings:
+            self.recorder.ledger.warnings.append(message)
+            warn(message)
 
     def settle(self, model: nn.Module | None = None) -> Ledger:
         """The ledger with every step in it, checked against the weights as they are now."""
@@ -192,6 +213,7 @@ class Release:
         ledger = Ledger.from_state(state["ledger"])
         if self.contributions is not None and self.recorder.ledger.setup is not None:
             ledger.adopt(self.recorder.ledger.setup)
+        ledger.warnings = list(dict.fromkeys(ledger.warnings + self.recorder.ledger.warnings))
         self.recorder, self.tally = Recorder(ledger), Tally(ledger)
         self.seed, self._seed_is_private = state["seed"], False
         self._noise_label = state["noise_label"]

@@ -56,6 +56,7 @@ class Ledger:
         self.setup: Setup | None = None
         # For each scope, the first step that is not covered, and why.
         self.voided: dict[Scope, tuple[int, str]] = {}
+        self.warnings: list[str] = []
         # For each example, the sum of a over the steps that read it.
         self._exposure = np.zeros(0)
         self._exposure_roots = 0.0
@@ -126,6 +127,7 @@ class Ledger:
             "columns": {k: torch.from_numpy(v) for k, v in self.columns().items()},
             "setup": None if self.setup is None else dataclasses.asdict(self.setup),
             "voided": dict(self.voided),
+            "warnings": list(self.warnings),
             "exposure": torch.tensor(self._exposure),
             "exposure_roots": self._exposure_roots,
         }
@@ -141,6 +143,7 @@ class Ledger:
         ledger.steps = len(ledger._rows)
         ledger.setup = None if state["setup"] is None else Setup(**state["setup"])
         ledger.voided = {scope: (step, why) for scope, (step, why) in state["voided"].items()}
+        ledger.warnings = list(state.get("warnings", ()))
         ledger._exposure = state["exposure"].cpu().numpy().copy()
         ledger._exposure_roots = state["exposure_roots"]
         return ledger

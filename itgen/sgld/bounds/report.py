@@ -88,6 +88,7 @@ def build_report(
         bounds=bounds,
         unavailable=unavailable,
         notes=(COMMON_CONDITIONS,),
+        warnings=tuple(ledger.warnings),
     )
 
 
