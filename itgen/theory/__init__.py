@@ -13,6 +13,7 @@ from itgen.theory.langevin import (
     gaussian_case,
 )
 from itgen.theory.subsampling import subsampled_kl
+from itgen.theory.subsets import subset_certificate
 
 __all__ = [
     "Bound",
@@ -30,5 +31,6 @@ __all__ = [
     "kl_risk",
     "pacbayes",
     "subsampled_kl",
+    "subset_certificate",
     "xu_raginsky_gap",
 ]
