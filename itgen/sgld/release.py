@@ -95,6 +95,11 @@ class Release:
         """For each parameter group, those that the next step moves."""
         return [[p for p in g["params"] if p.requires_grad] for g in self._optimizer.param_groups]
 
+    def plan(self, steps: int) -> None:
+        """Declare the step at which the certificate is tightest. After the first step, too late."""
+        if not self.steps:
+            self.recorder.ledger.planned = steps
+
     def open(self) -> Unchanged:
         """Begin a step. Returns the weights now, against those that the last step left."""
         if not any(self.trainable()):

@@ -14,6 +14,7 @@ KIND_MEANINGS: dict[str, str] = {
     "estimate": "measured value of a quantity proved to be a bound on average",
     "certificate": "holds for this very predictor, with probability 1 - delta",
 }
+ESTIMATE_MEANING = "a guess at the true gap and risk from this one run; it may fall on either side"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,19 @@ class Bound:
         return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A guess at the truth itself. It is no bound, and may fall on either side.
+
+    Attributes:
+        risk: the estimated risk on new examples.
+        gap: that risk, less the training error.
+    """
+
+    risk: float
+    gap: float
+
+
 def format_bound(value: float | None, digits: int = 4) -> str:
     """`value` rounded up to `digits` significant digits, so that the text is a bound too."""
     if value is None:
@@ -55,6 +69,7 @@ def format_bound(value: float | None, digits: int = 4) -> str:
 class Report:
     """Every bound that holds after `steps` steps on `n` examples, and why the others don't.
 
+    `estimates` holds guesses that guarantee nothing; `unavailable` also says why one is withheld.
     `warnings` names what may overturn the bounds, though it is not certain enough to refuse.
     """
 
@@ -65,6 +80,7 @@ class Report:
     unavailable: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    estimates: Mapping[str, Estimate] = field(default_factory=dict)
 
     def __str__(self) -> str:
         error = "" if self.train_error is None else f", training error {self.train_error:.4g}"
@@ -75,15 +91,19 @@ class Report:
         if self.bounds:
             lines += ["", row("bound", "kind", "nats", "expected gap", "risk", "").rstrip()]
         for name, bound in self.bounds.items():
-            figures = map(format_bound, (bound.information, bound.gap, bound.risk))
+            figures = [format_bound(x) for x in (bound.information, bound.gap, bound.risk)]
             remarks = ["vacuous"] * bound.vacuous
             remarks += [] if bound.delta is None else [f"delta {bound.delta:g}"]
             lines.append(row(name, bound.kind, *figures, ", ".join(remarks)).rstrip())
+        for name, estimate in self.estimates.items():
+            figures = [f"{estimate.gap:.4g}", f"{estimate.risk:.4g}"]
+            lines.append(row(name, "no bound", "-", *figures, "").rstrip())
         return "\n".join([*lines, "", *self._explanations()]).rstrip()
 
     def _explanations(self) -> list[str]:
         kinds = {bound.kind for bound in self.bounds.values()}
         texts = [f"{kind}: {meaning}." for kind, meaning in KIND_MEANINGS.items() if kind in kinds]
+        texts += [f"no bound: {ESTIMATE_MEANING}."] * bool(self.estimates)
         if any(b.risk is not None and b.kind != "certificate" for b in self.bounds.values()):
             texts.append("Only a certificate's risk is guaranteed; the other risks are estimates.")
         names_by_reason: dict[str, list[str]] = {}

@@ -30,7 +30,14 @@ COLUMNS = (
     "exposure_roots",  # Σ_i √exposure_i, over all n examples
     "clipped_share",
     "loss",
+    "trajectory_cmi",  # the change of each estimate, as its mean over the pairs
+    "haghifam",
 )
+
+# The names of the running sums.
+FOLD_SUMS = "folds"  # Γ, and r as a last row
+EXAMPLE_SUMS = "examples"  # for each example, Σ ‖h‖² and Σ ⟨h, ξ⟩
+PAIR_SUMS = "pairs"  # for each example that has a partner, the log-odds Λ
 
 # What a broken condition takes away: every bound, or those that rest on the accountant's batches.
 Scope = Literal["all", "batches"]
@@ -46,6 +53,7 @@ class Setup:
     clip_norm: float | None
     folds: int
     data: str = ""
+    smoothing: float = 0.0
 
 
 class Ledger:
@@ -57,6 +65,10 @@ class Ledger:
         # For each scope, the first step that is not covered, and why.
         self.voided: dict[Scope, tuple[int, str]] = {}
         self.warnings: list[str] = []
+        # The step that was declared before the first, and gets half of the certificate's δ.
+        self.planned: int | None = None
+        # Running sums by name, each with the last step that is in it.
+        self._sums: dict[str, tuple[int, np.ndarray]] = {}
         # For each example, the sum of a over the steps that read it.
         self._exposure = np.zeros(0)
         self._exposure_roots = 0.0
@@ -96,6 +108,26 @@ class Ledger:
             self._exposure[indices] = before + precision
         return self._exposure_roots
 
+    def add(self, name: str, step: int, values: np.ndarray, at: np.ndarray | None) -> None:
+        """Add a step's part to a sum, once. With `at`, `values` has a row for those examples."""
+        last, total = self._sums.get(name, (0, None))
+        if last != step - 1:
+            return
+        if at is None:
+            # One assignment, so that Ctrl-C cannot leave the sum ahead of its step.
+            self._sums[name] = (step, values if total is None else total + values)
+            return
+        assert self.setup is not None
+        total = np.zeros((self.setup.n, *values.shape[1:])) if total is None else total
+        self._sums[name] = (-1, total)  # An interrupted addition leaves the sum incomplete.
+        total[at] += values
+        self._sums[name] = (step, total)
+
+    def total(self, name: str) -> np.ndarray | None:
+        """A running sum, if every step so far is in it."""
+        last, total = self._sums.get(name, (0, None))
+        return total if last == self.steps else None
+
     def void(self, scope: Scope, step: int, reason: str) -> None:
         """Withdraw the bounds of `scope` from `step` on."""
         if scope not in self.voided or step < self.voided[scope][0]:
@@ -128,6 +160,8 @@ class Ledger:
             "setup": None if self.setup is None else dataclasses.asdict(self.setup),
             "voided": dict(self.voided),
             "warnings": list(self.warnings),
+            "planned": self.planned,
+            "sums": {k: (last, torch.tensor(total)) for k, (last, total) in self._sums.items()},
             "exposure": torch.tensor(self._exposure),
             "exposure_roots": self._exposure_roots,
         }
@@ -144,6 +178,9 @@ class Ledger:
         ledger.setup = None if state["setup"] is None else Setup(**state["setup"])
         ledger.voided = {scope: (step, why) for scope, (step, why) in state["voided"].items()}
         ledger.warnings = list(state.get("warnings", ()))
+        ledger.planned = state.get("planned")
+        for name, (last, total) in state.get("sums", {}).items():
+            ledger._sums[name] = (last, total.cpu().numpy().copy())
         ledger._exposure = state["exposure"].cpu().numpy().copy()
         ledger._exposure_roots = state["exposure_roots"]
         return ledger

@@ -28,6 +28,8 @@ class Entry:
     ledger: Ledger
     values: dict[str, float] = field(default_factory=dict)
     indices: np.ndarray | None = None
+    # For `Ledger.add`, by name: the values, and the examples that they belong to.
+    sums: dict[str, tuple[np.ndarray, np.ndarray | None]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
     def void(self, scope: Scope, reason: str, *, fatal: bool = False) -> None:
@@ -95,4 +97,6 @@ class Recorder:
     def _append(self, row: Entry) -> None:
         if row.indices is not None:
             row.values["exposure_roots"] = self.ledger.expose(row.indices, row.values["precision"])
+        for name, (values, at) in row.sums.items():
+            self.ledger.add(name, row.step, values, at)
         self.ledger.append(row.values)

@@ -3,9 +3,10 @@
 import numpy as np
 
 from itgen.core.evaluated_loss import EvaluatedLoss
+from itgen.sgld.bounds import certificate
 from itgen.sgld.bounds.information import Tally, unit_gaps
 from itgen.sgld.bounds.records import FOLDS, RECORDS, BoundRecord
-from itgen.theory import Bound, Report, fold_certificate, kl_risk
+from itgen.theory import Bound, Report, kl_risk
 
 COMMON_CONDITIONS = (
     "Every bound assumes i.i.d. examples; initial weights, settings and preprocessing chosen "
@@ -15,10 +16,6 @@ COMMON_CONDITIONS = (
 PICKED = (
     "this run is one of {:,} candidates, and a bound on the average does not hold for one picked "
     "by its results; the certificate does"
-)
-_CERTIFICATE = (
-    "random folds and a loss in a known range; holds for all steps at once, so you may stop at "
-    "any time"
 )
 
 
@@ -31,10 +28,13 @@ def build_report(
     unevaluated: str,
     delta: float | None = None,
     candidates: int = 1,
+    losses: np.ndarray | None = None,
+    seed: int = 0,
 ) -> Report:
     """The bounds at the ledger's last step. Without a `loss` there is information only.
 
-    `unevaluated` says why there is no certificate when `train_error` or `delta` is missing.
+    The certificate needs `delta`, the run's `seed`, and `losses`, the predictor's on each training
+    example. `unevaluated` says why there is none when they are missing.
     """
     tally.advance()
     ledger, totals = tally.ledger, tally.totals
@@ -63,15 +63,11 @@ def build_report(
     elif not ledger.steps:
         unavailable["certificate"] = "needs at least one step"
     else:
-        assert ledger.setup is not None
-        risk = fold_certificate(
-            _to_unit(loss, train_error),
-            totals["folds"],
-            n=n,
-            folds=ledger.setup.folds,
-            step=ledger.steps,
-            delta=delta / candidates,
-        )
+        if losses is None:
+            assert ledger.total("folds") is None
+            losses = np.full(n, train_error)
+        unit_losses = np.clip((losses - (loss.low or 0)) / loss.span, 0, 1)
+        risk = certificate.unit_risk(tally, unit_losses, seed=seed, delta=delta / candidates)
         shared = f"; delta is shared among {candidates:,} candidates" if candidates > 1 else ""
         bounds["certificate"] = Bound(
             kind="certificate",
@@ -79,7 +75,7 @@ def build_report(
             risk=_from_unit(loss, risk),
             delta=delta,
             vacuous=risk >= 1,
-            conditions=_CERTIFICATE + shared,
+            conditions=certificate.conditions(tally) + shared,
         )
     return Report(
         n=n,
