@@ -7,9 +7,9 @@ import numpy as np
 import pytorch_lightning as pl
 
 from itgen.lightning.loop import StepHooks
-from itgen.pacbayes.examples import Data, Examples, embed_examples, unpack
 from itgen.pacbayes.learner import Learner
-from itgen.pacbayes.posteriors.sign.evaluation import measure
+from itgen.pacbayes.posteriors.base import Embedded
+from itgen.pacbayes.rows import Data, embed_rows, unpack
 from itgen.theory import Report
 
 
@@ -39,7 +39,7 @@ class PacBayesHooks(StepHooks):
         if test_set is not None:
             unpack(learner.model, test_set)  # Refuses bad rows before training.
         self.learner, self._test_set = learner, test_set
-        self._test_examples: Examples | None = None
+        self._test_rows: Embedded | None = None
 
     @property
     def steps_done(self) -> int:
@@ -70,10 +70,10 @@ class PacBayesHooks(StepHooks):
         report, errors = learner.certify(quick=not final)
         figures = {"error/train": errors.gibbs, "vote/train_error": errors.vote}
         if self._test_set is not None:
-            if self._test_examples is None:
-                self._test_examples = embed_examples(learner.model, self._test_set)
+            if self._test_rows is None:
+                self._test_rows = embed_rows(learner.model, self._test_set)
             key = (learner.seed, "test", learner.steps)
-            test = measure(learner.model, self._test_examples, draws=None, key=key, quick=not final)
+            test = learner.model.measure(self._test_rows, draws=None, key=key, quick=not final)
             figures |= {"error/test": test.gibbs, "vote/test_error": test.vote}
             figures["measured_gap"] = test.gibbs - errors.gibbs
         tags = {"certificate": "certificate/risk", "vote": "vote/risk", "kl": "risk_estimate/kl"}
@@ -85,7 +85,7 @@ class PacBayesHooks(StepHooks):
 
     def _load_method_state(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state)
-        self._test_examples = None
+        self._test_rows = None
 
 
 class PacBayesModule(PacBayesHooks, pl.LightningModule):

@@ -7,10 +7,11 @@ from itgen._lazy import lazy_exports
 if TYPE_CHECKING:
     from itgen.pacbayes.config import PacBayesConfig
     from itgen.pacbayes.learner import Learner
+    from itgen.pacbayes.posteriors.base import Errors
     from itgen.pacbayes.posteriors.sign.aggregation import expected_sign
-    from itgen.pacbayes.posteriors.sign.evaluation import Errors, evaluate, predict
     from itgen.pacbayes.posteriors.sign.network import SignNetwork
     from itgen.pacbayes.priors import learn_prior, transfer_prior
+    from itgen.pacbayes.rows import evaluate, predict
 
 __all__ = [
     "Errors",
@@ -29,7 +30,8 @@ __getattr__ = lazy_exports(
     {
         ".posteriors.sign.aggregation": ["expected_sign"],
         ".config": ["PacBayesConfig"],
-        ".posteriors.sign.evaluation": ["Errors", "evaluate", "predict"],
+        ".posteriors.base": ["Errors"],
+        ".rows": ["evaluate", "predict"],
         ".learner": ["Learner"],
         ".posteriors.sign.network": ["SignNetwork"],
         ".priors": ["learn_prior", "transfer_prior"],

@@ -1,8 +1,6 @@
 """From a frozen posterior and its training rows to the report."""
 
-from itgen.pacbayes.examples import Examples, check_unseen
-from itgen.pacbayes.posteriors.sign.evaluation import Errors, measure
-from itgen.pacbayes.posteriors.sign.network import SignNetwork
+from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior
 from itgen.theory import Bound, Report, kl_risk, xu_raginsky_gap
 from itgen.theory.pacbayes import sampled_error_bound, seeger_bound
 
@@ -10,8 +8,8 @@ SAMPLING_SHARE = 0.1
 
 
 def certify(
-    model: SignNetwork,
-    examples: Examples,
+    model: Posterior,
+    rows: Embedded,
     *,
     steps: int,
     delta: float,
@@ -21,9 +19,8 @@ def certify(
     quick: bool,
 ) -> tuple[Report, Errors]:
     """The report after `steps` steps, and the errors that it rests on."""
-    check_unseen(model, examples.ids)
     key = (seed, "quick certificate" if quick else "certificate", steps)
-    errors = measure(model, examples, draws=draws, key=key, quick=quick)
+    errors = model.measure(rows, draws=draws, key=key, quick=quick)
     kl = float(model.kl().detach()) * (1 + 1e-12)
     risk, spending = gibbs_certificate(errors, kl, steps=steps, delta=delta / candidates)
     if candidates > 1:

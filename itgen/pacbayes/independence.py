@@ -7,6 +7,7 @@ import numpy as np
 
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError
+from itgen.pacbayes.posteriors.base import Posterior
 
 
 def compare_rows(
@@ -28,3 +29,19 @@ def compare_rows(
             ruled_out = ruled_out and sketch.rules_out(values, rows)
         compared.append(dataclasses.replace(sketch, cleared=np.union1d(sketch.cleared, ids)))
     return compared, ruled_out
+
+
+def check_unseen(model: Posterior, ids: np.ndarray | None) -> None:
+    """Refuse rows that the prior or the feature map saw, or may have seen."""
+    if not model.seen.size:
+        return
+    if ids is None:
+        raise InputError(
+            "the prior was learned, so the certified rows need ids to show that it never saw "
+            "them: pass the rows that learn_prior returned, or (inputs, labels, ids)"
+        )
+    if count := int(np.isin(ids, model.seen).sum()):
+        raise InputError(
+            f"the prior or the feature map saw {count:,} of these {len(ids):,} rows, so they "
+            "can't be certified: pass only rows that neither saw"
+        )

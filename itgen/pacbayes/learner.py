@@ -12,28 +12,22 @@ from torch import Tensor
 from itgen.core.ranks import Ranks
 from itgen.core.samplers import Sampler
 from itgen.core.streams import stream
-from itgen.errors import InputError, check_choice, check_integer, check_number
+from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
-from itgen.pacbayes.config import AGGREGATIONS, check_enumerable
-from itgen.pacbayes.examples import Data, Examples, check_unseen, unpack
+from itgen.pacbayes.independence import check_unseen
 from itgen.pacbayes.objective import Objective
-from itgen.pacbayes.posteriors.sign.evaluation import Errors
-from itgen.pacbayes.posteriors.sign.gibbs import Draws, gibbs_losses
-from itgen.pacbayes.posteriors.sign.network import SignNetwork
-from itgen.pacbayes.posteriors.sign.quadrature import count_terms
+from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
+from itgen.pacbayes.rows import Data, unpack
 from itgen.theory import Bound, Report
 
 _FORMAT = 1
 _COLUMNS = ("batch_gibbs_error", "c", "batch_bound", "kl")
 _LOG_C_RATE = 0.05
-# Counting the quadrature's terms waits for the device, so training does it rarely. A count that
-# falls behind the weights only blurs a gradient: a certificate counts afresh.
-_RECOUNT_EVERY = 50
 
 
 class Learner:
-    """Trains a `SignNetwork`'s posterior on a PAC-Bayes bound, and certifies it.
+    """Trains a posterior, such as a `SignNetwork`, on a PAC-Bayes bound, and certifies it.
 
         for _ in range(1000):
             learner.backward()
@@ -62,7 +56,7 @@ class Learner:
 
     def __init__(
         self,
-        model: SignNetwork,
+        model: Posterior,
         rows: Data,
         *,
         objective: str = "catoni",
@@ -78,15 +72,12 @@ class Learner:
         draws: int | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(model, SignNetwork):
+        if not isinstance(model, Posterior):
             raise InputError(f"the model must be a SignNetwork, not {type(model).__name__}")
-        check_choice("aggregation", aggregation, AGGREGATIONS)
-        if aggregation == "enumeration":
-            check_enumerable(model.hidden)
         self.model, self.steps = model, 0
         self._inputs, self._targets, self._ids = unpack(model, rows)
         check_unseen(model, self._ids)
-        self._embedded: tuple[object, Examples] | None = None
+        self._embedded: tuple[object, Embedded] | None = None
         self.n = n = len(self._targets)
         if batch_size is None:
             batch_size = defaults.default_batch_size(n)
@@ -98,7 +89,8 @@ class Learner:
             None if decay_steps is None else check_integer("decay_steps", decay_steps)
         )
         self._warmup_steps = check_integer("warmup_steps", warmup_steps, at_least=0)
-        self._aggregation, self._samples = aggregation, check_integer("samples", samples)
+        samples = check_integer("samples", samples)
+        self._loss = model.training_loss(aggregation=aggregation, samples=samples)
         self._delta = check_number("delta", delta, above=0, below=1)
         self.candidates = check_integer("candidates", candidates)
         self._draws = None if draws is None else check_integer("draws", draws)
@@ -107,7 +99,7 @@ class Learner:
         self._objective = Objective(objective, n=n, delta=delta / candidates, lam=lam)
         # Computed features may differ by rounding between machines, so ids come first.
         self._data = _digest([self._targets, self._inputs if self._ids is None else self._ids])
-        groups = [[layer.mean for layer in model.layers], [self._objective.log_c]]
+        groups = [model.weights, [self._objective.log_c]]
         self.optimizer = torch.optim.Adam([{"params": group} for group in groups])
         self.optimizer.register_step_post_hook(self._count_step)
         self._terms: list[int] = []
@@ -136,28 +128,18 @@ class Learner:
     def backward(self) -> Tensor:
         """Leave the next step's gradients in `.grad`, and return its batch's Gibbs error."""
         ranks, model = self._join_ranks(), self.model
-        weights = [layer.mean for layer in model.layers]
+        weights = model.weights
         if self._placement != (weights[0].device, weights[0].dtype):
             self._follow_model()
         indices = self._sampler.indices(self.steps + 1)
         share = ranks.share(len(indices))
-        if self.steps % _RECOUNT_EVERY == 0 or not self._terms:
-            self._terms = [
-                count_terms(*layer.standardized(torch.float64)) for layer in model.layers[1:]
-            ]
         sums = weights[0].new_zeros(1 + sum(w.numel() for w in weights))
         with torch.enable_grad(), torch.autocast(model.device.type, enabled=False):
             if share.stop > share.start:
                 mine = torch.from_numpy(indices[share]).to(model.device, non_blocking=True)
-                loss = gibbs_losses(
-                    model,
-                    self._examples.features[mine],
-                    self._examples.targets[mine],
-                    aggregation=self._aggregation,
-                    samples=self._samples,
-                    draws=Draws(stream(self.seed, "signs", self.steps), len(indices), share),
-                    terms=self._terms,
-                ).sum()
+                batch = Embedded(self._rows.features[mine], self._rows.targets[mine])
+                draws = Draws(stream(self.seed, "signs", self.steps), len(indices), share)
+                loss = self._loss(batch, draws, self.steps, self._terms).sum()
                 parts = [loss.detach(), *torch.autograd.grad(loss, weights)]
                 sums = torch.cat([part.flatten() for part in parts])
         return self._set_gradients(ranks.sum_(sums) / len(indices))
@@ -184,6 +166,7 @@ class Learner:
         Where the error is sampled, `quick` takes a twentieth of the draws: valid, but looser.
         """
         self._join_ranks()
+        check_unseen(self.model, self._ids)
         return certify(
             self.model,
             self._embed(),
@@ -243,19 +226,21 @@ class Learner:
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         self.steps, self._terms = state["steps"], list(state["terms"])
         self._record, self._pending, self._monitored = [state["record"].cpu()], [], None
-        self._examples = self._embed()
+        self._rows = self._embed()
 
     @torch.no_grad()
     def _set_gradients(self, means: Tensor) -> Tensor:
         """Add the KL's gradient to the batch's, which follows its error in `means`."""
         model, error = self.model, means[0]
-        kl = model.kl(error.dtype)
+        with torch.enable_grad():
+            kl = model.kl(error.dtype)
         c, bound = self._objective(error, kl)
         weight = min(1.0, (self.steps + 1) / (self._warmup_steps + 1)) / (self.n * c)
-        gradients = means[1:].split([layer.mean.numel() for layer in model.layers])
-        for layer, copies, gradient in zip(model.layers, model._copies(), gradients, strict=True):
-            pull = (layer.mean - layer.prior) * (copies * weight)
-            layer.mean.grad = pull.add_(gradient.view_as(pull))
+        weights = model.weights
+        pulls = torch.autograd.grad(kl, weights, weight)
+        gradients = means[1:].split([w.numel() for w in weights])
+        for tensor, pull, gradient in zip(weights, pulls, gradients, strict=True):
+            tensor.grad = pull.add_(gradient.view_as(pull))
         factor = defaults.rate_factor(self.steps, self._decay_steps)
         for group, rate in zip(self.optimizer.param_groups, (self._lr, _LOG_C_RATE), strict=True):
             group["lr"] = rate * factor
@@ -295,20 +280,20 @@ class Learner:
             "draws": self._draws,
         }
 
-    def _embed(self) -> Examples:
+    def _embed(self) -> Embedded:
         """The rows' features, computed anew only if the model has moved or its map has changed."""
         model = self.model
-        like, weights = model.layers[0].mean, model.feature_map.state_dict().values()
+        like, weights = model.weights[0], model.feature_map.state_dict().values()
         key = (like.device, like.dtype, id(model.feature_map), _digest(weights))
         if self._embedded is None or self._embedded[0] != key:
             targets = torch.from_numpy(self._targets).to(model.device)
-            self._embedded = (key, Examples(model.embed(self._inputs), targets, self._ids))
+            self._embedded = (key, Embedded(model.embed(self._inputs), targets))
         return self._embedded[1]
 
     def _follow_model(self) -> None:
-        like = self.model.layers[0].mean
+        like = self.model.weights[0]
         self._placement = (like.device, like.dtype)
-        self._examples = self._embed()
+        self._rows = self._embed()
         self._objective.to(like)
         # Loading moves the optimizer's state to its parameters' devices.
         self.optimizer.load_state_dict(self.optimizer.state_dict())
@@ -329,7 +314,7 @@ class Learner:
             if ranks.size > 1:
                 for tensor in (*self.model.parameters(), *self.model.buffers()):
                     torch.distributed.broadcast(tensor.data, 0)
-            self._examples, self._joined = self._embed(), ranks
+            self._rows, self._joined = self._embed(), ranks
         return ranks
 
 
@@ -337,12 +322,7 @@ def _digest(arrays: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         if isinstance(array, Tensor | np.ndarray) and 0 not in array.shape:
-            values = (
-                (array if isinstance(array, Tensor) else torch.tensor(array.copy()))
-                .detach()
-                .cpu()
-                .contiguous()
-                .flatten()
-            )
+            values = array if isinstance(array, Tensor) else torch.tensor(array.copy())
+            values = values.detach().cpu().contiguous().flatten()
             digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()

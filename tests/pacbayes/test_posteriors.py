@@ -7,9 +7,9 @@ import torch
 from itgen.core.streams import stream
 from itgen.errors import InputError
 from itgen.pacbayes import SignNetwork, evaluate, predict
+from itgen.pacbayes.posteriors.base import Draws, Embedded
 from itgen.pacbayes.posteriors.sign.aggregation import pattern_chances, sign_patterns
 from itgen.pacbayes.posteriors.sign.argmax import chance_right
-from itgen.pacbayes.posteriors.sign.gibbs import Draws, gibbs_losses
 
 NETWORKS = 60_000
 ROW = np.array([[0.15, -0.1]])
@@ -59,14 +59,9 @@ def drawn_classes(model, count=NETWORKS):
 
 
 def training_loss(model, label, rows, samples=2):
-    return gibbs_losses(
-        model,
-        torch.tensor(ROW).repeat(rows, 1),
-        torch.full((rows,), label),
-        aggregation="auto",
-        samples=samples,
-        draws=Draws(stream(0, "test"), rows, slice(None)),
-    ).mean()
+    batch = Embedded(torch.tensor(ROW).repeat(rows, 1), torch.full((rows,), label))
+    loss = model.training_loss(aggregation="auto", samples=samples)
+    return loss(batch, Draws(stream(0, "test"), rows, slice(None)), 0, []).mean()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -106,7 +101,7 @@ def test_the_sampled_gradient_for_several_classes_is_unbiased():
     training_loss(model, 0, 30_000).backward()
     u, v = model.layers[1].standardized(torch.float64)
     right = chance_right(sign_patterns(2, u) @ u.T + v, torch.zeros(4).long(), tolerance=1e-10)
-    loss = 1 - pattern_chances(model._first_means(torch.tensor(ROW))) @ right
+    loss = 1 - pattern_chances(model._signs.first_means(torch.tensor(ROW))) @ right
     weights = [layer.mean for layer in model.layers]
     for weight, exact in zip(weights, torch.autograd.grad(loss.sum(), weights), strict=True):
         assert exact.abs().max() > 0.02

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ from torch import Tensor
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.errors import InputError, check_integer
-from itgen.pacbayes.examples import Data, Examples, embed_examples
+from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior
 from itgen.pacbayes.posteriors.sign.aggregation import draw_signs, exact, mean_sign
 from itgen.pacbayes.posteriors.sign.argmax import chance_right
-from itgen.pacbayes.posteriors.sign.gibbs import hopeless
-from itgen.pacbayes.posteriors.sign.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.layers import Signs
 from itgen.pacbayes.posteriors.sign.quadrature import count_terms, quadrature_error
 
 _ROWS = 512  # Blocks have a stream each and are never cut, so the ranks don't change the draws.
@@ -25,64 +23,30 @@ _QUICK_DIVISOR = 20
 _DRAWS_IN_ALL, _MOST_DRAWS, _VOTERS = 2_000_000, 2_000, 101
 
 
-@dataclass(frozen=True, kw_only=True)
-class Errors:
-    """A posterior's errors on `n` rows.
-
-    Attributes:
-        gibbs: the error of a network drawn afresh for each row.
-        vote: the error of the class that such networks predict most often.
-        draws: the networks drawn for each row, or None if nothing was sampled.
-        tolerance: a bound on the numerical error of each row's chance of being wrong.
-    """
-
-    n: int
-    gibbs: float
-    vote: float
-    draws: int | None
-    tolerance: float
-
-
 def default_draws(n: int) -> int:
     return min(_MOST_DRAWS, max(11, math.ceil(_DRAWS_IN_ALL / n)))
 
 
-def evaluate(model: SignNetwork, rows: Data, *, draws: int | None = None, seed: int = 0) -> Errors:
-    """The Gibbs error and the vote's error. Under `torch.distributed`, call it on every rank.
-
-    Args:
-        rows: (inputs, labels), or `itgen.data.Rows`.
-        draws: networks for each row, if the posterior is sampled; by default two million in all.
-    """
-    return measure(model, embed_examples(model, rows), draws=draws, key=(seed, "evaluate"))
-
-
 @torch.no_grad()
 def measure(
-    model: SignNetwork,
-    examples: Examples,
-    *,
-    draws: int | None,
-    key: tuple[Any, ...],
-    quick: bool = False,
+    model: Signs, examples: Embedded, draws: int | None, key: tuple[Any, ...], quick: bool
 ) -> Errors:
-    """`evaluate` on embedded rows, with the draws of the stream `key`; fewer if `quick`."""
-    n, ranks = len(examples), Ranks.current()
+    n, ranks, device = len(examples.targets), Ranks.current(), model.layers[0].mean.device
     draws = default_draws(n) if draws is None else check_integer("draws", draws)
     draws = math.ceil(draws / _QUICK_DIVISOR) if quick else draws
     tolerance = _tolerance(model)
     starts = range(0, n, _ROWS)
-    sums = torch.zeros(len(starts), 2, dtype=torch.float64, device=model.device)
+    sums = torch.zeros(len(starts), 2, dtype=torch.float64, device=device)
     for block in range(len(starts))[ranks.share(len(starts))]:
         rows = slice(starts[block], starts[block] + _ROWS)
-        features = examples.features[rows].to(model.device, torch.float64)
-        targets = examples.targets[rows].to(model.device)
+        features = examples.features[rows].to(device, torch.float64)
+        targets = examples.targets[rows].to(device)
         scores = _scores(model, features, draws, stream(*key, block))
         if model.hidden or model.binary:
             right = scores.gather(1, targets.clamp(min=0)[:, None])[:, 0]
         else:
             right = chance_right(scores, targets, tolerance=_TOLERANCE)
-        lost = hopeless(model, features, targets)
+        lost = model.hopeless(features, targets)
         sums[block, 0] = (1 - right.masked_fill(lost, 0)).sum()
         sums[block, 1] = (lost | (scores.argmax(1) != targets)).sum()
     gibbs, vote = (ranks.sum_(sums).sum(0) / n).tolist()
@@ -95,25 +59,10 @@ def measure(
     )
 
 
-def predict(
-    model: SignNetwork, inputs: Any, *, vote: bool = False, seed: int | None = None
-) -> np.ndarray:
-    """A label for each row, by a network drawn afresh for it: what `certificate` speaks of.
-
-    With `vote`, the most probable label instead; a sampled posterior polls 101 networks a row.
-    Reusing one `seed` for many short calls would make the draws a fixed, uncertified classifier.
-    """
-    generator = np.random.default_rng() if seed is None else stream(seed, "predict")
-    positions = classify(model, model.embed(inputs), vote=vote, generator=generator)
-    mixed = len(set(map(type, model.classes))) > 1
-    return np.array(model.classes, object if mixed else None)[positions.cpu().numpy()]
-
-
 @torch.no_grad()
-def classify(
-    model: SignNetwork, features: Tensor, *, vote: bool, generator: np.random.Generator
+def predictions(
+    model: Signs, features: Tensor, vote: bool, generator: np.random.Generator
 ) -> Tensor:
-    """`predict` on embedded rows, as positions in the model's classes."""
     _check_finite(model)
     parts = []
     for block in features.split(_ROWS):
@@ -126,12 +75,16 @@ def classify(
     return torch.cat(parts)
 
 
-def _check_finite(model: SignNetwork) -> None:
+def classify(model: Posterior, features: Tensor, **options: Any) -> Tensor:
+    return model.classify(features, **options)
+
+
+def _check_finite(model: Signs) -> None:
     if not all(layer.mean.isfinite().all() for layer in model.layers):
         raise InputError("the posterior's weights are not finite: train again with a lower lr")
 
 
-def _tolerance(model: SignNetwork) -> float:
+def _tolerance(model: Signs) -> float:
     """A layer adds its own error to the sum of its inputs' errors."""
     _check_finite(model)
     first = model.layers[0].mean.double()
@@ -140,32 +93,30 @@ def _tolerance(model: SignNetwork) -> float:
         u, v = layer.standardized(torch.float64)
         own = quadrature_error(u.shape[1], count_terms(u, v))
         # Sampled signs are exact once drawn, so their errors add up and do not multiply.
-        error = error + own * u.numel() if model._shares_signs else own + u.shape[1] * error
-    if model._shares_signs:
+        error = error + own * u.numel() if model.shares_signs else own + u.shape[1] * error
+    if model.shares_signs:
         error *= model.hidden[0]
-    return min(1.0, error if model.binary else len(model.classes) * error + _TOLERANCE)
+    return min(1.0, error if model.binary else model.classes * error + _TOLERANCE)
 
 
-def _scores(
-    model: SignNetwork, features: Tensor, draws: int, generator: np.random.Generator
-) -> Tensor:
+def _scores(model: Signs, features: Tensor, draws: int, generator: np.random.Generator) -> Tensor:
     """Each class's chance, or share of the draws; a linear model's margins if it has several."""
     if not model.hidden and not model.binary:
-        return model._margins(features)
-    means = model._first_means(features)
-    if not model._shares_signs:
+        return model.margins(features)
+    means = model.first_means(features)
+    if not model.shares_signs:
         for layer in model.layers[1 : None if model.binary else -1]:
             means = exact(means, *layer.standardized(torch.float64))
     if not model.sampled:
         return torch.cat((1 - means, 1 + means), 1) / 2
-    counts = means.new_zeros(len(means), len(model.classes))
-    for predictions in _drawn_predictions(model, means, draws, generator):
-        counts.scatter_add_(1, predictions.T, counts.new_ones(predictions.T.shape))
+    counts = means.new_zeros(len(means), model.classes)
+    for drawn in _drawn_predictions(model, means, draws, generator):
+        counts.scatter_add_(1, drawn.T, counts.new_ones(drawn.T.shape))
     return counts / draws
 
 
 def _drawn_predictions(
-    model: SignNetwork, means: Tensor, draws: int, generator: np.random.Generator
+    model: Signs, means: Tensor, draws: int, generator: np.random.Generator
 ) -> Iterator[Tensor]:
     """Predictions (some draws, rows), each by a network of its own.
 
@@ -176,7 +127,7 @@ def _drawn_predictions(
     def drawn(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(means.device)
 
-    between = model.layers[1:-1] if model._shares_signs else []
+    between = model.layers[1:-1] if model.shares_signs else []
     u_out, v_out = model.layers[-1].standardized(torch.float64)
     size = max(1, (1 << 17) // (_ROWS * max(*model.hidden, len(u_out))))
     for start in range(0, draws, size):

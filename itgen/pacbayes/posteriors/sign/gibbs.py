@@ -1,64 +1,43 @@
 """The differentiable Gibbs loss that training minimizes. Certificates come from `evaluation`."""
 
-from dataclasses import dataclass
-
-import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.pacbayes.posteriors.base import Draws, Embedded
 from itgen.pacbayes.posteriors.sign.aggregation import exact, sampling
 from itgen.pacbayes.posteriors.sign.argmax import chance_right, chance_right_given
-from itgen.pacbayes.posteriors.sign.network import SignNetwork
+from itgen.pacbayes.posteriors.sign.layers import Signs
+from itgen.pacbayes.posteriors.sign.quadrature import count_terms
 
 _TOLERANCE = 1e-3
-
-
-@dataclass(frozen=True)
-class Draws:
-    """Random numbers for a whole batch of `rows`, of which one rank keeps its `share`."""
-
-    generator: np.random.Generator
-    rows: int
-    share: slice
-
-    def uniform(self, samples: int, width: int, like: Tensor) -> Tensor:
-        return self._keep(self.generator.random((samples, self.rows, width), np.float32), like)
-
-    def normal(self, samples: int, like: Tensor) -> Tensor:
-        return self._keep(self.generator.standard_normal((samples, self.rows, 1)), like)
-
-    def _keep(self, values: np.ndarray, like: Tensor) -> Tensor:
-        return torch.from_numpy(values[:, self.share]).to(like, non_blocking=True)
+# Counting the quadrature's terms waits for the device, so training does it rarely. A count that
+# falls behind the weights only blurs a gradient: a certificate counts afresh.
+_RECOUNT_EVERY = 50
 
 
 def gibbs_losses(
-    model: SignNetwork,
-    features: Tensor,
-    targets: Tensor,
-    *,
+    model: Signs,
     aggregation: str,
     samples: int,
+    rows: Embedded,
     draws: Draws,
-    terms: list[int] | None = None,
+    step: int,
+    terms: list[int],
 ) -> Tensor:
     """Each row's chance of an error, or an estimate of it where signs are sampled.
 
-    Args:
-        terms: the quadrature's terms for each layer after the first; None reads them off the
-            weights, which waits for the device.
+    `terms` keeps the number of the quadrature's terms for each layer after the first.
     """
+    if step % _RECOUNT_EVERY == 0 or not terms:
+        terms[:] = [count_terms(*layer.standardized(torch.float64)) for layer in model.layers[1:]]
+    features, targets = rows.features, rows.targets
     if model.hidden:
         right = _network_right(model, features, targets, aggregation, samples, draws, terms)
     elif model.binary:
-        right = _binary_right(model._first_means(features), targets)
+        right = _binary_right(model.first_means(features), targets)
     else:
-        right = chance_right(model._margins(features), targets, tolerance=_TOLERANCE)
-    return 1 - right.masked_fill(hopeless(model, features, targets), 0)
-
-
-def hopeless(model: SignNetwork, features: Tensor, targets: Tensor) -> Tensor:
-    """The rows that count as errors whatever the weights."""
-    return targets < 0 if model.hidden else (targets < 0) | model._silent(features)
+        right = chance_right(model.margins(features), targets, tolerance=_TOLERANCE)
+    return 1 - right.masked_fill(model.hopeless(features, targets), 0)
 
 
 def _binary_right(mean_output: Tensor, targets: Tensor) -> Tensor:
@@ -66,17 +45,17 @@ def _binary_right(mean_output: Tensor, targets: Tensor) -> Tensor:
 
 
 def _network_right(
-    model: SignNetwork,
+    model: Signs,
     features: Tensor,
     targets: Tensor,
     aggregation: str,
     samples: int,
     draws: Draws,
-    terms: list[int] | None,
+    terms: list[int],
 ) -> Tensor:
     # All units of a shared layer must read the same signs, so each sample is a row of its own.
-    copies, samples = (samples, 1) if model._shares_signs else (1, samples)
-    means = model._first_means(features).repeat(copies, 1)
+    copies, samples = (samples, 1) if model.shares_signs else (1, samples)
+    means = model.first_means(features).repeat(copies, 1)
     targets = targets.repeat(copies)
 
     def uniforms() -> Tensor:
@@ -85,10 +64,10 @@ def _network_right(
     later = model.layers[1:]
     for k, layer in enumerate(later if model.binary else later[:-1]):
         u, v = layer.standardized(means.dtype)
-        if aggregation == "sampling" or (model._shares_signs and layer is not later[-1]):
+        if aggregation == "sampling" or (model.shares_signs and layer is not later[-1]):
             means = sampling(means, u, v, uniforms())
         else:
-            means = exact(means, u, v, aggregation, None if terms is None else terms[k])
+            means = exact(means, u, v, aggregation, terms[k])
     if model.binary:
         right = _binary_right(means, targets)
     else:

@@ -1,32 +1,20 @@
-"""The caller's rows, checked against a model: their labels, and whether its prior saw them."""
+"""The caller's rows, checked against a model, and its errors and predictions on them."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.core.streams import stream
 from itgen.data import Rows
 from itgen.errors import InputError
-from itgen.pacbayes.posteriors.sign.network import SignNetwork, as_ids, as_inputs
+from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids, as_inputs
 
 Data = Rows | tuple[Any, Any] | tuple[Any, Any, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Examples:
-    """Features, positions in the model's classes (−1 is always an error), and ids if known."""
-
-    features: Tensor
-    targets: Tensor
-    ids: np.ndarray | None
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-
-def unpack(model: SignNetwork, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray | None]:
+def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray | None]:
     """The inputs, targets and ids of `Rows`, (inputs, labels) or (inputs, labels, ids)."""
     inputs: Any
     ids: np.ndarray | None
@@ -53,25 +41,33 @@ def unpack(model: SignNetwork, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarr
     return inputs, targets.astype(np.int64), ids
 
 
-def embed_examples(model: SignNetwork, rows: Data) -> Examples:
-    inputs, targets, ids = unpack(model, rows)
-    return Examples(model.embed(inputs), torch.from_numpy(targets).to(model.device), ids)
+def embed_rows(model: Posterior, rows: Data) -> Embedded:
+    inputs, targets, _ = unpack(model, rows)
+    return Embedded(model.embed(inputs), torch.from_numpy(targets).to(model.device))
 
 
-def check_unseen(model: SignNetwork, ids: np.ndarray | None) -> None:
-    """Refuse rows that the prior or the feature map saw, or may have seen."""
-    if not model.seen.size:
-        return
-    if ids is None:
-        raise InputError(
-            "the prior was learned, so the certified rows need ids to show that it never saw "
-            "them: pass the rows that learn_prior returned, or (inputs, labels, ids)"
-        )
-    if count := int(np.isin(ids, model.seen).sum()):
-        raise InputError(
-            f"the prior or the feature map saw {count:,} of these {len(ids):,} rows, so they "
-            "can't be certified: pass only rows that neither saw"
-        )
+def evaluate(model: Posterior, rows: Data, *, draws: int | None = None, seed: int = 0) -> Errors:
+    """The Gibbs error and the vote's error. Under `torch.distributed`, call it on every rank.
+
+    Args:
+        rows: (inputs, labels), or `itgen.data.Rows`.
+        draws: networks for each row, if the posterior is sampled; by default two million in all.
+    """
+    return model.measure(embed_rows(model, rows), draws=draws, key=(seed, "evaluate"))
+
+
+def predict(
+    model: Posterior, inputs: Any, *, vote: bool = False, seed: int | None = None
+) -> np.ndarray:
+    """A label for each row, by a network drawn afresh for it: what `certificate` speaks of.
+
+    With `vote`, the most probable label instead; a sampled posterior polls 101 networks a row.
+    Reusing one `seed` for many short calls would make the draws a fixed, uncertified classifier.
+    """
+    generator = np.random.default_rng() if seed is None else stream(seed, "predict")
+    positions = model.classify(model.embed(inputs), vote=vote, generator=generator)
+    mixed = len(set(map(type, model.classes))) > 1
+    return np.array(model.classes, object if mixed else None)[positions.cpu().numpy()]
 
 
 def _positions(labels: Any, classes: tuple[Any, ...]) -> np.ndarray:

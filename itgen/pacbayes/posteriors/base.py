@@ -1,0 +1,216 @@
+"""What the learner and the certificate ask of a posterior, and what all posteriors share."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from itgen.data.overlap import Sketch
+from itgen.errors import InputError, check_integer
+
+_CHUNK_VALUES = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """Rows as features, and as positions in the model's classes (−1 is always an error)."""
+
+    features: Tensor
+    targets: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Errors:
+    """A posterior's errors on `n` rows.
+
+    Attributes:
+        gibbs: the error of a network drawn afresh for each row.
+        vote: the error of the class that such networks predict most often.
+        draws: the networks drawn for each row, or None if nothing was sampled.
+        tolerance: a bound on the numerical error of each row's chance of being wrong.
+    """
+
+    n: int
+    gibbs: float
+    vote: float
+    draws: int | None
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Random numbers for a whole batch of `rows`, of which one rank keeps its `share`."""
+
+    generator: np.random.Generator
+    rows: int
+    share: slice
+
+    def uniform(self, samples: int, width: int, like: Tensor) -> Tensor:
+        return self._keep(self.generator.random((samples, self.rows, width), np.float32), like)
+
+    def normal(self, samples: int, like: Tensor) -> Tensor:
+        return self._keep(self.generator.standard_normal((samples, self.rows, 1)), like)
+
+    def _keep(self, values: np.ndarray, like: Tensor) -> Tensor:
+        return torch.from_numpy(values[:, self.share]).to(like, non_blocking=True)
+
+
+# (rows, draws, step, counts) to each row's loss. It may keep numbers between steps in `counts`.
+TrainingLoss = Callable[[Embedded, Draws, int, list[int]], Tensor]
+
+
+class Posterior(nn.Module, ABC):
+    """A distribution over classifiers of φ(x), with its prior.
+
+    Attributes:
+        seen: the ids of the rows that shaped the prior or φ, which can't be certified.
+        fitted: the ids of the rows that trained the posterior.
+        sketches: of the seen rows, by which they are known after an edit has changed their ids.
+    """
+
+    def __init__(self, classes: int | Sequence[Any], feature_map: nn.Module | None) -> None:
+        super().__init__()
+        self.classes = _class_labels(classes)
+        if not isinstance(feature_map, nn.Module | None):
+            raise InputError("feature_map must be a torch.nn.Module; or map the rows beforehand")
+        feature_map = nn.Identity() if feature_map is None else copy.deepcopy(feature_map)
+        self.feature_map = feature_map.requires_grad_(False)
+        self._freeze_map()
+        self.seen = self.fitted = np.empty(0, np.int64)
+        self.fitted_without_ids = self.sharpened = False
+        self.sketches: list[Sketch] = []
+
+    @property
+    @abstractmethod
+    def weights(self) -> list[Tensor]:
+        """The posterior's parameters: all that a learner trains."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[0].device
+
+    @property
+    @abstractmethod
+    def sampled(self) -> bool:
+        """Whether the Gibbs error has to be sampled."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The posterior in words."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The arguments that, with the state and the feature map, rebuild this model."""
+
+    @abstractmethod
+    def kl(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        """KL(Q‖P), differentiable."""
+
+    @abstractmethod
+    def training_loss(self, *, aggregation: str, samples: int) -> TrainingLoss:
+        """A differentiable stand-in for the Gibbs error."""
+
+    @abstractmethod
+    def measure(
+        self, rows: Embedded, *, draws: int | None, key: tuple[Any, ...], quick: bool = False
+    ) -> Errors:
+        """The errors of frozen weights, with the draws of the stream `key`; fewer if `quick`."""
+
+    @abstractmethod
+    def classify(self, features: Tensor, *, vote: bool, generator: np.random.Generator) -> Tensor:
+        """Positions in `classes`: by a classifier drawn afresh for each row, or by their vote."""
+
+    @abstractmethod
+    def fit_prior(self, rows: Embedded, *, steps: int, seed: int) -> None:
+        """Train the prior, and start the posterior anew at it. `learn_prior` notes the rows."""
+
+    def exclude(self, ids: Any) -> None:
+        """Record that the prior or the feature map saw the rows with these ids."""
+        self.seen = np.union1d(self.seen, as_ids(ids))
+
+    @torch.no_grad()
+    def embed(self, inputs: Any) -> Tensor:
+        """φ(x), on the model's device."""
+        inputs, dtype = as_inputs(inputs), self.weights[0].dtype
+        if dtype not in (torch.float32, torch.float64):
+            raise InputError(f"a posterior needs float32 or float64 weights; got {dtype}")
+        if isinstance(self.feature_map, nn.Identity):
+            return inputs.to(self.device, dtype)
+        size = max(1, _CHUNK_VALUES // max(1, math.prod(inputs.shape[1:])))
+        self._freeze_map()
+        with torch.autocast(self.device.type, enabled=False):
+            chunks = (chunk.to(self.device, dtype) for chunk in inputs.split(size))
+            return torch.cat([self.feature_map(chunk) for chunk in chunks])
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self._freeze_map()
+        return self
+
+    def _freeze_map(self) -> None:
+        # Lightning warns of any module in evaluation mode, so the identity stays out of it.
+        self.feature_map.train(isinstance(self.feature_map, nn.Identity))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        names = [name.removeprefix(prefix) for name in state_dict if name.startswith(prefix)]
+        if names and "_extra_state" not in names:
+            trained = set(self.weights)
+            if not set(names) <= {name for name, p in self.named_parameters() if p in trained}:
+                raise InputError(
+                    "this state holds a prior or a feature map, but not the record of the rows "
+                    "that they saw: load the whole state_dict"
+                )
+            self.fitted_without_ids = True
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "seen": torch.from_numpy(self.seen),
+            "fitted": torch.from_numpy(self.fitted),
+            "fitted_without_ids": self.fitted_without_ids,
+            "sharpened": self.sharpened,
+            "sketches": [sketch.to_state() for sketch in self.sketches],
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        # A union: a feature map without weights of its own is not replaced by loading.
+        self.exclude(state["seen"])
+        self.fitted = as_ids(state["fitted"])
+        self.fitted_without_ids = bool(state["fitted_without_ids"])
+        self.sharpened = bool(state["sharpened"])
+        self.sketches = list(map(Sketch.from_state, state.get("sketches", ()))) or self.sketches
+
+
+def as_ids(ids: Any) -> np.ndarray:
+    array = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InputError("ids must be a list of whole numbers, one for each row")
+    return array.astype(np.int64)
+
+
+def as_inputs(inputs: Any) -> Tensor:
+    if not isinstance(inputs, Tensor):
+        try:
+            array = np.asarray(inputs)
+            dtype = np.float32 if array.dtype == np.float32 else np.float64
+            inputs = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+        except (TypeError, ValueError):
+            raise InputError("inputs must be an array of numbers, one row an example") from None
+    if inputs.ndim < 2:
+        raise InputError(f"inputs must be shaped (rows, features); got {tuple(inputs.shape)}")
+    return inputs.detach()
+
+
+def _class_labels(classes: Any) -> tuple[Any, ...]:
+    if np.ndim(classes) == 0:
+        return tuple(range(check_integer("classes", classes, at_least=2)))
+    labels = tuple(label.item() if hasattr(label, "item") else label for label in classes)
+    if len(set(labels)) != len(labels) or len(labels) < 2:
+        raise InputError(f"classes must list two or more different labels; got {labels!r}")
+    return labels
