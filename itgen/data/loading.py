@@ -4,6 +4,7 @@ The rule: what shapes the features or the classes is decided by the config or th
 Every other row can lead to a refusal or a warning, and to nothing else.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from itgen.data import identity, labels, limits, summary
 from itgen.data.config import DataConfig
 from itgen.data.encoding.encoder import Encoder, encode_columns, encode_images
 from itgen.data.encoding.features import Feature, check_cells, fit_feature
+from itgen.data.readers.arrays import array_source
 from itgen.data.readers.builtin import built_in_source
+from itgen.data.readers.formats import file_format
 from itgen.data.source import Indices, Source
 from itgen.data.split import Rows, Split, with_sizes
-from itgen.data.text import counted, find_name, natural_order, quoted
+from itgen.data.text import counted, find_names, natural_order, quoted
 from itgen.errors import InputError, check_integer
 
 _LEAST_RESERVED = 5
@@ -78,9 +81,22 @@ def load_split(config: DataConfig, *, seed: int) -> Split:
 def _read(config: DataConfig) -> Source:
     if config.path is None:
         return built_in_source(config.name or "digits", config.root)
-    from itgen.data.readers.files import file_source
+    path = Path(config.path).expanduser()
+    arrays = file_format(path).arrays
+    if config.test_path is not None:
+        test = Path(config.test_path).expanduser()
+        if file_format(test).arrays != arrays:
+            raise InputError("data.path and data.test_path must both be tables, or both npz files")
+        if test.samefile(path):
+            raise InputError(
+                "data.test_path is the same file as data.path: remove it, and the test rows are "
+                "drawn from the file"
+            )
+    if arrays:
+        return array_source(path, config)
+    from itgen.data.readers.tables import table_source  # Arrow is slow to import
 
-    return file_source(config.path, config)
+    return table_source(path, config)
 
 
 def _deal(
@@ -109,10 +125,10 @@ def _fit_table(
             f"{source.name} has {counted(len(reserved), 'reserved row')}, and a table's types and "
             f"scales need at least {_LEAST_RESERVED}: raise data.reserved, or bring more rows"
         )
-    drop = _named_columns(source, config.drop, "data.drop")
+    drop = find_names(config.drop, source.layout, "data.drop")
     if source.target in drop:
         raise InputError(f"data.drop lists the target, {quoted(source.target)}: remove it there")
-    categorical = _named_columns(source, config.categorical, "data.categorical")
+    categorical = find_names(config.categorical, source.layout, "data.categorical")
     features: list[Feature] = []
     dropped = {}
     # By name, so that the order of the file's columns changes nothing.
@@ -140,32 +156,15 @@ def _fit_table(
         f"features of {source.name} after encoding",
         "List columns with many categories in data.drop",
     )
+    reading = {key: getattr(config, key) for key in ("encoding", "sheet", "decimal", "date_order")}
+    reading |= {"missing": list(map(str, config.missing)), "categorical": sorted(categorical)}
     encoder = Encoder(
         features=tuple(features),
         layout=source.layout,
         target=source.target,
-        reading=_reading(source, config),
+        reading=reading | source.spelling,
     )
     return encoder, dropped
-
-
-def _named_columns(source: Source, wanted: list[str | int], key: str) -> set[str]:
-    return {source.layout[find_name(item, source.layout, key)] for item in wanted}
-
-
-def _reading(source: Source, config: DataConfig) -> dict[str, Any]:
-    """How this file spelled its values, for a new file that is too short to show it."""
-    return {
-        "missing": [str(value) for value in config.missing],
-        "encoding": config.encoding,
-        "sheet": config.sheet,
-        "decimal": config.decimal,
-        "date_order": config.date_order,
-        "categorical": sorted(_named_columns(source, config.categorical, "data.categorical")),
-        "known_separator": source.separator,
-        "known_decimals": {c.name: c.decimal for c in source.columns if c.decimal},
-        "known_orders": {c.name: c.date_order for c in source.columns if c.date_order},
-    }
 
 
 def _fit_images(

@@ -118,6 +118,15 @@ class Source:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def spelling(self) -> dict[str, Any]:
+        """How this file spelled its values, for another file that is too short to show it."""
+        return {
+            "known_separator": self.separator,
+            "known_decimals": {c.name: c.decimal for c in self.columns if c.decimal},
+            "known_orders": {c.name: c.date_order for c in self.columns if c.date_order},
+        }
+
 
 def array_columns(array: NDArray[Any], names: Sequence[str] | None = None) -> list[Column]:
     """The columns of a matrix of numbers, by default named as those of a table with no header."""

@@ -100,3 +100,7 @@ def find_name(wanted: str | int, names: Sequence[str], key: str, noun: str = "co
         f"{key}: there is no {noun} at position {wanted}; give a name, or a position from "
         f"0 to {len(names) - 1} (-1 is the last)"
     )
+
+
+def find_names(wanted: Iterable[str | int], names: Sequence[str], key: str) -> set[str]:
+    return {names[find_name(item, names, key)] for item in wanted}

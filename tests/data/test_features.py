@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from itgen.data import DataConfig, Encoder, load_split
 from itgen.data.encoding.features import fit_feature
 from itgen.data.source import Column
-from itgen.data.tables.dates import read_date
-from itgen.data.tables.numerals import read_numeral
+from itgen.data.tables.spellings import read_date, read_numeral
 from itgen.errors import InputError
 
 

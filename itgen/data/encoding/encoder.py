@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -65,9 +66,14 @@ class Encoder:
         Columns are matched by name in any order, or by position if there is no header. The target
         may be absent. Images come from an npz file, or from a table with one pixel a column.
         """
-        from itgen.data.encoding.new_rows import encode_file
+        from itgen.data.encoding.new_rows import read_images, read_table  # Arrow is slow to import
 
-        return encode_file(self, path)
+        file = Path(path).expanduser()
+        if self.image_shape:
+            images = read_images(file, self.image_shape, self.darkest, self.brightest, self.target)
+            return encode_images(self, images, np.arange(len(images)))
+        columns = read_table(file, self.features, self.layout, self.target, self.reading or {})
+        return encode_columns(self, columns, np.arange(len(next(iter(columns.values())).numbers)))
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, which `from_dict` reads back."""

@@ -1,17 +1,15 @@
-"""Encoding a file of new rows, to predict on."""
+"""Reading a file of new rows, to predict on."""
 
 import logging
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from itgen.data.encoding.encoder import Encoder, encode_columns, encode_images
-from itgen.data.encoding.features import CategoryFeature, check_cells
+from itgen.data.encoding.features import CategoryFeature, Feature, check_cells
 from itgen.data.readers.arrays import check_same_scale, read_inputs
 from itgen.data.readers.formats import file_format, shown_name
 from itgen.data.readers.tables import match_columns, read_grid, read_values
@@ -21,25 +19,6 @@ from itgen.data.text import fold, listed, quoted
 from itgen.errors import InputError
 
 _log = logging.getLogger("itgen")
-
-
-def encode_file(encoder: Encoder, file: str | os.PathLike[str]) -> NDArray[np.float32]:
-    path = Path(file).expanduser()
-    name = shown_name(path)
-    array = read_inputs(path) if file_format(path) == "npz" else None
-    if encoder.image_shape:
-        return _images(encoder, _pixels(encoder, path) if array is None else array, name)
-    if array is None:
-        return _table(encoder, *_table_columns(encoder, path))
-    names = [column for column in encoder.layout if column != encoder.target]
-    if array.shape[1:] != (len(names),):
-        raise InputError(
-            f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on "
-            f"{len(names):,} columns: save an array shaped (rows, {len(names)})"
-        )
-    missing = (encoder.reading or {}).get("missing", ())
-    columns = [column.without(missing) for column in array_columns(array, names)]
-    return _table(encoder, columns, lambda row: f"{name}, index {row}")
 
 
 def _grid(path: Path, hints: Hints) -> Grid:
@@ -59,30 +38,37 @@ def _grid(path: Path, hints: Hints) -> Grid:
     return grid
 
 
-def _table_columns(encoder: Encoder, path: Path) -> tuple[list[Column], Callable[[int], str]]:
-    reading = encoder.reading or {}
-    hints = Hints(
-        encoding=reading.get("encoding"),
-        sheet=reading.get("sheet"),
-        decimal=reading.get("decimal"),
-        date_order=reading.get("date_order"),
-        known_names=encoder.layout,
-        known_separator=reading.get("known_separator", ""),
-        known_decimals=reading.get("known_decimals", {}),
-        known_orders=reading.get("known_orders", {}),
-    )
+def read_table(
+    path: Path,
+    features: Sequence[Feature],
+    layout: Sequence[str],
+    target: str,
+    reading: Mapping[str, Any],
+) -> dict[str, Column]:
+    """The columns that `features` read, from a file like the one that they were fitted on."""
+    options, name = dict(reading), shown_name(path)
+    missing, categorical = options.pop("missing", ()), options.pop("categorical", ())
+    if file_format(path).arrays:
+        array, names = read_inputs(path), [column for column in layout if column != target]
+        if array.shape[1:] != (len(names),):
+            raise InputError(
+                f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on "
+                f"{len(names):,} columns: save an array shaped (rows, {len(names)})"
+            )
+        columns = [column.without(missing) for column in array_columns(array, names)]
+        return _checked(features, columns, lambda row: f"{name}, index {row}")
+    hints = Hints(known_names=layout, **options)
     grid = _grid(path, hints)
-    match_columns(grid, encoder.layout, encoder.target, {f.column for f in encoder.features})
-    declared = {f.column for f in encoder.features if isinstance(f, CategoryFeature)}
-    declared &= set(reading.get("categorical", ()))
-    return read_values(grid, declared, reading.get("missing", ()), hints)[1], grid.where
+    match_columns(grid, layout, target, {feature.column for feature in features})
+    declared = {f.column for f in features if isinstance(f, CategoryFeature)} & set(categorical)
+    return _checked(features, read_values(grid, declared, missing, hints)[1], grid.where)
 
 
-def _table(
-    encoder: Encoder, columns: Sequence[Column], where: Callable[[int], str]
-) -> NDArray[np.float32]:
+def _checked(
+    features: Sequence[Feature], columns: Sequence[Column], where: Callable[[int], str]
+) -> dict[str, Column]:
     named = {column.name: column for column in columns}
-    for feature in encoder.features:
+    for feature in features:
         check_cells(feature, named[feature.column], where)
         if isinstance(feature, CategoryFeature):
             unknown = feature.positions(named[feature.column]) < 0
@@ -94,16 +80,16 @@ def _table(
                     quoted(feature.column),
                     listed(feature.categories, 5),
                 )
-    return encode_columns(encoder, named, np.arange(len(columns[0].numbers)))
+    return named
 
 
-def _pixels(encoder: Encoder, path: Path) -> NDArray[Any]:
+def _pixels(path: Path, shape: tuple[int, ...], target: str) -> NDArray[Any]:
     """A table with one pixel a column. A label column is known by its name."""
     grid = _grid(path, Hints())
     grid.keep_columns(grid.filled_columns())
-    labels = {"label", "target", "class", "y", fold(encoder.target)}
+    labels = {"label", "target", "class", "y", fold(target)}
     grid.keep_columns([i for i, name in enumerate(grid.names) if fold(name) not in labels])
-    if len(grid.cells) != (size := math.prod(encoder.image_shape)):
+    if len(grid.cells) != (size := math.prod(shape)):
         raise InputError(
             f"{grid.name} has {len(grid.cells):,} columns, but an image has {size:,} pixels: give "
             "one column for each, and name a column of labels `label` or remove it"
@@ -120,20 +106,23 @@ def _pixels(encoder: Encoder, path: Path) -> NDArray[Any]:
     return np.stack([column.numbers for column in columns], axis=1)
 
 
-def _images(encoder: Encoder, array: NDArray[Any], name: str) -> NDArray[np.float32]:
-    shape = encoder.image_shape
+def read_images(
+    path: Path, shape: tuple[int, ...], darkest: float, brightest: float, target: str
+) -> NDArray[Any]:
+    name = shown_name(path)
+    array = read_inputs(path) if file_format(path).arrays else _pixels(path, shape, target)
     if array.shape[1:] not in (shape, (math.prod(shape),)):
         raise InputError(
             f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on images "
             f"shaped {shape}: save an array shaped (rows, {', '.join(map(str, shape))})"
         )
     images = array.reshape(len(array), *shape)
-    check_same_scale(images, encoder.brightest, name)
-    span = encoder.brightest - encoder.darkest
+    check_same_scale(images, brightest, name)
+    span = brightest - darkest
     low, high = float(images.min()), float(images.max())
-    if not encoder.darkest - span <= low <= high <= encoder.brightest + span:
+    if not darkest - span <= low <= high <= brightest + span:
         raise InputError(
             f"the pixels of {name} run from {low:g} to {high:g}, but those trained on from "
-            f"{encoder.darkest:g} to {encoder.brightest:g}: save them on that scale"
+            f"{darkest:g} to {brightest:g}: save them on that scale"
         )
-    return encode_images(encoder, images, np.arange(len(images)))
+    return images

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -40,6 +41,10 @@ _BYTE_ORDER_MARKS = (
 _BLOCK_BYTES = 2**22
 
 
+def read(path: Path, name: str, hints: Hints) -> Grid:
+    return read_delimited(lambda: path.open("rb"), name, hints)
+
+
 def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     encoding, ends_abruptly = _encoding(opener, name, hints.encoding)
 
@@ -68,16 +73,8 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     if table is None:
         rows = (record for record in records(separator) if record[0] >= data[0][0])
         table = columns_of(_full_rows(rows, width, widths, name, notes), width, name)
-    return Grid(
-        name=name,
-        header=header,
-        cells=table[0],
-        lines=table[1],
-        unit="line",
-        separator=separator,
-        ends_abruptly=ends_abruptly,
-        notes=notes,
-    )
+    grid = Grid(name, header, *table, notes, "line", separator, ends_abruptly)
+    return grid.without_other_rows()
 
 
 def _encoding(opener: Opener, name: str, legacy: str | None) -> tuple[str, bool]:

@@ -2,18 +2,41 @@
 
 import contextlib
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from itgen.data import limits
 from itgen.data.text import printable
 from itgen.errors import InputError
 
+
+class Format(NamedTuple):
+    """A kind of file, and the module beside this one that reads it.
+
+    That module has `read(path, name, hints) -> Grid`, unless the file holds `arrays`. `signature`
+    matches the file's first bytes, or "PK" and the names in a zip archive, one on each line.
+    """
+
+    name: str
+    module: str
+    signature: bytes
+    suffixes: tuple[str, ...] = ()
+    arrays: bool = False
+
+
+FORMATS = (
+    Format("xlsx", "workbook", rb"(?sm)PK\n.*workbook\.xml$", (".xlsx", ".xlsm")),
+    Format("npz", "arrays", rb"PK\n(.*\.npy\n)*\Z", (".npz",), arrays=True),
+    Format("Parquet", "parquet", rb"PAR1\x15", (".parquet",)),
+)
+_TEXT = Format("text", "delimited", b"")
 _SAVE = "Save the data as CSV, TSV, xlsx, Parquet or npz"
 _SAMPLE = "Save a random sample"
-_EXTENSIONS = {".xlsx": "xlsx", ".xlsm": "xlsx", ".npz": "npz", ".parquet": "Parquet"}
 _OTHER_FORMATS = {
+    b"PK\n": "a zip archive, but no xlsx or npz file",
     b"\xd0\xcf\x11\xe0": "an old (xls) or password-protected workbook",
     b"\x1f\x8b": "compressed with gzip: unpack it first",
     b"\xfd7zXZ": "compressed with xz: unpack it first",
@@ -29,8 +52,7 @@ def shown_name(path: Path) -> str:
     return printable(path.name, 120)
 
 
-def file_format(path: Path) -> str:
-    """'text', 'xlsx', 'Parquet' or 'npz'."""
+def file_format(path: Path) -> Format:
     name = shown_name(path)
     if not os.path.isfile(path):
         cause = "is a folder or a pipe" if os.path.exists(path) else "does not exist"
@@ -38,17 +60,14 @@ def file_format(path: Path) -> str:
             f"{printable(str(path), 300)} {cause}: give the path of a CSV, TSV, xlsx, Parquet or "
             "npz file"
         )
-    expected = _EXTENSIONS.get(path.suffix.lower())
+    expected = next((f.name for f in FORMATS if path.suffix.lower() in f.suffixes), None)
     with refusing_damage(name, expected or "data"):
-        limits.check_limit(path.stat().st_size, limits.FILE_BYTES, f"bytes in {name}", _SAMPLE)
-        with path.open("rb") as file:
-            start = file.read(8)
-        if start.startswith(b"PK\x03\x04"):
-            return _archive_format(path, name)
+        start = _start(path, name)
     if not start:
         raise InputError(f"{name} is empty: export it again")
-    if start.startswith(b"PAR1\x15") or (expected and start.startswith(b"PAR1")):
-        return "Parquet"
+    for candidate in FORMATS:
+        if re.match(candidate.signature, start):
+            return candidate
     for signature, description in _OTHER_FORMATS.items():
         if start.startswith(signature):
             raise InputError(f"{name} is {description}. {_SAVE}")
@@ -57,19 +76,18 @@ def file_format(path: Path) -> str:
             f"{name} is not a valid {expected} file: it is corrupt, or has the wrong extension. "
             "Save or copy it again"
         )
-    return "text"
+    return _TEXT
 
 
-def _archive_format(path: Path, name: str) -> str:
+def _start(path: Path, name: str) -> bytes:
+    limits.check_limit(path.stat().st_size, limits.FILE_BYTES, f"bytes in {name}", _SAMPLE)
+    with path.open("rb") as file:
+        if not (start := file.read(8)).startswith(b"PK\x03\x04"):
+            return start.replace(b"PK\n", b"PK ")
     with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    unpacked = sum(member.file_size for member in members)
-    limits.check_limit(unpacked, limits.FILE_BYTES, f"bytes in {name} when unpacked", _SAMPLE)
-    if any(member.filename.endswith("workbook.xml") for member in members):
-        return "xlsx"
-    if all(member.filename.endswith(".npy") for member in members):
-        return "npz"
-    raise InputError(f"{name} is a zip archive, but no xlsx or npz file. {_SAVE}")
+        unpacked = sum(member.file_size for member in archive.infolist())
+        limits.check_limit(unpacked, limits.FILE_BYTES, f"bytes in {name} when unpacked", _SAMPLE)
+        return "\n".join(["PK", *archive.namelist(), ""]).encode()
 
 
 @contextlib.contextmanager

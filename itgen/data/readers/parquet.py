@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from itgen.data import limits
-from itgen.data.tables.grid import Grid, check_size
+from itgen.data.tables.grid import Grid, Hints, check_size
 from itgen.data.text import tidy
 
 
-def read_parquet(path: Path, name: str) -> Grid:
+def read(path: Path, name: str, hints: Hints) -> Grid:
     with pa.OSFile(str(path)) as handle:
         file = pyarrow.parquet.ParquetFile(handle)
         check_size(name, file.metadata.num_rows, file.metadata.num_columns)
@@ -32,12 +32,8 @@ def read_parquet(path: Path, name: str) -> Grid:
         for part in _flattened(tidy(title), cells, name)
     ]
     check_size(name, len(table), len(columns))
-    return Grid(
-        name=name,
-        header=[title for title, _ in columns],
-        cells=[cells for _, cells in columns],
-        lines=np.arange(1, len(table) + 1),
-    )
+    titles, cells = [title for title, _ in columns], [cells for _, cells in columns]
+    return Grid(name, titles, cells, np.arange(1, len(table) + 1))
 
 
 def _flattened(title: str, cells: Any, name: str) -> list[tuple[str, Any]]:

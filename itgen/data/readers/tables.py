@@ -1,5 +1,6 @@
 """A table and its optional test file, as labelled rows."""
 
+import importlib
 import io
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -17,8 +18,8 @@ from itgen.data.readers.delimited import read_delimited
 from itgen.data.readers.formats import file_format, refusing_damage, shown_name
 from itgen.data.source import Column, Source, Words, unnamed
 from itgen.data.tables.cells import read_columns, spellings
-from itgen.data.tables.grid import Grid, Hints, check_names, drop_other_rows
-from itgen.data.text import counted, find_name, fold, listed, quoted, value_key
+from itgen.data.tables.grid import Grid, Hints, check_names
+from itgen.data.text import counted, find_name, find_names, fold, listed, quoted, value_key
 from itgen.errors import InputError
 
 _USUAL_TARGETS = ("label", "target", "class")
@@ -26,27 +27,11 @@ _USUAL_TARGETS = ("label", "target", "class")
 
 def read_grid(path: Path, hints: Hints) -> Grid:
     name, kind = shown_name(path), file_format(path)
-    if kind == "text":
-        return _tidied(read_delimited(lambda: path.open("rb"), name, hints))
-    if kind == "xlsx":
-        from itgen.data.readers.workbook import read_workbook
-
-        with refusing_damage(name, kind):
-            return _tidied(read_workbook(path, name, hints))
-    from itgen.data.readers.parquet import read_parquet
-
-    with refusing_damage(name, kind):
-        return _with_rows(read_parquet(path, name))
-
-
-def _tidied(grid: Grid) -> Grid:
-    drop_other_rows(grid)
-    return _with_rows(grid)
-
-
-def _with_rows(grid: Grid) -> Grid:
+    reader = importlib.import_module(f"{__package__}.{kind.module}")
+    with refusing_damage(name, kind.name):
+        grid: Grid = reader.read(path, name, hints)
     if not len(grid.lines) or not grid.cells:
-        raise InputError(f"{grid.name} has no rows of data: export it again")
+        raise InputError(f"{name} has no rows of data: export it again")
     return grid
 
 
@@ -63,13 +48,7 @@ def table_source(path: Path, config: DataConfig) -> Source:
     source = _source(read_grid(path, hints), config, hints)
     if config.test_path is None:
         return source
-    hints = replace(
-        hints,
-        known_names=source.layout,
-        known_separator=source.separator,
-        known_decimals={c.name: c.decimal for c in source.columns if c.decimal},
-        known_orders={c.name: c.date_order for c in source.columns if c.date_order},
-    )
+    hints = replace(hints, known_names=source.layout, **source.spelling)
     grid = read_grid(Path(config.test_path).expanduser(), hints)
     return _with_test(source, grid, config, hints)
 
@@ -77,7 +56,7 @@ def table_source(path: Path, config: DataConfig) -> Source:
 def published_table(name: str, files: Sequence[bytes]) -> Source:
     """A built-in table: a training and a test file without headers, the label last."""
     config, hints = DataConfig(path=name, target=-1), Hints(header=False)
-    train, test = (_tidied(read_delimited(partial(io.BytesIO, f), name, hints)) for f in files)
+    train, test = (read_delimited(partial(io.BytesIO, f), name, hints) for f in files)
     return replace(_with_test(_source(train, config, hints), test, config, hints), notes=[])
 
 
@@ -88,7 +67,7 @@ def _source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
     check_names(grid)
     names = grid.names
     target = _find_target(config.target, names, grid.name)
-    text = {names[find_name(item, names, "data.categorical")] for item in config.categorical}
+    text = find_names(config.categorical, names, "data.categorical")
     return _labelled_rows(grid, target, text, config, hints)
 
 
@@ -224,8 +203,8 @@ def match_columns(grid: Grid, layout: Sequence[str], target: str, needed: Collec
 
 def _with_test(source: Source, grid: Grid, config: DataConfig, hints: Hints) -> Source:
     layout = source.layout
-    dropped = {layout[find_name(item, layout, "data.drop")] for item in config.drop}
-    text = {layout[find_name(item, layout, "data.categorical")] for item in config.categorical}
+    dropped = find_names(config.drop, layout, "data.drop")
+    text = find_names(config.categorical, layout, "data.categorical")
     headerless = grid.header is None
     match_columns(grid, layout, source.target, set(layout) - dropped | {source.target})
     if headerless:

@@ -12,14 +12,14 @@ import openpyxl
 
 from itgen.data.tables.grid import Grid, Hints, Record, check_size, columns_of, is_blank
 from itgen.data.tables.layout import HEAD_ROWS, find_layout
-from itgen.data.tables.numerals import AMBIGUOUS
+from itgen.data.tables.spellings import AMBIGUOUS
 from itgen.data.text import find_name, fold, listed, quoted, tidy
 from itgen.errors import InputError
 
 _TABLE_ROWS = 20  # a sheet with fewer is taken for notes, if another has more
 
 
-def read_workbook(path: Path, name: str, hints: Hints) -> Grid:
+def read(path: Path, name: str, hints: Hints) -> Grid:
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
@@ -35,7 +35,7 @@ def read_workbook(path: Path, name: str, hints: Hints) -> Grid:
     if len(book.worksheets) > 1:
         layout.notes.insert(0, f"{name}: read the sheet {quoted(sheet.title)}.")
     header = None if layout.header is None else list(map(tidy, layout.header[1]))
-    return Grid(name=name, header=header, cells=cells, lines=lines, notes=layout.notes)
+    return Grid(name, header, cells, lines, layout.notes).without_other_rows()
 
 
 def _choose_sheet(sheets: list[Any], name: str, hints: Hints) -> Any:

@@ -16,9 +16,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from itgen.data.source import Column, Words
-from itgen.data.tables.dates import ORDERS, UNIX_EPOCH, OpenDate, possible_orders, read_date
 from itgen.data.tables.grid import Grid, Hints, may_contain
-from itgen.data.tables.numerals import AMBIGUOUS, read_numeral
+from itgen.data.tables.spellings import (
+    AMBIGUOUS,
+    ORDERS,
+    UNIX_EPOCH,
+    OpenDate,
+    possible_orders,
+    read_date,
+    read_numeral,
+)
 from itgen.data.text import fold, quoted, tidy
 
 _DIGITS = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"

@@ -36,7 +36,7 @@ class Hints:
     known_orders: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Grid:
     """`cells` holds one Arrow array a column, and `lines` each row's place in the file."""
 
@@ -44,10 +44,10 @@ class Grid:
     header: list[str] | None
     cells: list[Any]
     lines: Indices
+    notes: list[str] = field(default_factory=list)
     unit: str = "row"
     separator: str = ""
     ends_abruptly: bool = False
-    notes: list[str] = field(default_factory=list)
 
     @property
     def names(self) -> list[str]:
@@ -80,6 +80,27 @@ class Grid:
             or not (_blank(cells[:100]).all() and _blank(cells).all())
         ]
         return kept if self.header is not None or not kept else list(range(kept[0], kept[-1] + 1))
+
+    def without_other_rows(self) -> "Grid":
+        """Drop empty rows, repeats of the header, and a closing row of totals."""
+        kept = np.ones(len(self.lines), bool)
+        kept[_rows_equal_to(self, [""] * len(self.cells))] = False
+        if self.header is not None and not all(name.isdigit() for name in self.header if name):
+            repeats = _rows_equal_to(self, self.header)
+            kept[repeats] = False
+            if len(repeats):
+                self.notes.append(
+                    f"{self.name}: skipped {counted(len(repeats), 'repeated header')}."
+                )
+        rows = np.flatnonzero(kept)
+        if len(rows) > 2 and len(self.cells) > 1:
+            last = ((cells, cells[int(rows[-1])].as_py().strip()) for cells in self.cells)
+            cells, text = next(pair for pair in last if pair[1])
+            if fold(text).rstrip(":") in _TOTALS and _equal(cells, text).sum() == 1:
+                self.notes.append(f"{self.where(rows[-1])}: skipped the row of totals.")
+                rows = rows[:-1]
+        self.keep_rows(rows)
+        return self
 
 
 def columns_of(rows: Iterable[Record], width: int, name: str) -> tuple[list[Any], Indices]:
@@ -124,25 +145,6 @@ def _blank(cells: Any) -> Any:
 
 def _equal(cells: Any, text: str) -> Any:
     return pc.equal(pc.utf8_trim_whitespace(cells), text).fill_null(False).to_numpy()
-
-
-def drop_other_rows(grid: Grid) -> None:
-    """Drop empty rows, repeats of the header, and a closing row of totals."""
-    kept = np.ones(len(grid.lines), bool)
-    kept[_rows_equal_to(grid, [""] * len(grid.cells))] = False
-    if grid.header is not None and not all(name.isdigit() for name in grid.header if name):
-        repeats = _rows_equal_to(grid, grid.header)
-        kept[repeats] = False
-        if len(repeats):
-            grid.notes.append(f"{grid.name}: skipped {counted(len(repeats), 'repeated header')}.")
-    rows = np.flatnonzero(kept)
-    if len(rows) > 2 and len(grid.cells) > 1:
-        last = ((cells, cells[int(rows[-1])].as_py().strip()) for cells in grid.cells)
-        cells, text = next(pair for pair in last if pair[1])
-        if fold(text).rstrip(":") in _TOTALS and _equal(cells, text).sum() == 1:
-            grid.notes.append(f"{grid.where(rows[-1])}: skipped the row of totals.")
-            rows = rows[:-1]
-    grid.keep_rows(rows)
 
 
 def _rows_equal_to(grid: Grid, texts: Sequence[str]) -> Indices:

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from itgen.data.tables.dates import read_date
 from itgen.data.tables.grid import Hints, Record
-from itgen.data.tables.numerals import read_numeral
+from itgen.data.tables.spellings import read_date, read_numeral
 from itgen.data.text import NO_NUMBER, fold, listed, tidy
 
 HEAD_ROWS = 200  # how many rows that are not empty the layout is read from
