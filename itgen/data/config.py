@@ -17,17 +17,8 @@ BUILT_IN = (
     "mnist56",
     "mnist-low-high",
 )
-_FILE_OPTIONS = (
-    "test_path",
-    "target",
-    "classes",
-    "header",
-    "missing",
-    "decimal",
-    "date_order",
-    "encoding",
-    "sheet",
-)
+_SPELLING = ("missing", "decimal", "date_order", "encoding")
+_FILE_OPTIONS = ("test_path", "target", "classes", "header", *_SPELLING, "sheet")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -131,12 +131,8 @@ class Source:
 def array_columns(array: NDArray[Any], names: Sequence[str] | None = None) -> list[Column]:
     """The columns of a matrix of numbers, by default named as those of a table with no header."""
     exact = np.result_type(array.dtype, np.float32)
-    return [
-        Column(name, values)
-        for name, values in zip(
-            names or unnamed(array.shape[1]), np.ascontiguousarray(array.T, exact), strict=True
-        )
-    ]
+    names, columns = names or unnamed(array.shape[1]), np.ascontiguousarray(array.T, exact)
+    return [Column(name, values) for name, values in zip(names, columns, strict=True)]
 
 
 def unnamed(count: int) -> list[str]:

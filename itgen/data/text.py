@@ -49,11 +49,8 @@ def natural_order(text: str) -> tuple[int, float, list[str], str]:
     key = value_key(text)
     if _PLAIN_NUMBER.fullmatch(key):
         return 0, float(key), [], text
-    return 1, 0.0, [part.zfill(20) if part.isdigit() else part for part in _runs(key)], text
-
-
-def _runs(key: str) -> list[str]:
-    return re.split(r"([0-9]+)", key)
+    runs = re.split(r"([0-9]+)", key)
+    return 1, 0.0, [part.zfill(20) if part.isdigit() else part for part in runs], text
 
 
 def printable(text: str, width: int = 60) -> str:

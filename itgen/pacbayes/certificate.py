@@ -1,26 +1,14 @@
 """From a frozen posterior and its training rows to the report."""
 
-from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior
+from itgen.pacbayes.posteriors.base import Errors, Posterior
 from itgen.theory import Bound, Report, kl_risk, xu_raginsky_gap
 from itgen.theory.pacbayes import sampled_error_bound, seeger_bound
 
 SAMPLING_SHARE = 0.1
 
 
-def certify(
-    model: Posterior,
-    rows: Embedded,
-    *,
-    steps: int,
-    delta: float,
-    candidates: int,
-    draws: int | None,
-    seed: int,
-    quick: bool,
-) -> tuple[Report, Errors]:
-    """The report after `steps` steps, and the errors that it rests on."""
-    key = (seed, "quick certificate" if quick else "certificate", steps)
-    errors = model.measure(rows, draws=draws, key=key, quick=quick)
+def certify(model: Posterior, errors: Errors, steps: int, delta: float, candidates: int) -> Report:
+    """The report after `steps` steps, from the `errors` of draws that no other step has used."""
     kl = float(model.kl().detach()) * (1 + 1e-12)
     risk, spending = gibbs_certificate(errors, kl, steps=steps, delta=delta / candidates)
     if candidates > 1:
@@ -65,10 +53,9 @@ def certify(
             vacuous=gap >= 1,
             conditions=f"the mean of the KL bounds I(S;W), for W drawn from the {setting}",
         )
-    report = Report(
+    return Report(
         n=errors.n, steps=steps, train_error=errors.gibbs, bounds=bounds, unavailable=unavailable
     )
-    return report, errors
 
 
 def gibbs_certificate(errors: Errors, kl: float, *, steps: int, delta: float) -> tuple[float, str]:

@@ -9,15 +9,7 @@ AGGREGATIONS = ("auto", "quadrature", "enumeration", "sampling")
 OBJECTIVES = ("catoni", "linear")
 POSTERIORS = ("shared", "tree")
 MAX_ENUMERATED_WIDTH = 20
-_COUNTS = (
-    "prior_steps",
-    "steps",
-    "batch_size",
-    "decay_steps",
-    "samples",
-    "draws",
-    "evaluate_every",
-)
+_COUNTS = ("steps", "prior_steps", "decay_steps", "batch_size", "samples", "draws")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +63,7 @@ class PacBayesConfig:
         for key in ("lam", "lr"):
             if getattr(self, key) is not None:
                 check_number(f"pacbayes.{key}", getattr(self, key), above=0)
-        for key in _COUNTS:
+        for key in (*_COUNTS, "evaluate_every"):
             if getattr(self, key) is not None:
                 check_integer(f"pacbayes.{key}", getattr(self, key))
         check_integer("pacbayes.extractor_epochs", self.extractor_epochs)

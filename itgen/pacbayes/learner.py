@@ -167,16 +167,9 @@ class Learner:
         """
         self._join_ranks()
         check_unseen(self.model, self._ids)
-        return certify(
-            self.model,
-            self._embed(),
-            steps=self.steps,
-            delta=self._delta,
-            candidates=self.candidates,
-            draws=self._draws,
-            seed=self.seed,
-            quick=quick,
-        )
+        key = (self.seed, "quick certificate" if quick else "certificate", self.steps)
+        errors = self.model.measure(self._embed(), draws=self._draws, key=key, quick=quick)
+        return certify(self.model, errors, self.steps, self._delta, self.candidates), errors
 
     def record(self, after: int = 0) -> dict[str, np.ndarray]:
         """For each step that follows `after`, its batch's figures, and the KL after it.

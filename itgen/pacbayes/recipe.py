@@ -13,6 +13,11 @@ from itgen.pacbayes.learner import Learner
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.pacbayes.priors import fit_prior, split_rows, transfer_prior
 
+_LEARNER_KEYS = (
+    *("objective", "lam", "batch_size", "lr", "decay_steps", "warmup_steps"),
+    *("aggregation", "samples", "draws"),
+)
+
 
 def with_defaults(config: PacBayesConfig, *, rows: int, classes: int) -> PacBayesConfig:
     """`config` with every size filled in, for `rows` training rows that no prior has seen."""
@@ -91,22 +96,8 @@ def build_learner(
         model.exclude(own.ids)
         if train_prior:
             _train_prior(config, model, own, seed)
-    return Learner(
-        model,
-        rows,
-        objective=config.objective,
-        lam=config.lam,
-        batch_size=config.batch_size,
-        lr=config.lr,
-        decay_steps=config.decay_steps,
-        warmup_steps=config.warmup_steps,
-        aggregation=config.aggregation,
-        samples=config.samples,
-        delta=delta,
-        candidates=candidates,
-        draws=config.draws,
-        seed=seed,
-    )
+    options = {key: getattr(config, key) for key in _LEARNER_KEYS}
+    return Learner(model, rows, delta=delta, candidates=candidates, seed=seed, **options)
 
 
 def _train_prior(config: PacBayesConfig, model: SignNetwork, rows: Rows, seed: int) -> None:

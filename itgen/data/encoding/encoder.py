@@ -1,8 +1,9 @@
 """The fitted preprocessing, stored as plain JSON and applied to new files."""
 
+import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -77,7 +78,7 @@ class Encoder:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON, which `from_dict` reads back."""
-        return {"format": _FORMAT, **_with_lists(asdict(self))}
+        return {"format": _FORMAT, **json.loads(json.dumps(asdict(self)))}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -152,11 +153,3 @@ def _stored_feature(stored: Mapping[str, Any]) -> Feature:
         deviation=check_number("deviation", stored["deviation"], above=0),
         flags_missing=bool(stored["flags_missing"]),
     )
-
-
-def _with_lists(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _with_lists(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return [_with_lists(item) for item in value]
-    return value

@@ -137,12 +137,9 @@ def _choose_inputs(shapes: Shapes, name: str) -> str:
 
 def _examples(path: Path, target: str | int | None) -> tuple[Array, Words, str]:
     name, shapes = shown_name(path), _shapes(path)
+    label_key = _choose(shapes, [k for k, s in shapes.items() if len(s) == 1], _LABEL_NAMES)
     if target is not None:
-        label_key: str | None = list(shapes)[
-            find_name(target, list(shapes), "data.target", "array")
-        ]
-    else:
-        label_key = _choose(shapes, [k for k, s in shapes.items() if len(s) == 1], _LABEL_NAMES)
+        label_key = list(shapes)[find_name(target, list(shapes), "data.target", "array")]
     if label_key is None:
         raise InputError(
             f"{name}: which of {listed(shapes)} holds the labels is unclear. Name it in "

@@ -147,13 +147,6 @@ def _adult(root: str | None) -> Source:
     from itgen.data.readers.tables import published_table
 
     source = published_table("adult", _published("adult", root))
-    return replace(
-        source,
-        columns=[
-            replace(column, name=name)
-            for column, name in zip(source.columns, _ADULT_COLUMNS[:-1], strict=True)
-        ],
-        target=_ADULT_COLUMNS[-1],
-        layout=_ADULT_COLUMNS,
-        classes=("<=50K", ">50K"),
-    )
+    *names, target = _ADULT_COLUMNS
+    source.columns = [replace(c, name=name) for c, name in zip(source.columns, names, strict=True)]
+    return replace(source, target=target, layout=_ADULT_COLUMNS, classes=("<=50K", ">50K"))

@@ -3,7 +3,7 @@
 import importlib
 import io
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -219,11 +219,7 @@ def _with_test(source: Source, grid: Grid, config: DataConfig, hints: Hints) -> 
         contents=np.concatenate([source.contents, test.contents]),
         columns=[column.followed_by(columns.get(column.name, absent)) for column in source.columns],
         held_out=held_out,
-        where=partial(_where, source.where, test.where, own),
+        where=lambda row: source.where(row) if row < own else test.where(row - own),
         notes=source.notes + test.notes,
         warnings=source.warnings + test.warnings,
     )
-
-
-def _where(main: Callable[[int], str], test: Callable[[int], str], own: int, row: int) -> str:
-    return main(row) if row < own else test(row - own)

@@ -1,7 +1,7 @@
 """A file's cells in named columns, before they are read as values."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -107,19 +107,14 @@ def columns_of(rows: Iterable[Record], width: int, name: str) -> tuple[list[Any]
     """Arrow columns and line numbers from rows of `width` cells, a block at a time."""
     chunks: list[list[Any]] = [[] for _ in range(width)]
     lines = [np.zeros(0, np.int64)]
-    count = 0
-    for block in _blocks(iter(rows), max(64, _BLOCK_CELLS // width)):
+    count, rest = 0, iter(rows)
+    while block := list(itertools.islice(rest, max(64, _BLOCK_CELLS // width))):
         count += len(block)
         check_size(name, count, width)
         lines.append(np.array([line for line, _ in block], np.int64))
         for chunk, cells in zip(chunks, zip(*(row for _, row in block), strict=True), strict=True):
             chunk.append(pa.array(cells, pa.string()))
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], np.concatenate(lines)
-
-
-def _blocks(rows: Iterator[Record], size: int) -> Iterator[list[Record]]:
-    while block := list(itertools.islice(rows, size)):
-        yield block
 
 
 def check_size(name: str, rows: int, columns: int) -> None:

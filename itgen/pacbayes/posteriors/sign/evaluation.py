@@ -23,16 +23,13 @@ _QUICK_DIVISOR = 20
 _DRAWS_IN_ALL, _MOST_DRAWS, _VOTERS = 2_000_000, 2_000, 101
 
 
-def default_draws(n: int) -> int:
-    return min(_MOST_DRAWS, max(11, math.ceil(_DRAWS_IN_ALL / n)))
-
-
 @torch.no_grad()
 def measure(
     model: Signs, examples: Embedded, draws: int | None, key: tuple[Any, ...], quick: bool
 ) -> Errors:
     n, ranks, device = len(examples.targets), Ranks.current(), model.layers[0].mean.device
-    draws = default_draws(n) if draws is None else check_integer("draws", draws)
+    usual = min(_MOST_DRAWS, max(11, math.ceil(_DRAWS_IN_ALL / n)))
+    draws = usual if draws is None else check_integer("draws", draws)
     draws = math.ceil(draws / _QUICK_DIVISOR) if quick else draws
     tolerance = _tolerance(model)
     starts = range(0, n, _ROWS)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -144,7 +143,7 @@ class SignNetwork(Posterior):
         check_choice("aggregation", aggregation, AGGREGATIONS)
         if aggregation == "enumeration":
             check_enumerable(self.hidden)
-        return partial(gibbs.gibbs_losses, self._signs, aggregation, samples)
+        return gibbs.GibbsLoss(self._signs, aggregation, samples)
 
     def measure(
         self, rows: Embedded, *, draws: int | None, key: tuple[Any, ...], quick: bool = False
