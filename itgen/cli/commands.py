@@ -9,8 +9,10 @@ from pathlib import Path
 from itgen import runs
 from itgen._spreadsheets import as_cell
 from itgen.cli import printing
+from itgen.cli.parser import CONFIGURED
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
+from itgen.config.studies import METHODS
 from itgen.errors import InputError
 from itgen.runs import folder
 
@@ -35,9 +37,16 @@ def execute(arguments: argparse.Namespace) -> None:
         return getattr(studies, arguments.command)(config, out, resume=arguments.resume)
     if arguments.command == "compare":
         return _compare(config, out, resume=arguments.resume)
-    train = runs.run_sgld if arguments.command == "train" else runs.run_pacbayes
+    _train(arguments.command, config, out, resume=arguments.resume)
+
+
+def _train(command: str, config: Config, out: Path, *, resume: bool) -> None:
+    from itgen.methods import STEPPED
+    from itgen.runs.in_folder import run_method
+
+    method = next(method for method in STEPPED.values() if method.command == command)
     before = _stored_result(out)
-    run = train(config, out, resume=arguments.resume)
+    run = run_method(method, config, out, resume=resume)
     if printing.speaks():
         printing.print_run(run)
     if before not in (None, _stored_result(out)):
@@ -50,7 +59,7 @@ def _instead(key: str, arguments: argparse.Namespace) -> str:
         return f"; a budget is --sgld.noise_std='{{kind: budget, {key.removeprefix('plan.')}: …}}'"
     if key.startswith("sweep."):
         return "; itgen sweep does"
-    own = "pacbayes" if arguments.command == "pacbayes" else "sgld"
+    own = next(name for name in METHODS if name in CONFIGURED[arguments.command][1])
     return f"; see --{own}.* in its --help"
 
 
@@ -109,8 +118,10 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
+    from itgen.methods import PARTS
+
     path = Path(arguments.run)
-    parts = [path / name for name in ("sgld", "pacbayes", "held-out") if (path / name).is_dir()]
+    parts = [path / name for name in PARTS if (path / name).is_dir()]
     if parts and not (path / folder.RESULT).exists():
         raise InputError(f"{path} holds a comparison; name one of {', '.join(map(str, parts))}")
     predictor = runs.Predictor(

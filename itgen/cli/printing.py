@@ -4,13 +4,14 @@ import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from itgen.runs.folder import RunFolder
 
-_METHODS = {"sgld": "SGLD", "pacbayes": "PAC-Bayes", "held_out": "held-out"}
+if TYPE_CHECKING:
+    from itgen.runs.result import Result, RunResult
 
 
 def speaks() -> bool:
@@ -22,56 +23,46 @@ def speaks() -> bool:
     )
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(textwrap.fill(text, 88))
 
 
-def _percent(risk: float) -> str:
+def percent(risk: float | None) -> str:
     from itgen.theory.bound import format_bound
 
-    return f"{format_bound(100 * risk, 3)}%"
+    return "none" if risk is None else f"{format_bound(100 * risk, 3)}%"
 
 
-def _verdict(result: Mapping[str, Any]) -> str:
-    certificate = result["bounds"].get("certificate")
-    if certificate is None:
-        return f"No certificate: {result['unavailable']['certificate']}."
-    subject = (
-        "a classifier drawn from this posterior" if result["method"] == "pacbayes" else "this model"
-    )
+def verdict(result: "RunResult") -> str:
+    if (bound := result.certificate) is None:
+        return f"No certificate: {result.unavailable['certificate']}."
+    assert bound.delta is not None
     return (
-        f"Certified: with probability {100 * (1 - certificate['delta']):.10g}%, {subject} errs on "
-        f"at most {_percent(certificate['risk'])} of new examples from the same source."
+        f"Certified: with probability {100 * (1 - bound.delta):.10g}%, "
+        f"{result.trained_by.words.short_subject} errs on at most {percent(bound.risk)} of new "
+        "examples from the same source."
     )
 
 
-def print_warnings(result: Mapping[str, Any]) -> None:
+def print_warnings(result: "Result") -> None:
     """Beside the verdict, which a fault in the data may overturn."""
-    for warning in result["data"]["warnings"]:
-        _say(f"Warning: {warning}")
+    for warning in result.all_warnings:
+        say(f"Warning: {warning}")
 
 
 def print_run(run: RunFolder) -> None:
-    from itgen.theory import Bound, Report
+    from itgen.runs.result import RunResult
 
-    result = run.result()
-    report = Report(
-        n=result["n"],
-        steps=result["steps"],
-        train_error=result["train_error"],
-        bounds={name: Bound(**fields) for name, fields in result["bounds"].items()},
-        unavailable=result["unavailable"],
-        notes=tuple(result["notes"]),
-    )
-    print(f"\n{report}\n")
-    _say(_verdict(result))
+    result = RunResult.read(run)
+    print(f"\n{result.report}\n")
+    say(verdict(result))
     print_warnings(result)
-    if result["test_error"] is not None:
-        count = result.get("test_rows", result["data"]["test_size"])
+    if result.test_error is not None:
+        count = result.test_rows or result.data.test_size
         rows = "one test row" if count == 1 else f"{count:,} test rows"
-        print(f"Measured: {result['test_error']:.2%} errors on {rows}.")
-    if "gradient_path" in result:
-        _say(f"Per-example gradients: {result['gradient_path']}.")
+        print(f"Measured: {result.test_error:.2%} errors on {rows}.")
+    if result.gradient_path is not None:
+        say(f"Per-example gradients: {result.gradient_path}.")
     print(f"Saved in {run.path}. Curves: tensorboard --logdir {shlex.quote(str(run.path))}")
 
 
@@ -81,20 +72,21 @@ def note(text: str) -> None:
 
 
 def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
-    results = [part.result() for part in parts]
+    from itgen.runs.result import RunResult
+
+    results = [RunResult.read(part) for part in parts]
     row = "{:<12}{:>16}{:>12}{:>16}".format
     print("\n" + row("method", "training error", "test error", "certified risk"))
     for result in results:
-        certificate = result["bounds"].get("certificate")
-        errors = (f"{result[key]:.2%}" for key in ("train_error", "test_error"))
-        risk = "none" if certificate is None else _percent(certificate["risk"])
-        print(row(_METHODS[result["method"]], *errors, risk))
-    delta = results[0]["delta"]
+        errors = (f"{error:.2%}" for error in (result.train_error, result.test_error))
+        risk = percent(result.certificate.risk if result.certificate else None)
+        print(row(result.trained_by.words.label, *errors, risk))
+    delta = results[0].delta
     print()
     for result in results:
-        if reason := result["unavailable"].get("certificate"):
-            _say(f"{_METHODS[result['method']]} has no certificate: {reason}.")
-    _say(
+        if reason := result.unavailable.get("certificate"):
+            say(f"{result.trained_by.words.label} has no certificate: {reason}.")
+    say(
         f"Each certified risk bounds that method's error on new examples with probability "
         f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "
         f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "

@@ -9,25 +9,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itgen import studies
-from itgen.cli.printing import _percent, _say, _verdict, print_warnings
+from itgen.cli.printing import percent, print_warnings, say, verdict
 from itgen.config.schema import Config
 from itgen.runs.folder import RunFolder
 
 if TYPE_CHECKING:
+    from itgen.runs.result import Result
     from itgen.studies import TrainingPlan
+    from itgen.studies.sweep import SweepResult
 
 
-def _conclude(config: Config, out: Path) -> None:
+def _conclude(config: Config, out: Path, result: "Result") -> None:
     from itgen.report import write_report
 
-    print_warnings(RunFolder(out).result())
+    print_warnings(result)
     page = write_report([out], out, factory=config.model.factory)
     print(f"\nReport: {page}\nCurves: tensorboard --logdir {shlex.quote(str(out))}")
 
 
 def gap(config: Config, out: Path, *, resume: bool) -> None:
+    from itgen.studies.gap_result import GapResult
+
     print(f"\n{studies.run_gap(config, out, resume=resume)}")
-    _conclude(config, out)
+    _conclude(config, out, GapResult.read(RunFolder(out)))
 
 
 def _options(settings: Mapping[str, Any]) -> str:
@@ -35,17 +39,17 @@ def _options(settings: Mapping[str, Any]) -> str:
 
 
 def _plan_fields(found: "TrainingPlan") -> dict[str, Any]:
-    from itgen.runs.result import report_fields
+    from itgen.runs.result import finite
     from itgen.studies.plan import CONVEX_CONDITIONS
 
-    fields = report_fields(found.report)
-    del fields["train_error"]
+    report = finite(found.report)
     convex = found.convex and dataclasses.asdict(found.convex) | {"conditions": CONVEX_CONDITIONS}
     return {
         "format": 1,
         "method": "plan",
         "parameters": found.parameters,
-        **fields,
+        **{key: getattr(report, key) for key in ("n", "steps", "unavailable", "notes")},
+        "bounds": {name: bound.to_dict() for name, bound in report.bounds.items()},
         "changes": dict(found.changes),
         "sgld": dataclasses.asdict(found.config.sgld),
         "convex": convex,
@@ -69,37 +73,36 @@ def plan(config: Config) -> None:
     if found.changes:
         print(f"To meet the budget, train with:\n  {_options(found.changes)}")
     else:
-        _say("For the noise that meets a bound, add --plan.gap or --plan.information.")
+        say("For the noise that meets a bound, add --plan.gap or --plan.information.")
     if found.convex is None:
-        _say("For the convex schedule, add --plan.radius, --plan.lipschitz, --plan.sub_gaussian.")
+        say("For the convex schedule, add --plan.radius, --plan.lipschitz, --plan.sub_gaussian.")
     else:
         convex = found.convex
         print(f"\nConvex schedule: lr {convex.lr:.6g} and noise_std {convex.noise_std:.6g}")
         print(f"Expected excess risk at most {format_bound(convex.excess_risk)} (a_priori).")
-        _say(CONVEX_CONDITIONS)
+        say(CONVEX_CONDITIONS)
 
 
-def _print_candidates(result: Mapping[str, Any]) -> None:
+def _print_candidates(result: "SweepResult") -> None:
     from itgen.studies.grid import describe
 
     row = "{:1} {:<9}{:>15}{:>12}{:>16}  {}".format
     print("\n" + row("", "run", "training error", "test error", "certified risk", "settings"))
-    for index, run in enumerate(result["runs"]):
-        errors = [run.get("train_error"), run.get("test_error")]
-        cells = ["-" if error is None else f"{error:.2%}" for error in errors]
-        cells.append("none" if run["certificate"] is None else _percent(run["certificate"]))
-        mark = "*" if index == result["best"] else ""
-        print(row(mark, run["folder"], *cells, describe(run["settings"])))
-        if run["problem"]:
-            print(textwrap.indent(textwrap.fill(run["problem"], 84), "    "))
+    for index, run in enumerate(result.runs):
+        errors = ["-" if x is None else f"{x:.2%}" for x in (run.train_error, run.test_error)]
+        mark = "*" if index == result.best else ""
+        print(row(mark, run.folder, *errors, percent(run.certificate), describe(run.settings)))
+        if run.problem:
+            print(textwrap.indent(textwrap.fill(run.problem, 84), "    "))
 
 
 def sweep(config: Config, out: Path, *, resume: bool) -> None:
-    result = studies.run_sweep(config, out, resume=resume).result()
+    from itgen.studies.sweep import SweepResult
+
+    result = SweepResult.read(studies.run_sweep(config, out, resume=resume))
     _print_candidates(result)
-    picked = result["runs"][result["best"]]["folder"]
+    picked = result.runs[result.best].folder
     print(f"\nPicked {picked}; `itgen predict {shlex.quote(str(out))} FILE` uses it.")
-    _say(_verdict(result | {"method": result["learner"]}))
-    for note in result["notes"]:
-        _say(note)
-    _conclude(config, out)
+    for text in (verdict(result), *result.notes):
+        say(text)
+    _conclude(config, out, result)

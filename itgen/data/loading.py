@@ -38,7 +38,10 @@ def load_split(config: DataConfig, *, seed: int) -> Split:
         seed: fixes the deal.
     """
     check_integer("seed", seed, at_least=0)
-    source = _read(config)
+    return split_source(_read(config), config, seed=seed)
+
+
+def split_source(source: Source, config: DataConfig, *, seed: int) -> Split:
     labels.check_labels(source, config)
     config = with_sizes(config, source)
     ids = identity.row_ids(source)

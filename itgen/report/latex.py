@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from itgen.report.rows import Row
+from itgen.report.rows import BoundRow
 from itgen.report.text import as_latex
 from itgen.theory.bound import format_bound
 
@@ -19,7 +19,7 @@ _GAPS = (
 _VACUOUS = r"$^\dagger$Vacuous: it says no more than the range of the loss does."
 
 
-def latex_tables(rows: Sequence[Row], notes: Sequence[str]) -> str:
+def latex_tables(rows: Sequence[BoundRow], notes: Sequence[str]) -> str:
     """Certificates and bounds on the expected gap, each in a table of their own."""
     certificates = [row for row in rows if row.kind == "certificate"]
     gaps = [row for row in rows if row.kind not in ("certificate", None)]
@@ -76,7 +76,7 @@ def _bound(value: float | None, vacuous: bool | None = False) -> str:
 def _table(
     label: str,
     caption: str,
-    rows: Sequence[Row],
+    rows: Sequence[BoundRow],
     header: Sequence[str],
     cells: Sequence[Sequence[str]],
     remarks: Sequence[str],

@@ -11,7 +11,7 @@ import jinja2
 import itgen
 from itgen.report import board, drawing, output
 from itgen.report.parts import Section, plots_of
-from itgen.report.reading import Run, read_runs
+from itgen.report.reading import Finished, read_runs
 from itgen.report.sections import (
     comparison,
     curves,
@@ -58,11 +58,8 @@ def write_report(
     return path / PAGE
 
 
-def _sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
-    """In the order of the page. Each module picks the runs that it knows, and may return nothing.
-
-    A further method needs its name in `reading.METHOD_NAMES`, and a line here.
-    """
+def _sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
+    """In the order of the page. Each module picks the runs that it knows, if there are any."""
     return [
         *verdict.sections(runs),
         *studies.sections(runs),
@@ -76,7 +73,7 @@ def _sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
     ]
 
 
-def render(runs: Sequence[Run], sections: Sequence[Section]) -> str:
+def render(runs: Sequence[Finished], sections: Sequence[Section]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("itgen.report"),
         autoescape=True,
@@ -92,7 +89,7 @@ def render(runs: Sequence[Run], sections: Sequence[Section]) -> str:
         "thousands": lambda value: "–" if value is None else f"{value:,}",
         "base64": lambda content: base64.b64encode(content).decode(),
     }
-    names = dict.fromkeys(run.data["name"] for run in runs if "name" in run.data)
+    names = dict.fromkeys(run.result.data.name for run in runs if run.result.data)
     return environment.get_template("page.html").render(
         subject=listed(names) if 0 < len(names) <= 3 else f"{len(runs)} runs",
         sections=sections,

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from itgen.data import Encoder
 from itgen.errors import InputError
-from itgen.report.reading import Run
+from itgen.report.reading import Finished
 from itgen.runs import folder
 
 _CELLS = 160
@@ -41,7 +41,7 @@ class Plane:
         axes.locator_params(nbins=5)
 
 
-def read_plane(run: Run, encoder: Encoder) -> Plane:
+def read_plane(run: Finished, encoder: Encoder) -> Plane:
     path = run.folder.path / folder.POINTS
     stored = folder.read_arrays(path)
     inputs, targets = stored.get("inputs", np.empty(0)), stored.get("targets", np.empty(0))

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from itgen.report.reading import Run
-from itgen.report.sections.verdict import certified_rows
+from itgen.report.reading import Finished
+from itgen.runs.result import RunResult
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class BoundRow:
     """The fields are the columns of `bounds.csv`, and the keys in `bounds.json`.
 
     A certificate fills `certified_risk` and `delta`; any other bound fills `expected_gap` and
@@ -34,19 +34,23 @@ class Row:
     data_sha256: str | None = None
 
 
-def rows_of(run: Run) -> Iterator[Row]:
-    shared: dict[str, Any] = {"run": run.label, "method": run.method}
-    shared["data_sha256"] = run.data.get("sha256")
-    for name, bound in run.bounds.items():
-        values: dict[str, Any] = {"n": certified_rows(run) if run.trained else run.result.get("n")}
+def rows_of(run: Finished) -> Iterator[BoundRow]:
+    result = run.result
+    shared: dict[str, Any] = {"run": run.label, "method": result.method}
+    shared["data_sha256"] = result.data and result.data.sha256
+    n = result.certified_rows if isinstance(result, RunResult) else result.n
+    for name, bound in result.bounds.items():
+        values: dict[str, Any] = {"n": n}
         if bound.kind == "certificate":
             values |= {"certified_risk": bound.risk, "delta": bound.delta}
         else:
             values |= {"expected_gap": bound.gap, "estimated_risk": bound.risk}
         # A run's errors are those of a classifier drawn from the posterior, not the vote's.
         prefix = "vote_" if name == "vote" else ""
-        values |= {key: run.result.get(prefix + key) for key in ("train_error", "test_error")}
-        yield Row(
+        values |= {
+            key: getattr(result, prefix + key, None) for key in ("train_error", "test_error")
+        }
+        yield BoundRow(
             bound=name,
             kind=bound.kind,
             information_nats=bound.information,
@@ -54,5 +58,5 @@ def rows_of(run: Run) -> Iterator[Row]:
             conditions=bound.conditions,
             **shared | values,
         )
-    for name, reason in run.unavailable.items():
-        yield Row(bound=name, unavailable=reason, **shared)
+    for name, reason in result.unavailable.items():
+        yield BoundRow(bound=name, unavailable=reason, **shared)

@@ -1,5 +1,6 @@
 """Numbers as a reader sees them, and users' text as nothing but text."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -85,6 +86,10 @@ def confidence(deltas: Iterable[float]) -> Decimal:
     """1 − Σδ in percent, in decimal arithmetic so that it is not rounded up; at least 0."""
     total = sum((Decimal(repr(delta)) for delta in deltas), Decimal(0))
     return max(Decimal(0), (100 * (1 - total)).normalize())
+
+
+def as_typed(setting: object) -> str:
+    return setting if isinstance(setting, str) else json.dumps(setting, ensure_ascii=False)
 
 
 def listed(words: Iterable[str]) -> str:

@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from itgen.config.schema import Config
     from itgen.runs.compare import run_comparison
     from itgen.runs.folder import RunFolder
-    from itgen.runs.pacbayes import run_pacbayes
+    from itgen.runs.in_folder import run_pacbayes, run_sgld
     from itgen.runs.predictor import Predictor
-    from itgen.runs.sgld import run_sgld
     from itgen.runs.signals import StoppedError
 
 __all__ = [
@@ -32,9 +31,8 @@ __getattr__ = lazy_exports(
         "itgen.config.schema": ["Config"],
         "itgen.config.loading": ["load_config"],
         ".folder": ["RunFolder"],
-        ".pacbayes": ["run_pacbayes"],
         ".predictor": ["Predictor"],
-        ".sgld": ["run_sgld"],
+        ".in_folder": ["run_pacbayes", "run_sgld"],
         ".signals": ["StoppedError"],
     },
 )

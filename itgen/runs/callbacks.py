@@ -81,7 +81,8 @@ class ProgressBar(pl.Callback):
         self._progress.start()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        bounds = "  ".join(f"{k} {format_bound(x, 3)}" for k, x in pl_module._progress().items())
+        figures = trainer.progress_bar_metrics
+        bounds = "  ".join(f"{label} {format_bound(x, 3)}" for label, x in figures.items())
         self._progress.update(self._task, completed=pl_module.steps_done, bounds=bounds)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

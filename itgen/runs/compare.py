@@ -5,19 +5,16 @@ import os
 import sys
 from pathlib import Path
 
-from itgen.config.loading import config_text
 from itgen.config.schema import Config
 from itgen.errors import InputError
+from itgen.methods import METHODS, PARTS, STEPPED
 from itgen.runs import folder, resuming
-from itgen.runs.fit import is_first_rank, open_run
+from itgen.runs.fit import fit
 from itgen.runs.folder import RunFolder
-from itgen.runs.held_out import fit_held_out
-from itgen.runs.pacbayes import fit_pacbayes
-from itgen.runs.prepare import prepare
-from itgen.runs.sgld import fit_sgld
+from itgen.runs.in_folder import is_first_rank, run_method, write_fit
+from itgen.runs.prepare import prepare, with_sizes
 
-_SECTIONS = ("data", "features", "model", "sgld", "pacbayes", "trainer")
-_PARTS = ("sgld", "pacbayes", "held-out")
+_SECTIONS = tuple(section for method in METHODS.values() for section in method.sections)
 
 
 def run_comparison(
@@ -27,28 +24,29 @@ def run_comparison(
     path, first = Path(out), is_first_rank(config.trainer)
     with folder.claim(path, resume=resume) if first else contextlib.nullcontext():
         names = folder.contents(path)
-        if names and (folder.CONFIG not in names or (len(names) > 1 and "sgld" not in names)):
+        if names and (folder.CONFIG not in names or (len(names) > 1 and PARTS[0] not in names)):
             raise InputError(f"{path} holds no comparison to resume; choose another --out")
         prepared = prepare(config)
-        config = prepared.resolved(config)
+        config = with_sizes(config, prepared)
         if first and config.trainer.progress:
             print(prepared.split.summary, file=sys.stderr)
-        if (path / "sgld" / folder.CHECKPOINT).exists():
-            stored = RunFolder(path / "sgld").config()
+        if (path / PARTS[0] / folder.CHECKPOINT).exists():
+            stored = RunFolder(path / PARTS[0]).config()
             resuming.check_unchanged(config, stored, ("data", "features", "model"))
-        text = config_text(config, _SECTIONS).encode()
         if first and not names:
-            folder.write_bytes(path / folder.CONFIG, text)
+            folder.write_config(path, config, _SECTIONS)
         try:
-            for method, fit in (("sgld", fit_sgld), ("pacbayes", fit_pacbayes)):
-                with open_run(method, config, path / method, resume=True, prepared=prepared) as run:
-                    fit(run)
+            for stepped in STEPPED.values():
+                run_method(stepped, config, path / stepped.folder, resume=True, prepared=prepared)
         except InputError:
             if first and not names and folder.contents(path) == [folder.CONFIG]:
                 (path / folder.CONFIG).unlink()
             raise
         if first:
-            folder.write_bytes(path / folder.CONFIG, text)
-            with folder.claim(path / "held-out", resume=True):
-                fit_held_out(config, prepared, path / "held-out")
-    return tuple(RunFolder(path / part) for part in _PARTS)
+            folder.write_config(path, config, _SECTIONS)
+            for method in (x for x in METHODS.values() if x.name not in STEPPED):
+                with folder.claim(part := path / method.folder, resume=True):
+                    fitted = fit(method, config, prepared)
+                    folder.write_config(part, fitted.config, method.sections)
+                    write_fit(part, fitted, prepared.split)
+    return tuple(RunFolder(path / part) for part in PARTS)

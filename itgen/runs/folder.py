@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itgen._files import PARTIAL, write_bytes
-from itgen.config.loading import is_stored_config, load_config
+from itgen.config.loading import config_text, is_stored_config, load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
 
@@ -36,29 +36,27 @@ class RunFolder:
 
     def config(self) -> Config:
         """The settings, with every default filled in."""
-        return load_config(self._existing(CONFIG))
+        return load_config(existing(self, CONFIG))
 
     def result(self) -> dict[str, Any]:
         """The contents of `result.json`."""
-        path = self._existing(RESULT)
-        with _reading(path):
-            return _checked(json.loads(path.read_bytes()), path)
+        return read_json(existing(self, RESULT))
 
     def steps(self) -> dict[str, "np.ndarray"]:
         """Every step in float64: `step`, and a column for each TensorBoard tag."""
-        return read_arrays(self._existing(STEPS))
+        return read_arrays(existing(self, STEPS))
 
     def evaluations(self) -> dict[str, "np.ndarray"]:
         """Every evaluation, in the same form."""
-        return read_arrays(self._existing(EVALUATIONS))
+        return read_arrays(existing(self, EVALUATIONS))
 
-    def _existing(self, name: str) -> Path:
-        path = self.path / name
-        if path.is_file():
-            return path
-        if (self.path / CONFIG).is_file() and not (self.path / RESULT).is_file():
-            raise InputError(f"the run in {self.path} has not finished; continue it with --resume")
-        raise InputError(f"{self.path} has no {name}; give the folder that a run wrote to")
+
+def existing(run: RunFolder, name: str) -> Path:
+    if (run.path / name).is_file():
+        return run.path / name
+    if (run.path / CONFIG).is_file() and not (run.path / RESULT).is_file():
+        raise InputError(f"the run in {run.path} has not finished; continue it with --resume")
+    raise InputError(f"{run.path} has no {name}; give the folder that a run wrote to")
 
 
 @contextlib.contextmanager
@@ -83,6 +81,11 @@ def _checked(content: Any, path: Path) -> dict[str, Any]:
     return content
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return _checked(json.loads(path.read_bytes()), path)
+
+
 def read_arrays(path: Path) -> dict[str, "np.ndarray"]:
     import numpy as np
 
@@ -105,7 +108,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 def read_model(folder: RunFolder) -> dict[str, Any]:
     """The stored predictor, if it is the one that the result certifies."""
-    expected, path = folder.result().get("model_sha256"), folder._existing(MODEL)
+    expected, path = folder.result().get("model_sha256"), existing(folder, MODEL)
     if hashlib.sha256(path.read_bytes()).hexdigest() != expected:
         raise InputError(
             f"{path} is not the model that {RESULT} certifies; restore it, or write both again "
@@ -121,6 +124,10 @@ def check_factory(stored: str | None, given: str | None) -> None:
             f"this run's network is built by {stored!r}, and itgen runs no code on a folder's "
             "word; if you trust that function, name it with --model.factory"
         )
+
+
+def write_config(path: Path, config: Config, sections: tuple[str, ...]) -> None:
+    write_bytes(path / CONFIG, config_text(config, sections).encode())
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,18 +1,18 @@
 """A run's certified predictor, with its preprocessing."""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from itgen.core.torch_streams import seeded_torch
 from itgen.data import Encoder
 from itgen.errors import InputError, check_integer
-from itgen.models import Features, ModelConfig, build_network
+from itgen.methods import METHODS
+from itgen.models import Features
+from itgen.runs.fit import Fit
 from itgen.runs.folder import RunFolder, check_factory, read_model
+from itgen.tasks import load_task
 
 _CHUNK_ROWS = 4096
 
@@ -31,56 +31,36 @@ class Predictor:
 
     def __init__(
         self,
-        run: str | os.PathLike[str],
+        run: str | os.PathLike[str] | Fit,
         *,
         factory: str | None = None,
         vote: bool = False,
         seed: int | None = None,
     ) -> None:
-        stored = read_model(RunFolder(run))
+        stored = run.stored if isinstance(run, Fit) else read_model(RunFolder(run))
+        method, self._task = METHODS[stored["method"]], load_task(stored)
         self.classes: tuple[str, ...] = tuple(stored["classes"])
         self.encoder = Encoder.from_dict(stored["encoder"])
         self._features = Features.from_state(stored["features"])
-        self._seed: int = stored["seed"]
         if seed is not None:
             check_integer("seed", seed, at_least=0)
         self._draws = np.random.default_rng(seed)
-        if stored["method"] == "pacbayes":
-            from itgen.runs.pacbayes import load_pacbayes_model
-
-            # From a batch of features to class indices; draws come from torch's global generator.
-            self._classify = load_pacbayes_model(stored["model"], vote=vote)
-        elif vote:
+        if vote and not method.randomized:
             raise InputError("only a PAC-Bayes run has a vote; leave --vote out")
-        else:
-            self._classify = self._load_network(stored["model"], factory)
-
-    def _load_network(
-        self, stored: dict[str, Any], factory: str | None
-    ) -> Callable[[Tensor], Tensor]:
-        check_factory(stored["config"]["factory"], factory)
-        config = ModelConfig(**stored["config"] | {"factory": factory})
+        check_factory(method.stored_factory(stored["model"]), factory)
         shape = self._features.output_shape
-        network = build_network(
-            config, input_shape=shape, classes=len(self.classes), seed=self._seed
+        self._predict = method.load(
+            stored["model"], self._task, shape, seed=stored["seed"], factory=factory, vote=vote
         )
-        try:
-            network.load_state_dict(stored["weights"], assign=True)
-        except RuntimeError:
-            raise InputError(
-                "the stored weights do not fit the network that model.factory builds"
-            ) from None
-        dtype = next(network.eval().parameters()).dtype
-        return lambda inputs: network(inputs.to(dtype)).argmax(1)
 
     def predict_file(self, path: str | os.PathLike[str]) -> list[str]:
         """The label for each data row of a table or an npz file, in the file's order."""
-        return [self.classes[k] for k in self.predict_encoded(self.encoder.encode_file(path))]
+        return self._task.original(self.predict_encoded(self.encoder.encode_file(path)))
 
     @torch.no_grad()
     def predict_encoded(self, inputs: np.ndarray) -> np.ndarray:
         """Positions in `classes`, for rows that `encoder` has produced."""
         features = self._features.transform(inputs)
         with seeded_torch(int(self._draws.integers(2**63)), "predictions"):
-            parts = [self._classify(part) for part in features.split(_CHUNK_ROWS) if len(part)]
+            parts = [self._predict(part) for part in features.split(_CHUNK_ROWS) if len(part)]
         return torch.cat(parts).numpy() if parts else np.zeros(0, dtype=np.int64)

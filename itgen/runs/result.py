@@ -1,100 +1,171 @@
-"""What a finished run leaves in its folder."""
+"""`result.json`: its schema, and how a trained model fills it in."""
 
 import dataclasses
 import importlib.metadata
 import math
 import platform
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import itgen
-from itgen.config.schema import Config
-from itgen.runs import folder
-from itgen.runs.prepare import Prepared
-from itgen.theory import Report
+from itgen.data import Split
+from itgen.errors import InputError, check_choice, check_integer, check_number
+from itgen.methods import METHODS, Method
+from itgen.methods.problem import Prepared
+from itgen.runs import folder, schema
+from itgen.theory import Bound, Report
 
-_DRAWN_POINTS = 1000
+
+@dataclass(frozen=True, kw_only=True)
+class DataFacts:
+    """What was read, and how it was split."""
+
+    name: str
+    sha256: str
+    classes: tuple[str, ...]
+    train_size: int
+    test_size: int
+    reserved: int
+    summary: str
+    warnings: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        check_integer("the number of classes", len(self.classes), at_least=2)
+
+    @classmethod
+    def of(cls, split: Split) -> "DataFacts":
+        return cls(
+            name=split.name,
+            sha256=split.fingerprint,
+            classes=split.classes,
+            train_size=len(split.train),
+            test_size=len(split.test),
+            reserved=len(split.reserved),
+            summary=split.summary,
+            warnings=split.warnings,
+        )
 
 
-def report_fields(report: Report) -> dict[str, Any]:
-    """A report as strict JSON, in which an infinite bound has no place."""
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What every run and study stores. A key that older files lack needs a default."""
+
+    method: str
+    n: int
+    steps: int
+    parameters: int | None
+    train_error: float
+    test_error: float | None = None  # A prior from another run may have seen every test row.
+    bounds: Mapping[str, Bound]
+    unavailable: Mapping[str, str]
+    notes: tuple[str, ...]
+    seed: int
+    data: DataFacts | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if key.endswith("_error") and value is not None:
+                check_number(key, value, at_least=0, at_most=1)
+        for bound in self.bounds.values():
+            for key in ("information", "gap", "risk"):
+                check_number(f"a bound's {key}", getattr(bound, key) or 0, at_least=0)
+            if bound.kind == "certificate":
+                check_number("a certificate's risk", bound.risk)
+                check_number("a certificate's delta", bound.delta, above=0, below=1)
+
+    @classmethod
+    def read(cls, run: folder.RunFolder) -> Self:
+        return schema.parse(cls, run.result(), run.path / folder.RESULT)
+
+    @property
+    def all_warnings(self) -> tuple[str, ...]:
+        return self.data.warnings if self.data else ()
+
+    @property
+    def report(self) -> Report:
+        shared = [key.name for key in dataclasses.fields(Report) if key.name in vars(self)]
+        return Report(**{key: getattr(self, key) for key in shared})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult(Result):
+    """The result of one trained predictor. Each field from `gradient_path` on is one method's."""
+
+    parameters: int
+    delta: float
+    candidates: int
+    data: DataFacts = field()
+    model_sha256: str = ""
+    gradient_path: str | None = None
+    posterior: str | None = None
+    prior_rows: int | None = None
+    test_rows: int | None = None
+    vote_train_error: float | None = None
+    vote_test_error: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("delta", self.delta, above=0, below=1)
+        if self.certificate is not None:
+            check_choice("the certificate's kind", self.certificate.kind, ["certificate"])
+        elif "certificate" not in self.unavailable:
+            raise InputError("it lacks 'certificate'")
+
+    @property
+    def trained_by(self) -> type[Method]:
+        return METHODS[self.method]
+
+    @property
+    def certificate(self) -> Bound | None:
+        return self.bounds.get("certificate")
+
+    @property
+    def certified_rows(self) -> int:
+        """The number of examples that the certificate rests on."""
+        return self.data.test_size if self.trained_by.needs_test_rows else self.n
+
+    def to_dict(self) -> dict[str, Any]:
+        kept = ["test_error", *["vote_test_error"] * self.trained_by.randomized]
+        fields = {k: x for k, x in dataclasses.asdict(self).items() if x is not None or k in kept}
+        return fields | {"bounds": {name: bound.to_dict() for name, bound in self.bounds.items()}}
+
+
+def finite(report: Report) -> Report:
+    """A report for strict JSON, in which an infinite bound has no place."""
     bounds, unavailable = {}, dict(report.unavailable)
     for name, bound in report.bounds.items():
-        fields = bound.to_dict()
-        if all(math.isfinite(x) for x in fields.values() if isinstance(x, float)):
-            bounds[name] = fields
+        if all(math.isfinite(x) for x in vars(bound).values() if isinstance(x, float)):
+            bounds[name] = bound
         else:
             unavailable[name] = "is too large for a floating-point number; add noise"
-    return {
-        "n": report.n,
-        "steps": report.steps,
-        "train_error": report.train_error,
-        "bounds": bounds,
-        "unavailable": unavailable,
-        "notes": list(report.notes),
-    }
+    return dataclasses.replace(report, bounds=bounds, unavailable=unavailable)
 
 
-def provenance_fields(config: Config, prepared: Prepared) -> dict[str, Any]:
-    split = prepared.split
+def versions() -> dict[str, str]:
     libraries = ("torch", "numpy", "scipy", "pytorch-lightning")
-    return {
-        "seed": config.seed,
-        "delta": config.delta,
-        "candidates": config.candidates,
-        "data": {
-            "name": split.name,
-            "sha256": split.fingerprint,
-            "classes": list(split.classes),
-            "train_size": len(split.train),
-            "test_size": len(split.test),
-            "reserved": len(split.reserved),
-            "summary": split.summary,
-            "warnings": list(split.warnings),
-        },
-        "versions": {"itgen": itgen.__version__, "python": platform.python_version()}
-        | {name: importlib.metadata.version(name) for name in libraries},
-    }
+    own = {"itgen": itgen.__version__, "python": platform.python_version()}
+    return own | {name: importlib.metadata.version(name) for name in libraries}
 
 
-def write_result(
-    path: Path,
-    *,
-    method: str,
-    config: Config,
-    prepared: Prepared,
-    report: Report,
-    model: Mapping[str, Any],
-    fields: Mapping[str, Any],
-) -> None:
-    """Store the predictor, then `result.json`, which marks the run as finished.
-
-    Args:
-        model: plain values and tensors from which the method rebuilds its predictor.
-        fields: the method's own entries of the result, such as `parameters` and `test_error`.
-    """
-    split = prepared.split
-    if split.encoder.axes is not None:
-        drawn = split.train.take(slice(_DRAWN_POINTS))
-        folder.write_arrays(
-            path / folder.POINTS, {"inputs": drawn.inputs, "targets": drawn.targets}
-        )
-    stored = {
-        "method": method,
-        "seed": config.seed,
-        "classes": list(split.classes),
-        "encoder": split.encoder.to_dict(),
-        "features": prepared.features.to_state(),
-        "model": dict(model),
-    }
-    digest = folder.write_tensors(path / folder.MODEL, stored)
-    result = {"method": method, **fields, **report_fields(report)}
-    result |= provenance_fields(config, prepared) | {"model_sha256": digest}
-    folder.write_json(path / folder.RESULT, result)
-
-
-def network_state(config: Config, network: Any) -> dict[str, Any]:
-    """An ordinary network, as `write_result` takes it."""
-    weights = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-    return {"config": dataclasses.asdict(config.model), "weights": weights}
+def result_of(trained: Method, prepared: Prepared) -> RunResult:
+    config, (report, own) = trained.config, trained.evaluate()
+    report = finite(report)
+    assert report.train_error is not None
+    return RunResult(
+        method=trained.name,
+        n=report.n,
+        steps=report.steps,
+        parameters=trained.parameters,
+        train_error=report.train_error,
+        bounds=report.bounds,
+        unavailable=report.unavailable,
+        notes=report.notes,
+        seed=config.seed,
+        delta=config.delta,
+        candidates=config.candidates,
+        data=DataFacts.of(prepared.split),
+        versions=versions(),
+        **own,
+    )

@@ -1,5 +1,6 @@
 """Which settings a resumed run may change."""
 
+from collections.abc import Collection
 from typing import Any
 
 from itgen.config.loading import flatten, load_config
@@ -7,14 +8,20 @@ from itgen.config.schema import Config
 from itgen.errors import InputError
 
 # Where the data lies may change, since its content is checked by its fingerprint.
-_FREE = ("steps", "evaluate_every", "root", "path", "test_path")
+PATHS = ("root", "path", "test_path")
 
 
-def _counted(key: str, sections: tuple[str, ...]) -> bool:
-    section, _, name = key.rpartition(".")
-    if section == "trainer":
-        return name == "precision"
-    return not section or (section in sections and name not in _FREE)
+def counted_settings(
+    config: Config, sections: Collection[str], *, free: Collection[str]
+) -> dict[str, Any]:
+    """The settings of these sections that shape the results, but for those named in `free`."""
+
+    def counted(section: str, name: str) -> bool:
+        if section == "trainer":
+            return name == "precision"
+        return not section or (section in sections and name not in (*free, *PATHS))
+
+    return {key: x for key, x in flatten(config).items() if counted(*key.rpartition(".")[::2])}
 
 
 def _completed(given: Any, stored: Any) -> Any:
@@ -40,8 +47,8 @@ def inherit(config: Config, stored: Config) -> Config:
 
 def check_unchanged(config: Config, stored: Config, sections: tuple[str, ...]) -> None:
     old = flatten(stored)
-    for key, value in flatten(config).items():
-        if _counted(key, sections) and value != old[key]:
+    for key, value in counted_settings(config, sections, free=("steps", "evaluate_every")).items():
+        if value != old[key]:
             raise InputError(
                 f"cannot resume with {key}={value!r}: the steps so far were counted with "
                 f"{old[key]!r}. Leave the setting out, or start a new run in another --out"

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from itgen.errors import InputError
 from itgen.runs import folder
+from itgen.runs.result import Result
 from itgen.theory import Bound, Report
 from itgen.theory.bound import KIND_MEANINGS, format_bound
 
@@ -86,6 +88,24 @@ class GapStudy:
         texts += [f"Unavailable, {name}: {why}." for name, why in self.unavailable.items()]
         paragraphs = [textwrap.fill(x, 88, subsequent_indent="  ") for x in [*texts, *self.notes]]
         return "\n".join([*lines, "", *paragraphs])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GapResult(Result):
+    """A study's `result.json`, as it is read back; `GapStudy` explains the fields."""
+
+    supersamples: int
+    splits: int
+    overlapping: bool
+    measured_gap: Interval
+    information_floor: Interval
+    intervals: Mapping[str, Interval]
+    bias_floors: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if missing := self.bounds.keys() - self.intervals.keys():
+            raise InputError(f"it lacks the interval of {min(missing)!r}")
 
 
 def _layout(study: GapStudy) -> dict[str, Any]:

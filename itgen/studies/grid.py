@@ -10,13 +10,9 @@ from typing import Any
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
-from itgen.runs.fit import SECTIONS
-from itgen.runs.prepare import Prepared, prepare
-from itgen.runs.sgld import count_parameters, network_for
-from itgen.runs.sgld_settings import _scaled, resolve_sgld
-
-_NOISE_FACTORS = (0.25, 0.5, 1, 2, 4)
-_WIDTHS: tuple[list[int], ...] = ([], [8], [32])
+from itgen.methods import STEPPED
+from itgen.methods.problem import Prepared
+from itgen.runs.prepare import prepare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,24 +31,16 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 
 def _resolved(config: Config, prepared: Prepared) -> Config:
-    split, parameters = prepared.split, count_parameters(network_for(config, prepared))
-    return resolve_sgld(
-        config, n=len(split.train), classes=len(split.classes), parameters=parameters
-    )
+    shape, n = prepared.features.output_shape, len(prepared.split.train)
+    return STEPPED[config.sweep.method].resolve(config, prepared.task, shape, n)
 
 
 def with_grid(config: Config) -> Config:
     """`config`, with a grid if it has none. That grid follows from sizes alone."""
     if config.sweep.grid:
         return config
-    grid: dict[str, list[Any]]
-    if config.sweep.method == "pacbayes":
-        grid = {"pacbayes.hidden": list(_WIDTHS)}
-    elif (beta := config.sgld.inverse_temperature) is not None:
-        grid = {"sgld.inverse_temperature": [beta / factor**2 for factor in _NOISE_FACTORS]}
-    else:
-        noise = _resolved(config, prepare(config)).sgld.noise_std
-        grid = {"sgld.noise_std": [_scaled(noise, factor) for factor in _NOISE_FACTORS]}
+    method = STEPPED[config.sweep.method]
+    grid = method.default_grid(config, lambda: _resolved(config, prepare(config)))
     return load_config(config, {"sweep.grid": grid})
 
 
@@ -62,14 +50,11 @@ def _check_key(key: str, method: str) -> None:
             "sweep.grid cannot sweep model.factory, since a resume would then import code on the "
             "folder's word; run each network by itself, with candidates set to their number"
         )
-    section = key.partition(".")[0]
-    if key != "seed" and (
-        section == "trainer" or section not in SECTIONS[method] or "." not in key
-    ):
-        sections = ", ".join(name for name in SECTIONS[method] if name != "trainer")
+    sections = [name for name in STEPPED[method].sections if name != "trainer"]
+    if key != "seed" and (key.partition(".")[0] not in sections or "." not in key):
         raise InputError(
             f"sweep.grid cannot sweep {key}; with sweep.method={method} it takes seed and the keys "
-            f"of {sections}"
+            f"of {', '.join(sections)}"
         )
 
 
@@ -95,8 +80,7 @@ def candidates(config: Config) -> list[Candidate]:
                 _check_key(key, method)
             inputs = {"seed": own.seed, "data": vars(own.data), "features": vars(own.features)}
             prepared = read(json.dumps(inputs))
-            if method == "sgld":
-                _resolved(own, prepared)
+            _resolved(own, prepared)
         except InputError as error:
             raise InputError(f"the candidate {describe(point)} is refused: {error}") from None
         name, data = f"{number:03}", prepared.split.fingerprint

@@ -12,9 +12,9 @@ from itgen.config.loading import load_config
 from itgen.config.schema import Budget, Config
 from itgen.core.evaluated_loss import ZERO_ONE
 from itgen.errors import InputError
+from itgen.methods.network import count_parameters, network_for
+from itgen.methods.sgld_settings import resolve_sgld, sgld_plan
 from itgen.runs.prepare import prepare
-from itgen.runs.sgld import count_parameters, network_for
-from itgen.runs.sgld_settings import resolve_sgld, sgld_plan
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.bounds.records import RECORDS
 from itgen.sgld.bounds.report import build_report
@@ -57,8 +57,8 @@ def _sizes(config: Config) -> tuple[int, int, int]:
     """n, the classes and the parameters."""
     if config.plan.parameters is None:
         prepared = prepare(config)
-        split = prepared.split
-        return len(split.train), len(split.classes), count_parameters(network_for(config, prepared))
+        network = network_for(config, prepared.task, prepared.features.output_shape)
+        return len(prepared.split.train), prepared.task.outputs, count_parameters(network)
     sgld = config.sgld
     solved = config.plan.solve == "noise" and (config.plan.gap or config.plan.information)
     noise = sgld.noise_std is not None or sgld.inverse_temperature is not None or solved

@@ -1,46 +1,15 @@
 """A study's folder: what it was started with, and each run as soon as it has finished."""
 
 import contextlib
-import dataclasses
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from itgen.config.loading import flatten
-from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.runs import folder
 
 STUDY, RUNS, FAILURES = "study.json", "runs", "failures.txt"
-_PATHS = ("root", "path", "test_path")
-
-
-def counted_settings(config: Config, sections: Collection[str]) -> dict[str, Any]:
-    """The settings that shape a study's runs. The data counts by its content, not by its place."""
-
-    def counted(section: str, name: str) -> bool:
-        if section == "trainer":
-            return name == "precision"
-        return not section or (section in sections and name not in ("workers", *_PATHS))
-
-    return {key: x for key, x in flatten(config).items() if counted(*key.rpartition(".")[::2])}
-
-
-def with_absolute_paths(config: Config) -> Config:
-    """`config` as it can be resumed from any working folder."""
-    paths: dict[str, Any] = {
-        key: os.path.abspath(os.path.expanduser(value))
-        for key in _PATHS
-        if (value := getattr(config.data, key)) is not None
-    }
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **paths))
-
-
-def _stored_settings(path: Path) -> dict[str, Any]:
-    with folder._reading(path):
-        return folder._checked(json.loads(path.read_bytes()), path)
 
 
 def _check_unchanged(
@@ -84,7 +53,7 @@ def open_study(
         ) from None
     with folder.claim(path, resume=resume):
         if (path / STUDY).is_file():
-            _check_unchanged(path, _stored_settings(path / STUDY), settings, may_grow)
+            _check_unchanged(path, folder.read_json(path / STUDY), settings, may_grow)
             if check is not None:
                 check()
         elif names := folder.contents(path):

@@ -4,18 +4,23 @@ import functools
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from joblib.externals import loky
 
-from itgen import runs
-from itgen.config.loading import config_text
+from itgen._files import write_bytes
 from itgen.config.schema import Config
+from itgen.errors import InputError, check_choice
+from itgen.methods import METHODS, STEPPED, Method
 from itgen.runs import folder
-from itgen.runs.fit import SECTIONS
 from itgen.runs.folder import RunFolder
+from itgen.runs.in_folder import run_method
+from itgen.runs.prepare import with_absolute_paths
+from itgen.runs.result import RunResult
+from itgen.runs.resuming import counted_settings
 from itgen.studies import store
 from itgen.studies.grid import Candidate, candidates, describe, with_grid
 from itgen.studies.workers import (
@@ -43,6 +48,42 @@ _OTHER_TASKS = (
 _FAILED = "{:,} of the {:,} candidates failed. Their share of delta is spent all the same."
 
 
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A candidate's line in the result. One that failed has no figures."""
+
+    folder: str
+    settings: Mapping[str, Any]
+    n: int | None = None
+    parameters: int | None = None
+    steps: int | None = None
+    train_error: float | None = None
+    test_error: float | None = None
+    certificate: float | None
+    problem: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepResult(RunResult):
+    """The result of the pick, which is `runs[best]` and was trained by `learner`."""
+
+    learner: str
+    best: int
+    runs: tuple[Entry, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("learner", self.learner, STEPPED)
+        if self.best >= len(self.runs) or self.runs[self.best].certificate is None:
+            raise InputError("its pick is no candidate with a certificate")
+        if any(entry.settings.keys() != self.runs[0].settings.keys() for entry in self.runs):
+            raise InputError("its candidates differ in their keys")
+
+    @property
+    def trained_by(self) -> type[Method]:
+        return METHODS[self.learner]
+
+
 def _train(method: str, config: Config, path: Path, parent: int, device: str) -> None:
     if device.startswith("cuda"):
         # A single run takes the first GPU that its process can see.
@@ -54,9 +95,8 @@ def _train(method: str, config: Config, path: Path, parent: int, device: str) ->
         device = "cuda:0"
     if (path / folder.CONFIG).is_file():
         folder.check_factory(RunFolder(path).config().model.factory, config.model.factory)
-    train = runs.run_sgld if method == "sgld" else runs.run_pacbayes
     with isolated(config.seed, device):
-        train(config, path, resume=True)
+        run_method(STEPPED[method], config, path, resume=True)
 
 
 def _end_workers(devices: Sequence[str]) -> None:
@@ -65,23 +105,24 @@ def _end_workers(devices: Sequence[str]) -> None:
         loky.get_reusable_executor(max_workers=1).shutdown()
 
 
-def _entry(candidate: Candidate, result: Mapping[str, Any] | Failure) -> dict[str, Any]:
-    entry = {"folder": f"{store.RUNS}/{candidate.name}", "settings": dict(candidate.settings)}
+def _entry(candidate: Candidate, result: RunResult | Failure) -> Entry:
+    entry = functools.partial(
+        Entry, folder=f"{store.RUNS}/{candidate.name}", settings=dict(candidate.settings)
+    )
     if isinstance(result, Failure):
-        return entry | {"certificate": None, "problem": f"failed: {result.summary}"}
-    certificate = result["bounds"].get("certificate", {}).get("risk")
-    problem = result["unavailable"].get("certificate")
-    return entry | {
-        **{key: result[key] for key in ("n", "parameters", "steps", "train_error", "test_error")},
-        "certificate": certificate,
-        "problem": problem and f"no certificate: {problem}",
-    }
+        return entry(certificate=None, problem=f"failed: {result.summary}")
+    problem, shared = result.unavailable.get("certificate"), ("n", "parameters", "steps")
+    return entry(
+        **{key: getattr(result, key) for key in (*shared, "train_error", "test_error")},
+        certificate=None if result.certificate is None else result.certificate.risk,
+        problem=problem and f"no certificate: {problem}",
+    )
 
 
-def _notes(config: Config, results: Sequence[Mapping[str, Any] | Failure]) -> list[str]:
+def _notes(config: Config, results: Sequence[RunResult | Failure]) -> list[str]:
     finished = [result for result in results if not isinstance(result, Failure)]
-    tasks = {(result["data"]["sha256"], *result["data"]["classes"]) for result in finished}
-    splits = {(x["seed"], x["data"]["reserved"], x["data"]["test_size"]) for x in finished}
+    tasks = {(result.data.sha256, result.data.classes) for result in finished}
+    splits = {(x.seed, x.data.reserved, x.data.test_size) for x in finished}
     notes = [_UNION.format(len(results), config.candidates * len(results))]
     notes += [_OTHER_TASKS] * (len(tasks) > 1) + [_OTHER_SPLITS] * (len(splits) > 1)
     if failed := len(results) - len(finished):
@@ -93,24 +134,24 @@ def _conclude(
     path: Path, config: Config, grid: Sequence[Candidate], failures: Mapping[str, Failure]
 ) -> None:
     """The pick's model and result become the sweep's own, with every candidate listed."""
-    results = [failures.get(c.name) or RunFolder(path / store.RUNS / c.name).result() for c in grid]
-    entries = [_entry(*pair) for pair in zip(grid, results, strict=True)]
-    certified = [index for index, entry in enumerate(entries) if entry["certificate"] is not None]
-    if not certified:
+    results = [
+        failures.get(c.name) or RunResult.read(RunFolder(path / store.RUNS / c.name)) for c in grid
+    ]
+    entries = tuple(_entry(*pair) for pair in zip(grid, results, strict=True))
+    risks = [(x.certificate, index) for index, x in enumerate(entries) if x.certificate is not None]
+    if not risks:
         raise RunsFailedError(
             f"none of the {len(grid):,} candidates has a certificate. The first, "
-            f"{describe(grid[0].settings)}, {entries[0]['problem']}",
+            f"{describe(grid[0].settings)}, {entries[0].problem}",
             {name: failure.traceback for name, failure in failures.items()},
         )
-    best = min(certified, key=lambda index: entries[index]["certificate"])
-    picked = results[best]
+    picked = results[best := min(risks)[1]]
     assert not isinstance(picked, Failure)
-    folder.write_bytes(
-        path / folder.MODEL, (path / entries[best]["folder"] / folder.MODEL).read_bytes()
-    )
-    own = {"method": "sweep", "learner": config.sweep.method, "best": best, "runs": entries}
-    own["notes"] = [*_notes(config, results), *picked["notes"]]
-    folder.write_json(path / folder.RESULT, {**picked, **own})
+    write_bytes(path / folder.MODEL, (path / entries[best].folder / folder.MODEL).read_bytes())
+    own: dict[str, Any] = vars(picked) | {"method": "sweep"}
+    own["notes"] = (*_notes(config, results), *picked.notes)
+    result = SweepResult(**own, learner=picked.method, best=best, runs=entries)
+    folder.write_json(path / folder.RESULT, result.to_dict())
 
 
 def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = False) -> RunFolder:
@@ -122,14 +163,15 @@ def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = Fal
     """
     path, method = Path(out), config.sweep.method
     devices, workers = devices_and_workers(config.trainer, config.sweep.workers)
-    config = with_grid(store.with_absolute_paths(config))
-    grid, sections = candidates(config), (*SECTIONS[method], "sweep")
+    config = with_grid(with_absolute_paths(config))
+    grid, sections = candidates(config), (*STEPPED[method].sections, "sweep")
     data = hashlib.sha256(" ".join(sorted({c.data for c in grid})).encode()).hexdigest()
-    identity = {"study": "sweep", "sweep.method": method} | store.counted_settings(config, sections)
+    identity: dict[str, Any] = {"study": "sweep", "sweep.method": method}
+    identity |= counted_settings(config, sections, free=["workers"])
     # The order of the keys numbers the candidates.
     identity |= {"sweep.grid": list(config.sweep.grid.items()), "data": data}
     with store.open_study(path, identity, resume=resume):
-        folder.write_bytes(path / folder.CONFIG, config_text(config, sections).encode())
+        folder.write_config(path, config, sections)
         missing = [c for c in grid if not (path / store.RUNS / c.name / folder.RESULT).is_file()]
         failures: dict[str, Failure] = {}
 

@@ -64,7 +64,7 @@ class _Interrupter(SignalFlag):
 
 def devices_and_workers(config: TrainerConfig, workers: int | None) -> tuple[list[str], int | None]:
     """What the `trainer` section means for a study: each run has one device to itself."""
-    from itgen.runs.fit import accelerator
+    from itgen.runs.in_folder import accelerator
 
     if config.num_nodes > 1:
         raise InputError(

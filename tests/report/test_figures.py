@@ -36,18 +36,18 @@ def test_information_bars_tell_certificates_apart(comparison):
     (axes,) = bars.information_figure([sgld, pacbayes]).axes
     blue = matplotlib.colors.to_rgba(drawing.CERTIFIED)
     widths = [bar.get_width() for bar in axes.patches if bar.get_facecolor() == blue]
-    assert widths == [sgld.certificate.information, pacbayes.certificate.information]
-    assert len(axes.patches) == len(sgld.bounds) + len(pacbayes.bounds) - 1
+    assert widths == [sgld.result.certificate.information, pacbayes.result.certificate.information]
+    assert len(axes.patches) == len(sgld.result.bounds) + len(pacbayes.result.bounds) - 1
 
 
 def test_gap_curves_show_every_gap_bound_and_no_certificate(comparison):
     (run,) = read_runs([comparison / "sgld"])
     *lines, measured = curves.gap_lines(run, run.curves())
     ends = {name: line.values[-1] for line in lines for name in line.label.split("\n= ")}
-    assert ends == pytest.approx({k: b.gap for k, b in run.bounds.items() if k != "certificate"})
-    assert measured.values[-1] == pytest.approx(
-        run.result["test_error"] - run.result["train_error"]
+    assert ends == pytest.approx(
+        {k: b.gap for k, b in run.result.bounds.items() if k != "certificate"}
     )
+    assert measured.values[-1] == pytest.approx(run.result.test_error - run.result.train_error)
 
 
 def test_long_runs_are_thinned_but_keep_both_ends_and_vacuous_values():

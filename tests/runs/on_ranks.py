@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import itgen
-from itgen.runs import fit, load_config, run_pacbayes, run_sgld
+from itgen.runs import in_folder, load_config, run_pacbayes, run_sgld
 from tests.helpers import blobs, make_trainer, mlp
 
 
@@ -43,14 +43,15 @@ class Unsynchronized(Own):
 
 
 def main(out, devices, cases):
-    finish = fit.Run.finish
+    finish = in_folder.OpenRun.finish
 
-    def keep_replica(run, module, **options):
-        finish(run, module, **options)
+    def keep_replica(run):
+        finish(run)
+        module = run.training.module
         name = f"{run.path.name}-rank{module.trainer.global_rank}.pt"
         torch.save(module.model.state_dict(), out / name)
 
-    fit.Run.finish = keep_replica
+    in_folder.OpenRun.finish = keep_replica
     for name, settings in cases.items():
         run = run_pacbayes if name.startswith("pacbayes") else run_sgld
         run(load_config(settings, {"trainer.devices": devices}), out / name, resume=True)

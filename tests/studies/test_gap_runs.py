@@ -84,7 +84,7 @@ def test_a_resume_on_edited_data_is_refused(tmp_path):
         run_gap(config, tmp_path / "study", resume=True)
 
 
-def test_a_learned_prior_stays_out_of_every_supersample(tmp_path):
+def test_a_learned_prior_stays_out_of_every_supersample(tmp_path, monkeypatch):
     own = {
         "hidden": [],
         "steps": 10,
@@ -94,12 +94,15 @@ def test_a_learned_prior_stays_out_of_every_supersample(tmp_path):
     }
     config = load_config(SMALL, {"gap.method": "pacbayes", "pacbayes": own})
     config = load_config(config, {"data.name": "breast-cancer"})
-    prepared = prepare(gap_runs._whole_pool(config))
-    setup = gap_runs._pacbayes_setup(config, prepared)
-    unseen = ~np.isin(prepared.split.train.ids, setup.train.args[1].seen)
-    assert (~unseen).sum() == 15
-    np.testing.assert_array_equal(setup.inputs, prepared.train.tensors[0][unseen])
+    given, study_class = [], gap_runs.Study
+    monkeypatch.setattr(
+        gap_runs, "Study", lambda *parts: given.extend(parts) or study_class(*parts)
+    )
     study = run_gap(config, tmp_path)
+    (train, inputs, *_), pool = given, prepare(gap_runs._whole_pool(config)).problem.train
+    unseen = ~np.isin(pool.ids, train.args[-1].seen)
+    assert (~unseen).sum() == 15
+    np.testing.assert_array_equal(inputs, pool.inputs[unseen])
     assert study.n == 45 and study.curves["step"].tolist() == [5, 10]
     assert 0 < study.bounds["kl"].gap == pytest.approx((study.bounds["kl"].information / 90) ** 0.5)
 

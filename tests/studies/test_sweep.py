@@ -5,12 +5,12 @@ import signal
 import numpy as np
 import pytest
 
-from itgen import InputError, runs
+from itgen import InputError
 from itgen.cli import main
 from itgen.report import write_report
 from itgen.report.sections.study_sweep import numeric_axis
 from itgen.runs import Predictor, RunFolder, StoppedError, load_config
-from itgen.studies import RunsFailedError, run_sweep
+from itgen.studies import RunsFailedError, run_sweep, sweep
 from itgen.studies.grid import candidates, with_grid
 from itgen.theory import fold_certificate
 
@@ -70,13 +70,13 @@ def test_a_grid_cannot_change_after_its_results(folder, capsys):
 
 
 def test_a_stop_keeps_candidates_and_a_failure_is_listed_and_paid_for(tmp_path, monkeypatch):
-    config, train = load_config(SMALL, {"sweep.grid": {"sgld": {"lr": [1, 2]}}}), runs.run_sgld
+    config, train = load_config(SMALL, {"sweep.grid": {"sgld": {"lr": [1, 2]}}}), sweep.run_method
 
     def troubled(event):
-        def run(config, out, resume):
-            return event() if config.sgld.lr == 2 else train(config, out, resume=resume)
+        def run(method, config, out, resume):
+            return event() if config.sgld.lr == 2 else train(method, config, out, resume=resume)
 
-        monkeypatch.setattr(runs, "run_sgld", run)
+        monkeypatch.setattr(sweep, "run_method", run)
 
     def fail():
         raise ValueError("<b>diverged</b>")

@@ -40,7 +40,24 @@ def array_source(path: Path, config: DataConfig) -> Source:
     elif target.lower() == "y_train" and {"x_test", "y_test"} <= set(keys):
         test = _pair(path, keys["x_test"], keys["y_test"])
         places.append(f"{name} (x_test)")
-    own = len(inputs)
+    return _source(inputs, labels, target, config, places, test)
+
+
+def memory_source(inputs: Any, targets: Any, config: DataConfig) -> Source:
+    """Arrays that no file holds."""
+    pair = _checked_pair(np.asarray(inputs), np.asarray(targets), "X", "y", "the data")
+    return _source(*pair, "y", config, ["the data"], None)
+
+
+def _source(
+    inputs: Array,
+    labels: Words,
+    target: str,
+    config: DataConfig,
+    places: Sequence[str],
+    test: tuple[Array, Words] | None,
+) -> Source:
+    name, own = places[0], len(inputs)
     brightest = 255 if inputs.dtype == np.uint8 else None
     if test is not None:
         if test[0].shape[1:] != inputs.shape[1:]:
@@ -150,8 +167,14 @@ def _examples(path: Path, target: str | int | None) -> tuple[Array, Words, str]:
 
 
 def _pair(path: Path, input_key: str, label_key: str) -> tuple[Array, Words]:
-    name = shown_name(path)
-    inputs, labels = _inputs(_load(path, input_key), input_key, name), _load(path, label_key)
+    inputs, labels = _load(path, input_key), _load(path, label_key)
+    return _checked_pair(inputs, labels, input_key, label_key, shown_name(path))
+
+
+def _checked_pair(
+    inputs: Array, labels: Array, input_key: str, label_key: str, name: str
+) -> tuple[Array, Words]:
+    inputs = _inputs(inputs, input_key, name)
     if labels.shape not in ((len(inputs),), (len(inputs), 1)) or labels.dtype.kind not in "biufUS":
         raise InputError(
             f"{name}: the labels {quoted(label_key)} are {labels.dtype} of shape {labels.shape}, "

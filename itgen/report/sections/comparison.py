@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from itgen.report import drawing
 from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, EXPECTED, MEASURED, as_label
 from itgen.report.parts import Exhibit, Section
-from itgen.report.reading import Run
-from itgen.report.sections.verdict import certified_rows, differences
+from itgen.report.reading import Finished, Trained, of_kind
+from itgen.report.sections.verdict import differences, methods_of
 from itgen.report.text import percent_bound
+from itgen.runs.result import RunResult
 from itgen.theory.bound import format_bound
 
 _WIDTH = 5.4
@@ -22,8 +23,8 @@ _KIND_STYLES = {
 }
 
 
-def risk_sections(runs: Sequence[Run]) -> list[Section]:
-    certified = [run for run in runs if run.trained and run.certificate is not None]
+def risk_sections(runs: Sequence[Finished]) -> list[Section]:
+    certified = [run for run in of_kind(runs, RunResult) if run.result.certificate]
     if not certified:
         return []
     caption = (
@@ -31,11 +32,8 @@ def risk_sections(runs: Sequence[Run]) -> list[Section]:
         "training error: the price of the information taken from the data, and of the confidence. "
         "The test error is a measurement, not a guarantee."
     )
-    methods = {run.method for run in certified}
-    if "pacbayes" in methods:
-        caption += " For PAC-Bayes both errors are those of a classifier drawn from the posterior."
-    if "held_out" in methods:
-        caption += " The held-out bound starts from the test error, so it has no such split."
+    remarks = (method.words.on_errors for method in methods_of(certified))
+    caption = " ".join([caption, *filter(None, remarks)])
     if differences(certified):
         caption += " These runs are not comparable; read each bar by itself."
     plot = drawing.finish(
@@ -47,23 +45,23 @@ def risk_sections(runs: Sequence[Run]) -> list[Section]:
     return [Section(anchor="risk", title="What makes up the certified risk", exhibits=[exhibit])]
 
 
-def risk_figure(runs: Sequence[Run]) -> Figure:
+def risk_figure(runs: Sequence[Trained]) -> Figure:
     figure, axes = drawing.canvas(_WIDTH, 1.05 + 0.45 * len(runs))
     entries: dict[str, Artist] = {}
     markers = []
     for place, run in enumerate(runs):
-        assert run.certificate is not None and run.certificate.risk is not None
-        risk, train = run.certificate.risk, run.result["train_error"]
-        if run.method == "held_out":
+        assert run.result.certificate is not None and run.result.certificate.risk is not None
+        risk, train = run.result.certificate.risk, run.result.train_error
+        if run.result.trained_by.needs_test_rows:
             bars = axes.barh(place, risk, 0.56, color="white", edgecolor=CERTIFIED, hatch="////")
             entries["held-out bound"] = bars[0]
         else:
             entries["training error"] = axes.barh(place, train, 0.56, color=CERTIFIED)[0]
             bars = axes.barh(place, risk - train, 0.56, left=train, color=CERTIFIED_LIGHT)
             entries["complexity"] = bars[0]
-        if (test := run.result.get("test_error")) is not None:
+        if (test := run.result.test_error) is not None:
             markers = axes.plot(test, place, "D", color=MEASURED, mec="white", ms=7, clip_on=False)
-        text = f"≤ {percent_bound(risk)}" + ", vacuous" * run.certificate.vacuous
+        text = f"≤ {percent_bound(risk)}" + ", vacuous" * run.result.certificate.vacuous
         axes.annotate(
             text,
             (max(risk, test or 0), place),
@@ -72,7 +70,7 @@ def risk_figure(runs: Sequence[Run]) -> Figure:
             va="center",
             weight="bold",
         )
-    labels = [f"{as_label(run.label, 28)}\nn = {certified_rows(run):,}" for run in runs]
+    labels = [f"{as_label(run.label, 28)}\nn = {run.result.certified_rows:,}" for run in runs]
     axes.set_yticks(range(len(runs)), labels)
     axes.tick_params(axis="y", length=0)
     axes.set(xlabel="error on new examples", ylim=(len(runs) - 0.45, -0.55))
@@ -85,11 +83,11 @@ def risk_figure(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-def information_sections(runs: Sequence[Run]) -> list[Section]:
+def information_sections(runs: Sequence[Finished]) -> list[Section]:
     informed = [
         run
-        for run in runs
-        if run.trained and any(bound.information is not None for bound in run.bounds.values())
+        for run in of_kind(runs, RunResult)
+        if any(bound.information is not None for bound in run.result.bounds.values())
     ]
     if not informed:
         return []
@@ -110,15 +108,15 @@ def information_sections(runs: Sequence[Run]) -> list[Section]:
     return [Section(anchor="information", title="Information", exhibits=[exhibit])]
 
 
-def information_figure(runs: Sequence[Run]) -> Figure:
+def information_figure(runs: Sequence[Trained]) -> Figure:
     figure, axes = drawing.canvas(_WIDTH, 1)
     labels: list[str] = []
     headings, entries = [], {}
     for run in runs:
         headings.append(len(labels))
-        labels.append(f"{as_label(run.label, 24)}, n = {run.result['n']:,}")
+        labels.append(f"{as_label(run.label, 24)}, n = {run.result.n:,}")
         # The vote's certificate pays for the same divergence as the one that it follows from.
-        named = {name: bound for name, bound in run.bounds.items() if name != "vote"}
+        named = {name: bound for name, bound in run.result.bounds.items() if name != "vote"}
         for name, bound in sorted(named.items(), key=lambda item: -(item[1].information or 0)):
             if bound.information is not None:
                 meaning, style = _KIND_STYLES[bound.kind]

@@ -8,10 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from itgen.methods import STEPPED
 from itgen.report import drawing
 from itgen.report.drawing import CERTIFIED, EXPECTED, MEASURED, MUTED, as_label
 from itgen.report.parts import Exhibit, Section
-from itgen.report.reading import Run
+from itgen.report.reading import Finished, of_kind
+from itgen.runs.result import RunResult
 
 Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
@@ -32,23 +34,19 @@ class Line:
     style: Mapping[str, Any]
 
 
-def sections(runs: Sequence[Run]) -> list[Section]:
-    stepped = [run for run in runs if run.method in ("sgld", "pacbayes")]
+def sections(runs: Sequence[Finished]) -> list[Section]:
+    stepped = [run for run in of_kind(runs, RunResult) if run.result.method in STEPPED]
     risks, gaps = [], []
     for run in stepped[: drawing.MOST_RUNS]:
         curves = run.curves()
-        if run.certificate is not None and "certificate/risk" in curves:
+        if run.result.certificate is not None and "certificate/risk" in curves:
             lines = [
                 Line(label, *curves[tag], style)
                 for tag, (label, style) in _RISK_LINES.items()
                 if tag in curves
             ]
             caption = f"{run.label}: the certificate and the measured errors at each evaluation."
-            if run.method == "pacbayes":
-                caption += (
-                    " If the training error is sampled, the last evaluation draws the most, which "
-                    "by itself tightens its certificate."
-                )
+            caption = f"{caption} {run.result.trained_by.words.on_curves}".rstrip()
             risks.append(_exhibit(run, "certificate", "error", lines, caption))
         if lines := gap_lines(run, curves):
             caption = (
@@ -70,16 +68,17 @@ def sections(runs: Sequence[Run]) -> list[Section]:
     ]
 
 
-def gap_lines(run: Run, curves: Curves) -> list[Line]:
+def gap_lines(run: Finished, curves: Curves) -> list[Line]:
     """The bounds that hold at the end, largest first, and the measured gap."""
     # Bounds often coincide, as at full batches, and one line would hide the others.
     groups: list[list[str]] = []
-    names = [name for name in run.bounds if f"gap_bound/{name}" in curves]
-    for name in sorted(names, key=lambda name: -(run.bounds[name].gap or 0)):
+    bounds = run.result.bounds
+    names = [name for name in bounds if f"gap_bound/{name}" in curves]
+    for name in sorted(names, key=lambda name: -(bounds[name].gap or 0)):
         values = curves[f"gap_bound/{name}"][1]
         for group in groups:
             other = curves[f"gap_bound/{group[0]}"][1]
-            alike = run.bounds[group[0]].kind == run.bounds[name].kind
+            alike = bounds[group[0]].kind == bounds[name].kind
             if alike and other.shape == values.shape and np.allclose(other, values, 1e-6, 0):
                 group.append(name)
                 break
@@ -93,7 +92,7 @@ def gap_lines(run: Run, curves: Curves) -> list[Line]:
         dashes = (0, (2 + 1.5 * (place % 3), 1.6))
         style = {
             "color": EXPECTED[place % len(EXPECTED)],
-            "linestyle": "-" if run.bounds[group[0]].kind == "a_priori" else dashes,
+            "linestyle": "-" if bounds[group[0]].kind == "a_priori" else dashes,
         }
         label = "\n= ".join(map(as_label, group))
         lines.append(Line(label, *curves[f"gap_bound/{group[0]}"], style))
@@ -110,7 +109,9 @@ def thinned(count: int) -> np.ndarray:
     return np.unique(np.rint(spaced).astype(np.int64)) - 1
 
 
-def _exhibit(run: Run, name: str, quantity: str, lines: Sequence[Line], caption: str) -> Exhibit:
+def _exhibit(
+    run: Finished, name: str, quantity: str, lines: Sequence[Line], caption: str
+) -> Exhibit:
     plots = [
         drawing.finish(
             curve_figure(lines, title=run.label, quantity=quantity, scale=scale),

@@ -13,15 +13,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from itgen.core.streams import stream
+from itgen.methods.pacbayes_storage import load_network
 from itgen.models import Features
 from itgen.pacbayes import SignNetwork
 from itgen.report import drawing
 from itgen.report.drawing import MEASURED, as_label
 from itgen.report.parts import Exhibit, Section
 from itgen.report.plane import Plane
-from itgen.report.reading import Run
+from itgen.report.reading import Finished
 from itgen.report.text import percent
-from itgen.runs.pacbayes_storage import load_network
 
 _MOST_SHOWN, _ENUMERATED_WIDTH, _CANDIDATES, _DRAWS = 8, 12, 4096, 10_000
 
@@ -63,7 +63,7 @@ def ballot(network: SignNetwork, pattern: np.ndarray, seed: int) -> np.ndarray:
     return np.bincount(winners, minlength=len(network.classes)) / _DRAWS
 
 
-def sections(networks: Sequence[tuple[Run, Mapping[str, Any], Plane]]) -> list[Section]:
+def sections(networks: Sequence[tuple[Finished, Mapping[str, Any], Plane]]) -> list[Section]:
     """For PAC-Bayes runs, each with its stored model and its plane."""
     found = []
     for run, stored, plane in networks:
@@ -75,7 +75,7 @@ def sections(networks: Sequence[tuple[Run, Mapping[str, Any], Plane]]) -> list[S
 
 @torch.no_grad()
 def _section(
-    run: Run,
+    run: Finished,
     network: SignNetwork,
     transform: Callable[[np.ndarray], torch.Tensor],
     classes: Sequence[str],
@@ -89,7 +89,7 @@ def _section(
     def means(inputs: np.ndarray) -> np.ndarray:
         return network._first_means(network.embed(transform(inputs)).double()).numpy()
 
-    width, seed = network.hidden[0], run.result["seed"]
+    width, seed = network.hidden[0], run.result.seed
     patterns, weights = heaviest(means(plane.inputs), seed)
     rows: list[dict[str, Any]] = []
     for pattern, weight in zip(patterns, weights, strict=True):

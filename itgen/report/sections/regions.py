@@ -13,30 +13,31 @@ from itgen.report import drawing
 from itgen.report.drawing import MUTED, as_label
 from itgen.report.parts import Exhibit, Section
 from itgen.report.plane import Plane, read_plane
-from itgen.report.reading import Run
+from itgen.report.reading import Finished, of_kind
 from itgen.report.sections import patterns
 from itgen.runs import folder
 from itgen.runs.predictor import Predictor
+from itgen.runs.result import RunResult
 
 _MARKERS = "o^sDvP<X>*"
 _MOST_NAMED = 12
 
 
-def sections(runs: Sequence[Run], factory: str | None) -> list[Section]:
-    planar = [run for run in runs if run.trained and (run.folder.path / folder.POINTS).exists()]
+def sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
+    planar = [run for run in of_kind(runs, RunResult) if (run.folder.path / folder.POINTS).exists()]
     if not planar:
         return []
     plots, notes, networks, axes = [], [], [], []
     for run in planar[: drawing.MOST_RUNS]:
         stored = folder.read_model(run.folder)
-        needed = stored["model"]["config"]["factory"] if run.method != "pacbayes" else None
+        needed = run.result.trained_by.stored_factory(stored["model"])
         if needed is not None and needed != factory:
             notes.append(
                 f"{run.label} is not drawn: its network is built by {needed}, and itgen runs no "
                 "code on a folder's word. If you trust that function, name it with --model.factory."
             )
             continue
-        voting = run.method == "pacbayes"
+        voting = run.result.trained_by.randomized
         predictor = Predictor(run.folder.path, factory=needed and factory, vote=voting, seed=0)
         plane = read_plane(run, predictor.encoder)
         decisions = predictor.predict_encoded(plane.grid).reshape(plane.shape)

@@ -3,66 +3,26 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from itgen._spreadsheets import as_cell
-from itgen.errors import InputError, check_integer, check_number
+from itgen.errors import InputError
 from itgen.report import drawing
 from itgen.report.drawing import MEASURED
 from itgen.report.parts import Exhibit, Plot, Section
-from itgen.report.reading import Run
+from itgen.report.reading import Finished, of_kind
 from itgen.report.sections import curves
-from itgen.runs import folder
+from itgen.studies.gap_result import GapResult
 
 Columns = Mapping[str, np.ndarray]
 
-_ENDS = ("mean", "low", "high")
+
+def sections(runs: Sequence[Finished]) -> list[Section]:
+    return [_section(run) for run in of_kind(runs, GapResult)]
 
 
-def damaged(run: Run, error: Exception) -> InputError:
-    cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-    return InputError(
-        f"{run.folder.path / folder.RESULT} is damaged, or is from a newer itgen ({cause}); "
-        "restore it, or write it again with --resume"
-    )
-
-
-def sections(runs: Sequence[Run]) -> list[Section]:
-    found = []
-    for run in runs:
-        if run.method == "gap":
-            try:
-                context = _context(run)
-            except (LookupError, TypeError, AttributeError, InputError) as error:
-                raise damaged(run, error) from None
-            found.append(_section(run, context))
-    return found
-
-
-def _interval(fields: Mapping[str, Any]) -> dict[str, float]:
-    return {end: check_number(f"an interval's {end}", fields[end]) for end in _ENDS}
-
-
-def _context(run: Run) -> dict[str, Any]:
-    result = run.result
-    floors = {k: check_number("a bias floor", x) for k, x in result["bias_floors"].items()}
-    return {
-        **{key: check_integer(key, result[key]) for key in ("n", "supersamples", "splits")},
-        **{key: check_number(key, result[key]) for key in ("train_error", "test_error")},
-        "gap": _interval(result["measured_gap"]),
-        "floor": _interval(result["information_floor"]),
-        "overlapping": bool(result["overlapping"]),
-        "floors": floors,
-        "rows": [
-            (name, bound, _interval(result["intervals"][name]), floors.get(name))
-            for name, bound in sorted(run.bounds.items(), key=lambda item: item[1].gap or 0)
-        ],
-    }
-
-
-def _columns(run: Run) -> Columns:
+def _columns(run: Finished) -> Columns:
     columns = run.folder.evaluations()
     needed = {"step", "measured_gap", "information_floor"}
     shapes = {(values.ndim, values.size, values.dtype.kind) for values in columns.values()}
@@ -74,7 +34,7 @@ def _columns(run: Run) -> Columns:
 
 
 def _plot(
-    run: Run,
+    run: Finished,
     columns: Columns,
     lines: Mapping[str, curves.Line],
     *,
@@ -110,7 +70,7 @@ def _plot(
     return drawing.finish(figure, f"{run.slug}-{name}", description)
 
 
-def _exhibits(run: Run, columns: Columns, floors: Mapping[str, float]) -> list[Exhibit]:
+def _exhibits(run: Finished, columns: Columns, floors: Mapping[str, float]) -> list[Exhibit]:
     steps = columns["step"]
     known = {tag: (steps[np.isfinite(x)], x[np.isfinite(x)]) for tag, x in columns.items()}
     dots = {"color": MEASURED, "marker": "o", "markersize": 2.2, "linewidth": 0.7}
@@ -172,14 +132,15 @@ def _curves_csv(columns: Columns) -> bytes:
     return buffer.getvalue().encode()
 
 
-def _section(run: Run, context: Mapping[str, Any]) -> Section:
-    columns = _columns(run)
+def _section(run: Finished[GapResult]) -> Section:
+    columns, result = _columns(run), run.result
+    rows = sorted(result.bounds.items(), key=lambda item: item[1].gap or 0)
     return Section(
         anchor=run.slug,
         title=run.label,
         template="study_gap.html",
-        context={**context, "warnings": run.data.get("warnings", [])},
-        exhibits=_exhibits(run, columns, context["floors"]),
+        context={"result": result, "rows": rows},
+        exhibits=_exhibits(run, columns, result.bias_floors),
         notes=[f"The values at every evaluated step are in {run.slug}-curves.csv."],
         files={f"{run.slug}-curves.csv": _curves_csv(columns)},
     )

@@ -2,22 +2,18 @@
 
 import csv
 import io
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.lines import Line2D
 
 from itgen._spreadsheets import as_cell
-from itgen.errors import InputError, check_integer, check_number
 from itgen.report import drawing
 from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, MEASURED, MUTED, as_label
 from itgen.report.parts import Exhibit, Plot, Section
-from itgen.report.reading import Run
-from itgen.report.sections.studies import damaged
-from itgen.report.text import confidence, visible
-
-Entry = Mapping[str, Any]
+from itgen.report.reading import Finished, of_kind
+from itgen.report.text import as_typed, confidence, visible
+from itgen.studies.sweep import Entry, SweepResult
 
 _FIGURES = ("train_error", "test_error", "certificate")
 _SERIES = (
@@ -26,36 +22,12 @@ _SERIES = (
 )
 
 
-def sections(runs: Sequence[Run]) -> list[Section]:
-    found = []
-    for run in runs:
-        if run.method == "sweep":
-            try:
-                entries = [_entry(entry) for entry in run.result["runs"]]
-                best = entries[check_integer("best", run.result["best"], at_least=0)]
-                check_number("the pick's certificate", best["certificate"])
-                check_number("delta", run.result["delta"], above=0, below=1)
-                check_integer("candidates", run.result["candidates"])
-                if any(entry["values"].keys() != best["values"].keys() for entry in entries):
-                    raise TypeError("its candidates differ in their keys")
-            except (LookupError, TypeError, AttributeError, InputError) as error:
-                raise damaged(run, error) from None
-            found.append(_section(run, entries, best))
-    return found
+def sections(runs: Sequence[Finished]) -> list[Section]:
+    return [_section(run) for run in of_kind(runs, SweepResult)]
 
 
-def _entry(stored: Entry) -> Entry:
-    figures = {k: None if stored.get(k) is None else check_number(k, stored[k]) for k in _FIGURES}
-    texts = {
-        key: x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)
-        for key, x in stored["settings"].items()
-    }
-    return figures | {
-        "folder": str(stored["folder"]),
-        "values": stored["settings"],
-        "texts": texts,
-        "problem": str(stored["problem"] or ""),
-    }
+def _texts(entry: Entry) -> dict[str, str]:
+    return {key: as_typed(value) for key, value in entry.settings.items()}
 
 
 def numeric_axis(key: str, values: Sequence[Any]) -> tuple[str, list[float]] | None:
@@ -71,25 +43,23 @@ def numeric_axis(key: str, values: Sequence[Any]) -> tuple[str, list[float]] | N
     return None
 
 
-def _plot(run: Run, entries: Sequence[Entry], best: Entry, key: str, number: int) -> Plot:
+def _plot(run: Finished, entries: Sequence[Entry], best: Entry, key: str, number: int) -> Plot:
     figure, axes = drawing.canvas(drawing.HALF, 2.9)
-    texts = list(dict.fromkeys(entry["texts"][key] for entry in entries))
-    numeric = numeric_axis(key, [entry["values"][key] for entry in entries])
-    label, places = numeric or (key, [texts.index(entry["texts"][key]) for entry in entries])
-    certified = [
-        (x, e) for x, e in zip(places, entries, strict=True) if e["certificate"] is not None
-    ]
+    texts = list(dict.fromkeys(_texts(entry)[key] for entry in entries))
+    numeric = numeric_axis(key, [entry.settings[key] for entry in entries])
+    label, places = numeric or (key, [texts.index(_texts(entry)[key]) for entry in entries])
+    certified = [(x, e) for x, e in zip(places, entries, strict=True) if e.certificate is not None]
     # Where other keys vary too, the line follows the best certificate at each value.
-    leaders = dict(sorted(certified, key=lambda pair: (pair[0], -pair[1]["certificate"])))
+    leaders = dict(sorted(certified, key=lambda pair: (pair[0], -(pair[1].certificate or 0))))
     legend: list[Any] = []
     for field, name, colour, light in _SERIES:
-        others = [(x, e[field]) for x, e in certified if e is not leaders[x]]
+        others = [(x, getattr(e, field)) for x, e in certified if e is not leaders[x]]
         axes.plot([x for x, _ in others], [y for _, y in others], ".", color=light)
-        values = [entry[field] for entry in leaders.values()]
+        values = [getattr(entry, field) for entry in leaders.values()]
         (line,) = axes.plot(list(leaders), values, "o-" if numeric else "o", color=colour, ms=3.5)
         legend.append((line, name))
     ring: dict[str, Any] = {"marker": "o", "ms": 10, "mfc": "none", "color": MUTED, "ls": ""}
-    axes.plot(places[entries.index(best)], best["certificate"], **ring)
+    axes.plot(places[entries.index(best)], best.certificate or 0, **ring)
     if numeric is None:
         slanted: dict[str, Any] = (
             {"rotation": 30, "ha": "right"} if len("".join(texts)) > 36 else {}
@@ -111,20 +81,23 @@ def _candidates_csv(entries: Sequence[Entry], best: Entry) -> bytes:
         return as_cell(visible(value))
 
     writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(["folder", "picked", *map(text, best["texts"]), *_FIGURES, "problem"])
+    writer.writerow(["folder", "picked", *map(text, _texts(best)), *_FIGURES, "problem"])
     for entry in entries:
         start = [
-            text(entry["folder"]),
+            text(entry.folder),
             str(entry is best).lower(),
-            *map(text, entry["texts"].values()),
+            *map(text, _texts(entry).values()),
         ]
-        writer.writerow([*start, *(entry[key] for key in _FIGURES), text(entry["problem"])])
+        writer.writerow(
+            [*start, *(getattr(entry, key) for key in _FIGURES), text(entry.problem or "")]
+        )
     return buffer.getvalue().encode()
 
 
-def _section(run: Run, entries: Sequence[Entry], best: Entry) -> Section:
-    keys = list(best["values"])
-    varied = [key for key in keys if len({entry["texts"][key] for entry in entries}) > 1] or keys
+def _section(run: Finished[SweepResult]) -> Section:
+    entries, best = run.result.runs, run.result.runs[run.result.best]
+    keys = list(best.settings)
+    varied = [key for key in keys if len({_texts(entry)[key] for entry in entries}) > 1] or keys
     plots = [_plot(run, entries, best, key, number) for number, key in enumerate(varied, start=1)]
     caption = (
         "Certified risk and test error against each swept setting. The pick ignores test errors."
@@ -136,16 +109,15 @@ def _section(run: Run, entries: Sequence[Entry], best: Entry) -> Section:
     context = {
         "entries": entries,
         "best": best,
-        "keys": keys,
-        "confidence": f"{confidence([run.result['delta']]):f}%",
-        "candidates": run.result["candidates"],
-        "gibbs": run.result.get("learner") == "pacbayes",
+        "texts": _texts,
+        "result": run.result,
+        "confidence": f"{confidence([run.result.delta]):f}%",
     }
     return Section(
         anchor=run.slug,
         title=run.label,
         template="study_sweep.html",
-        context={**context, "warnings": run.data.get("warnings", [])},
+        context=context,
         exhibits=[Exhibit(plots=plots, caption=caption)],
         files={f"{run.slug}-candidates.csv": _candidates_csv(entries, best)},
     )

@@ -4,25 +4,26 @@ import csv
 import dataclasses
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from itgen._spreadsheets import as_cell
 from itgen.report.board import markdown_paragraphs, markdown_table
 from itgen.report.latex import latex_tables
 from itgen.report.parts import Section
-from itgen.report.reading import Run
-from itgen.report.rows import Row, rows_of
-from itgen.report.sections.verdict import differences
+from itgen.report.reading import Finished, of_kind
+from itgen.report.rows import BoundRow, rows_of
+from itgen.report.sections.verdict import attributed, differences
 from itgen.report.text import listed, visible
+from itgen.runs.result import RunResult
 from itgen.theory.bound import KIND_MEANINGS, format_bound
 
 _FORMAT = 1
 
 
-def sections(runs: Sequence[Run]) -> list[Section]:
+def sections(runs: Sequence[Finished]) -> list[Section]:
     rows = [row for run in runs for row in rows_of(run)]
-    notes = list(_notes(runs))
-    mismatch = differences([run for run in runs if run.trained])
+    notes = attributed(runs, _notes)
+    mismatch = differences(of_kind(runs, RunResult))
     if mismatch:
         notes.insert(0, f"These runs differ in their {listed(mismatch)}, and are not comparable.")
     stored = {
@@ -50,29 +51,23 @@ def sections(runs: Sequence[Run]) -> list[Section]:
     ]
 
 
-def _notes(runs: Sequence[Run]) -> Iterator[str]:
-    concerned: dict[str, list[str]] = {}
-    for run in runs:
-        warnings = [f"Warning: {text}" for text in run.data.get("warnings", ())]
-        for note in (*run.result.get("notes", ()), *warnings):
-            concerned.setdefault(note, []).append(run.label)
-    for note, labels in concerned.items():
-        yield note if len(labels) == len(runs) else f"{listed(labels)}: {note}"
+def _notes(run: Finished) -> list[str]:
+    return [*run.result.notes, *(f"Warning: {text}" for text in run.result.all_warnings)]
 
 
-def _csv(rows: Sequence[Row]) -> bytes:
+def _csv(rows: Sequence[BoundRow]) -> bytes:
     def cell(value: object) -> object:
         if isinstance(value, bool):
             return str(value).lower()
         return as_cell(visible(value)) if isinstance(value, str) else value
 
     writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(field.name for field in dataclasses.fields(Row))
+    writer.writerow(field.name for field in dataclasses.fields(BoundRow))
     writer.writerows(map(cell, dataclasses.astuple(row)) for row in rows)
     return buffer.getvalue().encode()
 
 
-def _markdown(rows: Sequence[Row]) -> str:
+def _markdown(rows: Sequence[BoundRow]) -> str:
     header = ["run", "bound", "kind", "certified risk", "δ", "expected gap", "nats", "conditions"]
     cells = [
         [

@@ -1,37 +1,38 @@
 """Which guarantee is tightest, what it promises, and how to cite it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 
+from itgen.methods import METHODS, Method
 from itgen.report.board import markdown_paragraphs
 from itgen.report.parts import Section
-from itgen.report.reading import Run
+from itgen.report.reading import Finished, Trained, of_kind
 from itgen.report.text import confidence, listed, percent_bound
-
-_SUBJECTS = {
-    "sgld": "the classifier trained with SGLD",
-    "pacbayes": "a classifier drawn at random from the PAC-Bayes posterior",
-    "held_out": "the classifier trained without noise",
-}
-_EVIDENCE = {
-    "sgld": "information-theoretic certificate from {n:,} training examples, with no test set",
-    "pacbayes": "PAC-Bayes bound on the Gibbs risk, from {n:,} training examples that the prior "
-    "did not see, with no test set",
-    "held_out": "Clopper-Pearson bound from {n:,} held-out examples",
-}
+from itgen.runs.result import RunResult
 
 
-def certified_rows(run: Run) -> int:
-    """The number of examples that the run's certificate rests on."""
-    return run.data["test_size"] if run.method == "held_out" else run.result["n"]
+def methods_of(runs: Sequence[Trained]) -> list[type[Method]]:
+    return [x for x in METHODS.values() if any(run.result.trained_by is x for run in runs)]
 
 
-def differences(runs: Sequence[Run]) -> list[str]:
+def attributed(runs: Sequence[Finished], read: Callable[[Finished], Iterable[str]]) -> list[str]:
+    """Each text once, after the names of the runs that it concerns unless it concerns all."""
+    concerned: dict[str, list[str]] = {}
+    for run in runs:
+        for text in read(run):
+            concerned.setdefault(text, []).append(run.label)
+    return [
+        text if len(labels) == len(runs) else f"{listed(labels)}: {text}"
+        for text, labels in concerned.items()
+    ]
+
+
+def differences(runs: Sequence[Trained]) -> list[str]:
     """What keeps these runs from being ranked; nothing if they can be."""
 
     def differ(*keys: str) -> bool:
-        facts = ({**run.result, **run.data} for run in runs)
+        facts = (vars(run.result) | vars(run.result.data) for run in runs)
         return len({repr([known[key] for key in keys]) for known in facts}) > 1
 
     found = []
@@ -42,8 +43,8 @@ def differences(runs: Sequence[Run]) -> list[str]:
     return found + ["δ"] * differ("delta")
 
 
-def sections(runs: Sequence[Run]) -> list[Section]:
-    trained = [run for run in runs if run.trained]
+def sections(runs: Sequence[Finished]) -> list[Section]:
+    trained = of_kind(runs, RunResult)
     if not trained:
         return []
     mismatch = differences(trained)
@@ -63,13 +64,13 @@ def sections(runs: Sequence[Run]) -> list[Section]:
         if joint < 95
         else None,
         "best_without_test": next(
-            (c for c in ranked if c["run"].method != "held_out" and not c["vacuous"]), None
+            (c for c in ranked if not c["held_out"] and not c["vacuous"]), None
         ),
         "mismatch": mismatch and listed(mismatch),
         "joint": f"{joint:f}%" if joint else None,
         "quote": quote,
-        "warnings": _warnings(trained),
-        "methods": {run.method for run in trained},
+        "warnings": attributed(trained, _warnings),
+        "conditions": [x.words.condition for x in methods_of(trained) if x.words.condition],
     }
     card = markdown_paragraphs([headline, *filter(None, [quote]), *context["warnings"]])
     return [
@@ -83,22 +84,23 @@ def sections(runs: Sequence[Run]) -> list[Section]:
     ]
 
 
-def _delta(run: Run) -> float:
-    return (run.certificate and run.certificate.delta) or run.result["delta"]
+def _delta(run: Trained) -> float:
+    return (run.result.certificate and run.result.certificate.delta) or run.result.delta
 
 
-def _claim(run: Run) -> dict[str, Any]:
-    certificate = run.certificate
+def _claim(run: Trained) -> dict[str, Any]:
+    certificate = run.result.certificate
     risk = None if certificate is None else certificate.risk
-    guess = 1 - 1 / len(run.data["classes"])
+    guess = 1 - 1 / len(run.result.data.classes)
     vacuous = certificate is not None and certificate.vacuous
     return {
         "run": run,
         "risk": risk,
         "vacuous": vacuous,
         "guess": guess if risk is not None and risk >= guess and not vacuous else None,
-        "subject": _SUBJECTS[run.method],
-        "rows": certified_rows(run),
+        "subject": run.result.trained_by.words.subject,
+        "held_out": run.result.trained_by.needs_test_rows,
+        "rows": run.result.certified_rows,
         "confidence": f"{confidence([_delta(run)]):f}%",
         "quote": None if risk is None or vacuous else _quote(run, [run]),
     }
@@ -129,10 +131,11 @@ def _headline(
     return f"{listed(tied)} {verb} the tightest guarantee: {promise}."
 
 
-def _quote(run: Run, rivals: Sequence[Run]) -> str:
-    assert run.certificate is not None and run.certificate.risk is not None
-    evidence = _EVIDENCE[run.method].format(n=certified_rows(run))
-    if (candidates := run.result["candidates"]) > 1:
+def _quote(run: Trained, rivals: Sequence[Trained]) -> str:
+    assert run.result.certificate is not None and run.result.certificate.risk is not None
+    method = run.result.trained_by
+    evidence = method.words.evidence.format(n=run.result.certified_rows)
+    if (candidates := run.result.candidates) > 1:
         evidence += f"; corrected for a search over {candidates:,} configurations"
     if len(rivals) > 1:
         evidence += (
@@ -141,26 +144,18 @@ def _quote(run: Run, rivals: Sequence[Run]) -> str:
         )
     return (
         f"With probability at least {confidence(map(_delta, rivals)):f}% over the draw of the data "
-        f"and the randomness of training, {_SUBJECTS[run.method]} misclassifies at most "
-        f"{percent_bound(run.certificate.risk)} of new examples from the same distribution"
-        f"{' on average' * (run.method == 'pacbayes')} "
+        f"and the randomness of training, {method.words.subject} misclassifies at most "
+        f"{percent_bound(run.result.certificate.risk)} of new examples from the same distribution"
+        f"{' on average' * method.randomized} "
         f"({evidence})."
     )
 
 
-def _warnings(runs: Sequence[Run]) -> list[str]:
-    concerned: dict[str, list[str]] = {}
-    for run in runs:
-        texts = list(run.data["warnings"])
-        planned = run.settings.get(f"{run.method}.steps")
-        if planned is not None and planned != run.result["steps"]:
-            texts.append(
-                f"This run is being extended to {planned:,} steps; the page shows its result at "
-                f"step {run.result['steps']:,}."
-            )
-        for text in texts:
-            concerned.setdefault(text, []).append(run.label)
-    return [
-        text if len(labels) == len(runs) else f"{listed(labels)}: {text}"
-        for text, labels in concerned.items()
-    ]
+def _warnings(run: Trained) -> Iterator[str]:
+    yield from run.result.all_warnings
+    planned = run.settings.get(f"{run.result.method}.steps")
+    if planned is not None and planned != run.result.steps:
+        yield (
+            f"This run is being extended to {planned:,} steps; the page shows its result at "
+            f"step {run.result.steps:,}."
+        )

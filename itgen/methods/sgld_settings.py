@@ -56,17 +56,17 @@ def _with_horizon(setting: Any, steps: int) -> Any:
     )
 
 
-def _scaled(setting: Any, factor: float) -> Any:
+def scaled(setting: Any, factor: float) -> Any:
     if not isinstance(setting, dict):
         return setting * factor
-    scaled = dict(setting)
+    new = dict(setting)
     if setting["kind"] == "from_lr":
-        scaled.setdefault("scale", 1.0)
-    for key in scaled.keys() & {"value", "scale", "start", "floor", "schedule"}:
-        scaled[key] = _scaled(scaled[key], factor)
-    if "values" in scaled:
-        scaled["values"] = [value * factor for value in scaled["values"]]
-    return scaled
+        new.setdefault("scale", 1.0)
+    for key in new.keys() & {"value", "scale", "start", "floor", "schedule"}:
+        new[key] = scaled(new[key], factor)
+    if "values" in new:
+        new["values"] = [value * factor for value in new["values"]]
+    return new
 
 
 def _with(config: Config, **settings: Any) -> Config:
@@ -100,7 +100,7 @@ def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Co
         return config
     plan = sgld_plan(_with(config, noise_std=budget.shape), n=n, parameters=parameters)
     factor = plan.noise_factor(budget.quantity, budget.amount, budget.bound)  # type: ignore[arg-type]
-    return _with(config, noise_std=_scaled(budget.shape, factor))
+    return _with(config, noise_std=scaled(budget.shape, factor))
 
 
 def sgld_rates(config: Config) -> tuple[Any, Any]:

@@ -1,21 +1,20 @@
 """A PAC-Bayes model in a run folder, and such a model as the prior of another run."""
 
-import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from itgen.data import Encoder, Rows, Split
+from itgen.data import Encoder, Split
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, warn
+from itgen.methods.problem import Prepared
 from itgen.models import Features
 from itgen.pacbayes.extractor import Extractor
 from itgen.pacbayes.independence import compare_rows
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
-from itgen.runs.folder import RunFolder, read_model
-from itgen.runs.prepare import Prepared
 
 _FORMAT = 1
 
@@ -51,7 +50,7 @@ def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
     }
 
 
-def load_network(stored: dict[str, Any]) -> SignNetwork:
+def load_network(stored: Mapping[str, Any]) -> SignNetwork:
     """The model that `store_network` described. No code comes from the run."""
     if stored["format"] > _FORMAT:
         raise InputError(f"this PAC-Bayes model has format {stored['format']}; upgrade itgen")
@@ -59,30 +58,6 @@ def load_network(stored: dict[str, Any]) -> SignNetwork:
     model = SignNetwork(**stored["settings"], feature_map=extractor)
     model.to(stored["state"]["stack.0.mean"].dtype).load_state_dict(stored["state"])
     return model
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Transfer:
-    """An earlier run's model, the features that it reads, and the rows that it never saw."""
-
-    path: str
-    source: SignNetwork
-    prepared: Prepared
-    train: Rows
-    test: Rows
-
-
-def _check_pick(run: str, result: dict[str, Any]) -> None:
-    """A sweep's pick rests on the rows of all its candidates, and its model knows only its own."""
-    entries = result["runs"] if result["method"] == "sweep" else []
-    keys = {key for entry in entries for key in entry["settings"]}
-    if any(key.partition(".")[0] in ("seed", "data") or key.endswith("prior_run") for key in keys):
-        picked = os.path.join(run, entries[result["best"]]["folder"])
-        raise InputError(
-            f"the sweep in {run} picked its model by other rows than that model's own, which may "
-            f"be these: set pacbayes.prior_run to {picked}, and multiply candidates by "
-            f"{len(entries):,}"
-        )
 
 
 def _own_sketch(stored: dict[str, Any], seen: np.ndarray, split: Split) -> Sketch:
@@ -99,19 +74,15 @@ def _own_sketch(stored: dict[str, Any], seen: np.ndarray, split: Split) -> Sketc
 
 
 def read_transfer(
-    run: str, prepared: Prepared, *, independent: bool = False, resumed: bool = False
-) -> Transfer:
-    """The run in the folder `run` as a prior for this data.
+    run: str, stored: Mapping[str, Any], prepared: Prepared, *, independent: bool, resumed: bool
+) -> Prepared:
+    """`prepared` with the predictor that is `stored` in the folder `run` as its prior.
 
     Args:
         independent: the user's word that it saw none of these rows in another form.
         resumed: a run that began without that word goes on, with a warning.
     """
-    path, split = os.path.abspath(os.path.expanduser(run)), prepared.split
-    stored = read_model(RunFolder(path))
-    if stored["method"] != "pacbayes":
-        raise InputError(f"pacbayes.prior_run must be a PAC-Bayes run; {run} is {stored['method']}")
-    _check_pick(run, RunFolder(path).result())
+    split = prepared.split
     source = load_network(stored["model"])
     source.exclude(stored["model"]["reserved"])
     seen, ids = np.union1d(source.seen, source.fitted), _all_ids(split)
@@ -141,7 +112,7 @@ def read_transfer(
         raise InputError(f"the features section must be the same as in {run}")
     names = Encoder.from_dict(stored["encoder"]).feature_names
     if (names, features.input_shape) == (split.feature_names, prepared.features.input_shape):
-        prepared = Prepared(split, features)
+        prepared = replace(prepared, features=features)
     elif set(names) & set(split.feature_names) and not features.config.whiten:
         source = _reading_columns(source, names, split.feature_names)
     else:
@@ -161,7 +132,7 @@ def read_transfer(
             )
         warnings = (*split.warnings, warn(f"{doubt}. If it did, the certificate is false."))
         prepared = replace(prepared, split=replace(split, warnings=warnings))
-    return Transfer(path=path, source=source, prepared=prepared, train=train, test=test)
+    return replace(prepared, start=source, unseen=(train, test))
 
 
 def _reading_columns(

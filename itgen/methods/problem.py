@@ -1,0 +1,54 @@
+"""What a method learns from."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+
+from itgen.data import Rows, Split
+from itgen.models import Features
+from itgen.tasks import Task
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Problem:
+    """A task and its rows, as the model reads them.
+
+    Attributes:
+        start: the model to continue from, which has seen none of these rows.
+    """
+
+    task: Task
+    train: Rows
+    test: Rows | None = None
+    start: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A split, with the task and the features that its reserved rows decided.
+
+    Attributes:
+        start, unseen: an earlier run's model, and the training and test rows that it never saw.
+    """
+
+    split: Split
+    features: Features
+    task: Task
+    start: Any = None
+    unseen: tuple[Rows, Rows] | None = None
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        train, test = (
+            dataclasses.replace(rows, inputs=self.features.transform(rows.inputs).numpy())
+            for rows in self.unseen or (self.split.train, self.split.test)
+        )
+        return Problem(task=self.task, train=train, test=test or None, start=self.start)
+
+
+def as_dataset(rows: Rows) -> TensorDataset:
+    return TensorDataset(torch.from_numpy(rows.inputs), torch.from_numpy(rows.targets))

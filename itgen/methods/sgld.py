@@ -1,0 +1,133 @@
+"""SGLD: noisy steps on an ordinary network, certified by what they reveal."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from itgen.config.schema import Config
+from itgen.core.guards import evaluation_mode
+from itgen.data import Split
+from itgen.errors import InputError
+from itgen.methods.method import Shape, SteppedMethod, Words
+from itgen.methods.network import NetworkMethod, count_parameters, network_for, weights_dtype
+from itgen.methods.problem import Problem, as_dataset
+from itgen.methods.sgld_settings import resolve_sgld, scaled, sgld_plan, sgld_rates
+from itgen.sgld.accountant import Accountant
+from itgen.sgld.optimizer import SGLD
+from itgen.sgld.update import smallest_noise
+from itgen.tasks import Task
+from itgen.theory import Report
+
+if TYPE_CHECKING:
+    from itgen.lightning.loop import StepHooks
+
+_NOISE_FACTORS = (0.25, 0.5, 1, 2, 4)
+
+
+class Langevin(NetworkMethod, SteppedMethod):
+    name, folder, command = "sgld", "sgld", "train"
+    sections = ("data", "features", "model", "sgld", "trainer")
+    words = Words(
+        label="SGLD",
+        subject="the classifier trained with SGLD",
+        evidence="information-theoretic certificate from {n:,} training examples, with no test set",
+    )
+
+    def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
+        task, n = problem.task, len(problem.train)
+        network = network_for(config, task, problem.train.inputs.shape[1:])
+        self.parameters = count_parameters(network.to(device, weights_dtype(config)))
+        self.config = resolve_sgld(config, n=n, classes=task.outputs, parameters=self.parameters)
+        _check_noise(self.config, network, n)
+        sgld, (lr, noise_std) = self.config.sgld, sgld_rates(self.config)
+        assert sgld.sampling is not None
+        optimizer = SGLD(
+            network.parameters(),
+            lr=lr,
+            noise_std=noise_std,
+            momentum=sgld.momentum,
+            weight_decay=sgld.weight_decay,
+            average_power=sgld.average_power,
+            seed=config.seed,
+        )
+        self.accountant = Accountant(
+            network,
+            optimizer,
+            as_dataset(problem.train),
+            loss_fn=task.loss,
+            evaluated_loss=task.evaluated_loss,
+            sampling=sgld.sampling,
+            batch_size=sgld.batch_size,
+            clip_norm=sgld.clip_norm,
+            folds=sgld.folds,
+            delta=config.delta,
+            candidates=config.candidates,
+        )
+        _ = self.accountant.gradient_path  # Refuses a model that cannot be accounted.
+        self._problem, self.seen = problem, np.zeros(0, np.int64)
+
+    @classmethod
+    def resolve(cls, config: Config, task: Task, shape: Shape, n: int) -> Config:
+        parameters = count_parameters(network_for(config, task, shape))
+        return resolve_sgld(config, n=n, classes=task.outputs, parameters=parameters)
+
+    @classmethod
+    def default_grid(cls, config: Config, resolved: Callable[[], Config]) -> dict[str, list[Any]]:
+        if (beta := config.sgld.inverse_temperature) is not None:
+            return {"sgld.inverse_temperature": [beta / factor**2 for factor in _NOISE_FACTORS]}
+        noise = resolved().sgld.noise_std
+        return {"sgld.noise_std": [scaled(noise, factor) for factor in _NOISE_FACTORS]}
+
+    @functools.cached_property
+    def module(self) -> "StepHooks":
+        from itgen.lightning.sgld import SGLDModule
+
+        sgld, test = self.config.sgld, self._problem.test
+        assert sgld.steps is not None
+        return SGLDModule(
+            self.accountant,
+            steps=sgld.steps,
+            test_set=None if test is None else as_dataset(test),
+            evaluate_every=sgld.evaluate_every,
+        )
+
+    def advance(self, step: int) -> None:
+        for batch in self.accountant.batches(step - self.accountant.optimizer.steps):
+            self.accountant.backward(batch)
+            self.accountant.optimizer.step()
+
+    def information(self) -> Report:
+        return self.accountant.report(evaluate=False)
+
+    def evaluate(self) -> tuple[Report, dict[str, Any]]:
+        report, path = self.module.report, self.accountant.gradient_path
+        return report, {"test_error": self.module.figures.get("error/test"), "gradient_path": path}
+
+    def predict(self, features: Tensor) -> Tensor:
+        network = self.accountant.model
+        with self.accountant.optimizer.predictor_weights(), evaluation_mode(network):
+            outputs = network(features.to(next(network.parameters())))
+        if outputs.isnan().any():
+            raise InputError("the network's outputs are NaN; lower sgld.lr")
+        return self._problem.task.decode(outputs)
+
+    def template(self) -> tuple[Config, Any]:
+        return self.config, None
+
+    def store(self, split: Split) -> dict[str, Any]:
+        return self._stored(self.accountant.predictor())
+
+
+def _check_noise(config: Config, network: nn.Module, n: int) -> None:
+    """Refuse now a schedule that the optimizer would refuse at the end of a long run."""
+    weights = list(network.parameters())
+    least = smallest_noise([*(p.detach() for p in weights), weights[0].new_ones(1)])
+    for step, noise_std in enumerate(sgld_plan(config, n=n, parameters=1).noise_std, start=1):
+        if 0 < noise_std < least:
+            raise InputError(
+                f"sgld.noise_std falls to {noise_std:.3g} at step {step:,}, which rounding would "
+                f"lose; give it a floor well above {least:.3g}, or set trainer.precision=64"
+            )
