@@ -16,6 +16,7 @@ from itgen.core.streams import stream
 from itgen.methods.pacbayes_storage import load_network
 from itgen.models import Features
 from itgen.pacbayes import SignNetwork
+from itgen.pacbayes.posteriors.sign.layers import Signs
 from itgen.report import drawing
 from itgen.report.drawing import MEASURED, as_label
 from itgen.report.parts import Exhibit, Section
@@ -82,12 +83,13 @@ def _section(
     plane: Plane,
 ) -> Section:
     anchor, title = f"{run.slug}-patterns", f"{run.label}: hidden patterns and the vote"
-    if len(network.hidden) > 1 and not network._shares_signs:
+    signs = Signs(network.layers, network.hidden, network.posterior, network.input_scale)
+    if len(network.hidden) > 1 and not signs.shares_signs:
         note = "In a tree posterior each unit draws signs of its own, so no one pattern votes."
         return Section(anchor=anchor, title=title, notes=[note])
 
     def means(inputs: np.ndarray) -> np.ndarray:
-        return network._first_means(network.embed(transform(inputs)).double()).numpy()
+        return signs.first_means(network.embed(transform(inputs)).double()).numpy()
 
     width, seed = network.hidden[0], run.result.seed
     patterns, weights = heaviest(means(plane.inputs), seed)

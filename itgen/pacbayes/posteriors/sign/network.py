@@ -87,13 +87,6 @@ class SignNetwork(Posterior):
         return Signs(self.layers, self.hidden, self.posterior, self.input_scale)
 
     @property
-    def _shares_signs(self) -> bool:
-        return self._signs.shares_signs
-
-    def _first_means(self, features: Tensor) -> Tensor:
-        return self._signs.first_means(features)
-
-    @property
     def sampled(self) -> bool:
         return self._signs.sampled
 
