@@ -1,9 +1,10 @@
 """The error for refused input, the checks on numbers that raise it, and warnings."""
 
+import contextlib
 import math
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 __all__ = ["InputError"]
@@ -21,6 +22,24 @@ def warn(message: str) -> str:
     """Give `message` to Python's `warnings`, and return it for the report."""
     warnings.warn(message, ItgenWarning, stacklevel=3)
     return message
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """The messages that `warn` is given inside this block, which then does not show them."""
+    messages: list[str] = []
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def collect(message: Any, category: type[Warning], *place: Any, **options: Any) -> None:
+            if not issubclass(category, ItgenWarning):
+                show(message, category, *place, **options)
+            elif str(message) not in messages:
+                messages.append(str(message))
+
+        warnings.simplefilter("always", ItgenWarning)
+        warnings.showwarning = collect
+        yield messages
 
 
 def check_number(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from itgen.cli import commands
 from itgen.cli.parser import parse_arguments
-from itgen.cli.printing import speaks
+from itgen.cli.printing import plain_warnings, speaks
 from itgen.errors import InputError
 from itgen.runs.signals import StoppedError
 
@@ -18,7 +18,8 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments = None
     try:
         arguments = parse_arguments(sys.argv[1:] if words is None else words)
-        commands.execute(arguments)
+        with plain_warnings():
+            commands.execute(arguments)
         return 0
     except InputError as error:
         status, message = 2, f"error: {error}"

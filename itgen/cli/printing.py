@@ -1,17 +1,25 @@
 """What the terminal shows when a run has finished."""
 
+import contextlib
+import dataclasses
 import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from itgen.errors import collected_warnings
 from itgen.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from itgen.runs.result import Result, RunResult
+    from itgen.studies import GapStudy
+    from itgen.theory import Report
+
+T = TypeVar("T", "Report", "GapStudy")
+_shown: list[str] = []
 
 
 def speaks() -> bool:
@@ -44,19 +52,45 @@ def verdict(result: "RunResult") -> str:
     )
 
 
-def print_warnings(result: "Result") -> None:
-    """Beside the verdict, which a fault in the data may overturn."""
-    for warning in result.all_warnings:
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Hold back itgen's warnings. Those that no verdict came to show are printed at the end."""
+    _shown.clear()
+    with collected_warnings() as warnings:
+        try:
+            yield
+        finally:
+            for warning in warnings:
+                if speaks() and not any(warning in text for text in _shown):
+                    print(textwrap.fill(f"Warning: {warning}", 88), file=sys.stderr)
+
+
+def without_cautions(report: T) -> T:
+    """A report or a study, less what `print_cautions` says."""
+    from itgen.runs.result import TUNED
+
+    notes = tuple(note for note in report.notes if note != TUNED)
+    return dataclasses.replace(report, notes=notes, warnings=())
+
+
+def print_cautions(*results: "Result") -> None:
+    """Beside the verdict, which they may overturn."""
+    from itgen.runs.result import TUNED, distinct
+
+    _shown.extend(warnings := distinct(*(result.all_warnings for result in results)))
+    for warning in warnings:
         say(f"Warning: {warning}")
+    if any(TUNED in result.notes for result in results):
+        say(TUNED)
 
 
 def print_run(run: RunFolder) -> None:
     from itgen.runs.result import RunResult
 
     result = RunResult.read(run)
-    print(f"\n{result.report}\n")
+    print(f"\n{without_cautions(result.report)}\n")
     say(verdict(result))
-    print_warnings(result)
+    print_cautions(result)
     if result.test_error is not None:
         count = result.test_rows or result.data.test_size
         rows = "one test row" if count == 1 else f"{count:,} test rows"
@@ -92,5 +126,5 @@ def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
         f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
         "held-out bound needs the test rows."
     )
-    print_warnings(results[0])
+    print_cautions(*results)
     print(f"Report: {page}\nCurves: tensorboard --logdir {shlex.quote(str(page.parent))}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itgen import studies
-from itgen.cli.printing import percent, print_warnings, say, verdict
+from itgen.cli.printing import percent, print_cautions, say, verdict, without_cautions
 from itgen.config.schema import Config
 from itgen.runs.folder import RunFolder
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def _conclude(config: Config, out: Path, result: "Result") -> None:
     from itgen.report import write_report
 
-    print_warnings(result)
+    print_cautions(result)
     page = write_report([out], out, factory=config.model.factory)
     print(f"\nReport: {page}\nCurves: tensorboard --logdir {shlex.quote(str(out))}")
 
@@ -30,7 +30,7 @@ def _conclude(config: Config, out: Path, result: "Result") -> None:
 def gap(config: Config, out: Path, *, resume: bool) -> None:
     from itgen.studies.gap_result import GapResult
 
-    print(f"\n{studies.run_gap(config, out, resume=resume)}")
+    print(f"\n{without_cautions(studies.run_gap(config, out, resume=resume))}")
     _conclude(config, out, GapResult.read(RunFolder(out)))
 
 
@@ -103,6 +103,6 @@ def sweep(config: Config, out: Path, *, resume: bool) -> None:
     _print_candidates(result)
     picked = result.runs[result.best].folder
     print(f"\nPicked {picked}; `itgen predict {shlex.quote(str(out))} FILE` uses it.")
-    for text in (verdict(result), *result.notes):
+    for text in (*without_cautions(result.report).notes, verdict(result)):
         say(text)
     _conclude(config, out, result)

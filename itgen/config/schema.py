@@ -61,6 +61,9 @@ class SGLDConfig:
         3.0, "predict with the average that weights step t by t^power; null: the last iterate"
     )
     evaluate_every: int | None = option(None, "steps between certificates")
+    independent_start: bool = option(
+        False, "your word that the weights from model.factory never saw these rows"
+    )
 
     def __post_init__(self) -> None:
         for key, least in (("steps", 1), ("batch_size", 1), ("folds", 2), ("evaluate_every", 1)):
@@ -76,6 +79,10 @@ class SGLDConfig:
             check_number("sgld.inverse_temperature", self.inverse_temperature, above=0)
             if self.noise_std is not None:
                 raise InputError("set only one of sgld.noise_std and sgld.inverse_temperature")
+        if not isinstance(self.independent_start, bool):
+            raise InputError(
+                f"sgld.independent_start must be true or false; got {self.independent_start!r}"
+            )
         check_number("sgld.momentum", self.momentum, at_least=0, below=1)
         check_number("sgld.weight_decay", self.weight_decay, at_least=0)
         if self.clip_norm is not None:

@@ -5,6 +5,7 @@ of those changes a bound. So the loader yields only ticks, optimization is manua
 goes through the same code as a plain loop.
 """
 
+import dataclasses
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -83,6 +84,7 @@ class StepHooks(_Module):
         figures: the scalars of the last evaluation, by tag.
         history: all curves so far.
         settings: shown as hyperparameters in TensorBoard.
+        warnings: about the data, which the report gives before its own.
     """
 
     def __init__(
@@ -104,6 +106,7 @@ class StepHooks(_Module):
         self._reported: tuple[list[int], Report] | None = None
         self.figures: dict[str, float] = {}
         self.settings: dict[str, Any] = {}
+        self.warnings: tuple[str, ...] = ()
         self._dashboard, self._log_timer = Dashboard([]), LogTimer()
         self._interrupted = False
 
@@ -127,6 +130,7 @@ class StepHooks(_Module):
 
     def _new_report(self, *, final: bool) -> Report:
         report, self.figures = self._evaluate(final=final)
+        report = dataclasses.replace(report, warnings=(*self.warnings, *report.warnings))
         self._reported = (self._position(), report)
         return report
 

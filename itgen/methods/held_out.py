@@ -40,8 +40,8 @@ class HeldOut(NetworkMethod):
     def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
         if problem.test is None:
             raise InputError("the held-out bound needs test rows; set data.test_size")
-        self.config, self._task = config, problem.task
-        self._network = network_for(config, self._task, problem.train.inputs.shape[1:]).to(device)
+        self.config, self._task, self._shape = config, problem.task, problem.shape
+        self._network = network_for(config, self._task, problem.shape).to(device)
         self._train, self._test = (Examples(as_dataset(x)) for x in (problem.train, problem.test))
         self._steps = min(3000, max(300, 20 * len(self._train) // _BATCH_SIZE))
         self.parameters = count_parameters(self._network)
@@ -81,4 +81,4 @@ class HeldOut(NetworkMethod):
         return report, {"test_error": test_error}
 
     def store(self, split: Split) -> dict[str, Any]:
-        return self._stored(self._network)
+        return self._stored(self._network, self._shape)

@@ -8,10 +8,27 @@ import torch
 from torch import Tensor, nn
 
 from itgen.config.schema import Config
-from itgen.errors import InputError
+from itgen.errors import InputError, warn
 from itgen.methods.method import Method, Shape, Stored
+from itgen.methods.probe import passes, take_probe
 from itgen.models import ModelConfig, build_network
 from itgen.tasks import Task
+
+_ANOTHER_FUNCTION = (
+    "with the stored weights, the network that model.factory builds gives other outputs than the "
+    "certified one, so the certificate is not about it. If the factory's code has changed, restore "
+    "it. If it draws or loads values that state_dict() leaves out, make them persistent buffers "
+    "with register_buffer, and train again"
+)
+_CHANGED = (
+    "this itgen builds a network that gives other outputs than the certified one; use the version "
+    "that result.json names"
+)
+_UNCHECKED = (
+    "This run holds no outputs by which to check that model.factory builds the certified network. "
+    "If the factory's code has changed, or it draws values that state_dict() leaves out, the "
+    "certificate is not about these predictions."
+)
 
 
 def weights_dtype(config: Config) -> torch.dtype:
@@ -29,9 +46,11 @@ def count_parameters(network: nn.Module) -> int:
 class NetworkMethod(Method):
     """Its predictor is one ordinary network."""
 
-    def _stored(self, network: nn.Module) -> dict[str, Any]:
-        weights = {name: tensor.cpu() for name, tensor in network.state_dict().items()}
-        return {"config": dataclasses.asdict(self.config.model), "weights": weights}
+    def _stored(self, network: nn.Module, shape: Shape) -> dict[str, Any]:
+        """`network` is left on the CPU, in evaluation mode."""
+        weights = dict(network.cpu().eval().state_dict())
+        probe = take_probe(network, shape, self.config.seed)
+        return {"config": dataclasses.asdict(self.config.model), "weights": weights, "probe": probe}
 
     @classmethod
     def stored_factory(cls, stored: Stored) -> str | None:
@@ -50,4 +69,8 @@ class NetworkMethod(Method):
                 "the stored weights do not fit the network that model.factory builds"
             ) from None
         dtype = next(network.eval().parameters()).dtype
+        if not passes(network, stored.get("probe", ())):
+            raise InputError(_ANOTHER_FUNCTION if factory else _CHANGED)
+        if factory and not stored.get("probe"):
+            warn(_UNCHECKED)
         return lambda features: task.decode(network(features.to(dtype)))

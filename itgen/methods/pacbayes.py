@@ -18,7 +18,6 @@ from itgen.methods.method import Shape, SteppedMethod, Stored, Words
 from itgen.methods.network import weights_dtype
 from itgen.methods.pacbayes_storage import load_network, read_transfer, store_network
 from itgen.methods.problem import Prepared, Problem
-from itgen.pacbayes.posteriors.sign.evaluation import classify
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
 from itgen.tasks import Task
 from itgen.theory import Bound, Report
@@ -51,12 +50,12 @@ class PacBayes(SteppedMethod):
         self, config: Config, problem: Problem, *, device: str = "cpu", train_prior: bool = True
     ) -> None:
         task, rows, seed = problem.task, problem.train, config.seed
-        self.config = self.resolve(config, task, rows.inputs.shape[1:], len(rows))
+        self.config = self.resolve(config, task, problem.shape, len(rows))
         settings = self.config.pacbayes
         if problem.start is None or settings.prior_run is not None:
             model = build_model(
                 settings,
-                rows.inputs.shape[1:],
+                problem.shape,
                 classes=task.outputs,
                 seed=seed,
                 source=problem.start,
@@ -138,7 +137,7 @@ class PacBayes(SteppedMethod):
         }
 
     def predict(self, features: Tensor) -> Tensor:
-        return classify(self.model, self.model.embed(features), vote=False, generator=self._draws)
+        return self.model.classify(self.model.embed(features), vote=False, generator=self._draws)
 
     def template(self) -> tuple[Config, Any]:
         unset = {"prior_run": None, "independent_prior": False}
@@ -155,7 +154,7 @@ class PacBayes(SteppedMethod):
 
         def predict(features: Tensor) -> Tensor:
             generator = np.random.default_rng(torch.randint(1 << 62, (2,)).tolist())
-            return classify(model, model.embed(features), vote=vote, generator=generator)
+            return model.classify(model.embed(features), vote=vote, generator=generator)
 
         return predict
 

@@ -9,7 +9,7 @@ import torch
 
 from itgen.data import Encoder, Split
 from itgen.data.overlap import Sketch, Values
-from itgen.errors import InputError, warn
+from itgen.errors import InputError
 from itgen.methods.problem import Prepared
 from itgen.models import Features
 from itgen.pacbayes.extractor import Extractor
@@ -130,7 +130,7 @@ def read_transfer(
                 "certificate false. If it saw none of them, set pacbayes.independent_prior=true; "
                 "otherwise leave pacbayes.prior_run out"
             )
-        warnings = (*split.warnings, warn(f"{doubt}. If it did, the certificate is false."))
+        warnings = (*split.warnings, f"{doubt}. If it did, the certificate is false.")
         prepared = replace(prepared, split=replace(split, warnings=warnings))
     return replace(prepared, start=source, unseen=(train, test))
 

@@ -26,6 +26,10 @@ class Problem:
     test: Rows | None = None
     start: Any = None
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.train.inputs.shape[1:]
+
 
 @dataclass(frozen=True, eq=False)
 class Prepared:

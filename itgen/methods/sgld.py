@@ -38,7 +38,7 @@ class Langevin(NetworkMethod, SteppedMethod):
 
     def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
         task, n = problem.task, len(problem.train)
-        network = network_for(config, task, problem.train.inputs.shape[1:])
+        network = network_for(config, task, problem.shape)
         self.parameters = count_parameters(network.to(device, weights_dtype(config)))
         self.config = resolve_sgld(config, n=n, classes=task.outputs, parameters=self.parameters)
         _check_noise(self.config, network, n)
@@ -52,6 +52,7 @@ class Langevin(NetworkMethod, SteppedMethod):
             weight_decay=sgld.weight_decay,
             average_power=sgld.average_power,
             seed=config.seed,
+            independent_start=sgld.independent_start,
         )
         self.accountant = Accountant(
             network,
@@ -118,7 +119,7 @@ class Langevin(NetworkMethod, SteppedMethod):
         return self.config, None
 
     def store(self, split: Split) -> dict[str, Any]:
-        return self._stored(self.accountant.predictor())
+        return self._stored(self.accountant.predictor(), self._problem.shape)
 
 
 def _check_noise(config: Config, network: nn.Module, n: int) -> None:

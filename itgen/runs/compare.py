@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 
 from itgen.config.schema import Config
@@ -12,7 +11,7 @@ from itgen.runs import folder, resuming
 from itgen.runs.fit import fit
 from itgen.runs.folder import RunFolder
 from itgen.runs.in_folder import is_first_rank, run_method, write_fit
-from itgen.runs.prepare import prepare, with_sizes
+from itgen.runs.prepare import prepare, print_summary, with_sizes
 
 _SECTIONS = tuple(section for method in METHODS.values() for section in method.sections)
 
@@ -29,7 +28,7 @@ def run_comparison(
         prepared = prepare(config)
         config = with_sizes(config, prepared)
         if first and config.trainer.progress:
-            print(prepared.split.summary, file=sys.stderr)
+            print_summary(prepared.split.summary)
         if (path / PARTS[0] / folder.CHECKPOINT).exists():
             stored = RunFolder(path / PARTS[0]).config()
             resuming.check_unchanged(config, stored, ("data", "features", "model"))

@@ -1,14 +1,15 @@
 """A fit in memory, with no file, no folder and no Trainer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from itgen.config.schema import Config
 from itgen.data.loading import split_source
 from itgen.data.readers.arrays import memory_source
+from itgen.errors import InputError, warn
 from itgen.methods import Method
 from itgen.methods.problem import Prepared
-from itgen.runs.prepare import prepare, with_earlier_run, with_sizes
+from itgen.runs.prepare import prepare, ready_for, with_sizes
 from itgen.runs.result import RunResult, result_of
 
 
@@ -36,6 +37,16 @@ class Fit:
             "features": prepared.features.to_state(),
             "model": trained.store(prepared.split),
         }
+        if (factory := trained.stored_factory(stored["model"])) is not None:
+            # Found out now, while the user still has the run in mind, and not at its first use.
+            shape, seed = prepared.features.output_shape, trained.config.seed
+            try:
+                trained.load(
+                    stored["model"], prepared.task, shape, seed=seed, factory=factory, vote=False
+                )
+            except InputError as error:
+                warning = warn(f"itgen predict will refuse this run: {error}.")
+                result = replace(result, warnings=(*result.warnings, warning))
         return cls(config=trained.config, result=result, stored=stored)
 
 
@@ -47,7 +58,7 @@ def prepare_arrays(config: Config, inputs: Any, targets: Any) -> Prepared:
 
 def fit(method: type[Method], config: Config, prepared: Prepared, *, device: str = "cpu") -> Fit:
     """Train and certify as a run in a folder would. One `prepared` serves any number of fits."""
-    config, prepared = with_earlier_run(method, with_sizes(config, prepared), prepared)
+    config, prepared = ready_for(method, with_sizes(config, prepared), prepared)
     training = method(config, prepared.problem, device=device)
     training.train()
     return Fit.of(training, prepared)

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import os
 import shutil
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,7 +26,7 @@ from itgen.runs import folder, resuming
 from itgen.runs.callbacks import Keeper, ProgressBar
 from itgen.runs.fit import Fit
 from itgen.runs.folder import RunFolder
-from itgen.runs.prepare import prepare, with_earlier_run, with_sizes
+from itgen.runs.prepare import prepare, print_summary, ready_for, with_sizes
 from itgen.runs.signals import StoppedError
 
 _DRAWN_POINTS = 1000
@@ -119,9 +118,9 @@ class OpenRun:
                 "original data, or start a new run in another --out"
             )
         if config.trainer.progress and trainer.is_global_zero and prepared is None:
-            print(read.split.summary, file=sys.stderr)
+            print_summary(read.split.summary)
         config = with_sizes(config, read)
-        config, self._prepared = with_earlier_run(method, config, read, resumed=bool(checkpoint))
+        config, self._prepared = ready_for(method, config, read, resumed=bool(checkpoint))
         build = method.resuming if checkpoint else method
         self.training = build(config, self._prepared.problem)
         self._planned_steps = self.training.module.steps
@@ -152,6 +151,7 @@ class OpenRun:
         module.settings = {
             k: v for k, v in flatten(config).items() if k.rpartition(".")[0] in shown
         }
+        module.warnings = self._prepared.split.warnings
         keeper = Keeper(self._save, seconds=config.trainer.checkpoint_seconds)
         callbacks = vars(self._trainer)["callbacks"]
         callbacks.append(keeper)

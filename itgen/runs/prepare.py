@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+import sys
 from typing import Any
 
 from itgen.config.schema import Config
 from itgen.data import Split, load_split
-from itgen.errors import InputError
+from itgen.errors import InputError, warn
 from itgen.methods import Method
 from itgen.methods.problem import Prepared
 from itgen.models import fit_features
@@ -34,16 +35,22 @@ def with_sizes(config: Config, prepared: Prepared) -> Config:
     return with_absolute_paths(dataclasses.replace(config, data=prepared.split.config))
 
 
-def with_earlier_run(
+def ready_for(
     method: type[Method], config: Config, prepared: Prepared, *, resumed: bool = False
 ) -> tuple[Config, Prepared]:
-    """Both as they are once the run that the method continues from, if any, has been read."""
-    if (run := method.earlier_run(config)) is None:
-        return config, prepared
-    earlier = RunFolder(_absolute(run))
-    stored = read_model(earlier)
-    _check_pick(run, earlier.result())
-    return method.transfer(config, prepared, str(earlier.path), stored, resumed=resumed)
+    """Read the run that the method continues from, if any, and warn of what the data showed."""
+    if (run := method.earlier_run(config)) is not None:
+        stored = read_model(earlier := RunFolder(path := _absolute(run)))
+        _check_pick(run, earlier.result())
+        config, prepared = method.transfer(config, prepared, path, stored, resumed=resumed)
+    for warning in prepared.split.warnings:
+        warn(warning)
+    return config, prepared
+
+
+def print_summary(summary: str) -> None:
+    """What was read. Its warnings are given by themselves, beside the verdict."""
+    print(summary.partition("\nWarning: ")[0], file=sys.stderr)
 
 
 def _absolute(path: str) -> str:

@@ -4,17 +4,25 @@ import dataclasses
 import importlib.metadata
 import math
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import itgen
+from itgen.config.schema import Config
 from itgen.data import Split
+from itgen.data.config import BUILT_IN
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.methods import METHODS, Method
 from itgen.methods.problem import Prepared
 from itgen.runs import folder, schema
 from itgen.theory import Bound, Report
+
+TUNED = (
+    "This is a built-in set, and itgen's default settings were tuned on the built-in sets. No "
+    "bound here pays for that tuning, so a run that keeps any default may look a little better "
+    "than it is. On your own data the defaults cost nothing."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +68,7 @@ class Result:
     bounds: Mapping[str, Bound]
     unavailable: Mapping[str, str]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
     seed: int
     data: DataFacts | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -81,7 +90,8 @@ class Result:
 
     @property
     def all_warnings(self) -> tuple[str, ...]:
-        return self.data.warnings if self.data else ()
+        """Older results have only those about the data."""
+        return distinct(self.data.warnings if self.data else (), self.warnings)
 
     @property
     def report(self) -> Report:
@@ -132,6 +142,14 @@ class RunResult(Result):
         return fields | {"bounds": {name: bound.to_dict() for name, bound in self.bounds.items()}}
 
 
+def distinct(*groups: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(text for group in groups for text in group))
+
+
+def tuning_notes(config: Config, split: Split) -> list[str]:
+    return [TUNED] * (config.data.path is None and split.name in BUILT_IN)
+
+
 def finite(report: Report) -> Report:
     """A report for strict JSON, in which an infinite bound has no place."""
     bounds, unavailable = {}, dict(report.unavailable)
@@ -161,7 +179,8 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
         train_error=report.train_error,
         bounds=report.bounds,
         unavailable=report.unavailable,
-        notes=report.notes,
+        notes=(*report.notes, *tuning_notes(config, prepared.split)),
+        warnings=distinct(prepared.split.warnings, report.warnings),
         seed=config.seed,
         delta=config.delta,
         candidates=config.candidates,

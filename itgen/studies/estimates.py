@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from itgen.errors import InputError
+from itgen.errors import InputError, warn
 from itgen.studies.gap_result import CONFIDENCE, GapStudy, Interval
-from itgen.studies.learners import Record
+from itgen.studies.learners import Record, tally_warnings
 from itgen.studies.supersamples import Design
 from itgen.theory import Bound, cmi, information_floor, kl_risk, xu_raginsky_gap
 
@@ -189,9 +189,10 @@ def estimate(
     summaries: list[Summary] = []
     described: dict[str, Sequence[Any]] = {}
     reasons: dict[str, str] = {}
-    steps = None
+    steps, warnings = None, {}
     for supersample, runs in enumerate(records):
-        for record in runs:
+        for split, record in enumerate(runs):
+            warnings[f"{supersample} {split}"] = json.loads(str(record.get("warnings", "[]")))
             steps = record["steps"] if steps is None else steps
             if not np.array_equal(steps, record["steps"]):
                 raise InputError(
@@ -238,5 +239,9 @@ def estimate(
         bias_floors={name: last[f"bias_floor/{name}"] for name in CMI_CONDITIONS},
         unavailable=dict(sorted(reasons.items())),
         notes=(*notes, *_NOTES),
+        warnings=tuple(
+            warn(f"In {len(runs):,} of {len(warnings):,} runs: {text}")
+            for text, runs in tally_warnings(warnings).items()
+        ),
         curves={"step": steps.astype(np.float64), **curves},
     )

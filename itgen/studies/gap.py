@@ -162,6 +162,7 @@ def _check_same_learner(study: Study, device: str) -> None:
     if run is None:
         return
     old, new = study.record(run), study.job(run)(device)
+    old, new = ({k: x for k, x in record.items() if k != "warnings"} for record in (old, new))
     if old.keys() != new.keys() or any(old[key].tobytes() != new[key].tobytes() for key in old):
         raise InputError(
             f"cannot resume: this training function does not repeat a run that {study.path} holds. "

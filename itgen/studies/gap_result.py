@@ -40,6 +40,7 @@ class GapStudy:
             estimates, whose `information` is the sum over the pairs and no bound on I(S;W).
         intervals: of each bound's gap.
         bias_floors: the gap that each CMI estimate shows with permuted coins; never subtracted.
+        warnings: what may overturn the figures: about the data, and from any of the runs.
         curves: all of these along the steps: `step`, and a column for each TensorBoard tag.
     """
 
@@ -57,6 +58,7 @@ class GapStudy:
     bias_floors: Mapping[str, float]
     unavailable: Mapping[str, str]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
     curves: Mapping[str, np.ndarray] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -64,7 +66,8 @@ class GapStudy:
         fields = dataclasses.asdict(dataclasses.replace(self, curves={}))
         del fields["curves"]
         bounds = {name: bound.to_dict() for name, bound in self.bounds.items()}
-        return {"method": "gap", **fields, "bounds": bounds, "notes": list(self.notes)}
+        texts = {"notes": list(self.notes), "warnings": list(self.warnings)}
+        return {"method": "gap", **fields, "bounds": bounds, **texts}
 
     def __str__(self) -> str:
         gap, floor = self.measured_gap, self.information_floor
@@ -86,7 +89,8 @@ class GapStudy:
         kinds = {bound.kind for bound in self.bounds.values()}
         texts = [f"{kind}: {meaning}." for kind, meaning in KIND_MEANINGS.items() if kind in kinds]
         texts += [f"Unavailable, {name}: {why}." for name, why in self.unavailable.items()]
-        paragraphs = [textwrap.fill(x, 88, subsequent_indent="  ") for x in [*texts, *self.notes]]
+        texts += [*self.notes, *(f"WARNING: {warning}" for warning in self.warnings)]
+        paragraphs = [textwrap.fill(text, 88, subsequent_indent="  ") for text in texts]
         return "\n".join([*lines, "", *paragraphs])
 
 
@@ -139,6 +143,7 @@ def _write_events(path: Path, study: GapStudy) -> None:
         bounds=study.bounds,
         unavailable=study.unavailable,
         notes=study.notes,
+        warnings=study.warnings,
     )
     with SummaryWriter(str(path)) as writer:
         writer.add_custom_scalars(_layout(study))

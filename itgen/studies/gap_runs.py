@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,12 @@ from torch import Tensor
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
 from itgen.data import Rows
-from itgen.errors import InputError
+from itgen.errors import InputError, collected_warnings
 from itgen.methods import STEPPED, SteppedMethod
 from itgen.methods.problem import Problem, as_dataset
 from itgen.runs import folder, resuming
-from itgen.runs.prepare import prepare, with_absolute_paths, with_earlier_run
-from itgen.runs.result import DataFacts, RunResult, versions
+from itgen.runs.prepare import prepare, print_summary, ready_for, with_absolute_paths
+from itgen.runs.result import DataFacts, RunResult, tuning_notes, versions
 from itgen.studies import store
 from itgen.studies.gap import Study
 from itgen.studies.gap_result import GapStudy, write_study
@@ -66,7 +65,7 @@ def _sizes(method: type[SteppedMethod], config: Config, problem: Problem) -> tup
     if size is None:
         room = int(pool / (1 + share / (1 - share) / (2 * count))) - 2
         size = max(2, int(default_pairs(room, count) / (1 - share)))
-    config = method.resolve(config, problem.task, problem.train.inputs.shape[1:], size)
+    config = method.resolve(config, problem.task, problem.shape, size)
     n = size - round(size * (method.start_share(config) or 0))
     if size + n > pool:
         raise InputError(
@@ -106,10 +105,11 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
         stored = folder.RunFolder(path).config()
         folder.check_factory(stored.model.factory, config.model.factory)
         config = resuming.inherit(config, stored)
-    config, prepared = with_earlier_run(method, config, prepare(_whole_pool(config)))
+    config, prepared = ready_for(method, config, prepare(_whole_pool(config)))
     problem, (size, n) = prepared.problem, _sizes(method, config, prepared.problem)
     config = with_absolute_paths(load_config(config, {"data.train_size": size}))
-    with isolated(config.seed, "cpu"):
+    # The runs give their own warnings.
+    with isolated(config.seed, "cpu"), collected_warnings():
         first = method(config, dataclasses.replace(problem, train=problem.train.take(slice(size))))
     config, sections = first.config, (*method.sections, "gap")
     # No bound speaks of the rows that trained the start, so those stay out of the study.
@@ -128,6 +128,7 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
         identity["the prior's SHA-256"] = RunResult.read(folder.RunFolder(earlier)).model_sha256
     notes = [_PRIOR.format(len(first.seen))] * bool(len(first.seen))
     notes += [_PICKED.format(config.candidates)] * (config.candidates > 1)
+    notes += tuning_notes(config, prepared.split)
     data = _facts(DataFacts.of(prepared.split), design)
     fields = {"learner": method.name, "parameters": first.parameters, "seed": config.seed}
     fields |= {"delta": config.delta, "candidates": config.candidates, "data": data}
@@ -136,9 +137,11 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
     with store.open_study(path, identity, resume=resume, may_grow=counts):
         folder.write_config(path, config, sections)
         if progress := config.trainer.progress:
-            print(data["summary"], file=sys.stderr)
+            print_summary(data["summary"])
         inputs, targets = as_dataset(pool).tensors
         study = Study(train, inputs, targets, design, path)
         result = study.complete(devices=devices, workers=workers, progress=progress, notes=notes)
+        warnings = (*prepared.split.warnings, *result.warnings)
+        result = dataclasses.replace(result, warnings=warnings)
         write_study(path, result, fields | {"versions": versions()})
     return result

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 import torch
 
 from itgen.core.guards import evaluation_mode
-from itgen.errors import InputError, check_integer
+from itgen.errors import InputError, check_integer, collected_warnings
 from itgen.studies.workers import isolated
 from itgen.theory import Report, xu_raginsky_gap
 
 _CHUNK_ROWS = 1024
 
-# `steps`; `predictions` (steps, pairs, slots); `information/<name>` for each step; `described`.
+# `steps`; `predictions` (steps, pairs, slots); `information/<name>` for each step; and as JSON,
+# `described` and `warnings`, which older records lack.
 Record = dict[str, np.ndarray]
 
 
@@ -158,6 +160,15 @@ def _described(report: Report | None) -> Mapping[str, Any]:
     }
 
 
+def tally_warnings(warnings: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """From each run's warnings to each warning's runs. Those that differ in a count are one."""
+    alike: dict[str, tuple[str, dict[str, None]]] = {}
+    for run, texts in warnings.items():
+        for text in texts:
+            alike.setdefault(re.sub(r"\d[\d,.]*", "", text), (text, {}))[1][run] = None
+    return {text: list(runs) for text, runs in alike.values()}
+
+
 def takes_device(train: Callable[..., Any]) -> bool:
     """Whether `train` has a `device` argument. One with another signature is refused."""
     try:
@@ -191,7 +202,7 @@ def record_run(
     options = {"device": device} if takes_device(train) else {}
     steps: list[int] = []
     predictions, figures, report = [], [], None
-    with isolated(seed, device):
+    with isolated(seed, device), collected_warnings() as warnings:
         trained = train(take(inputs, used), take(targets, used), seed, **options)
         for snapshot in _snapshots(trained):
             least = steps[-1] + 1 if steps else 0
@@ -200,10 +211,12 @@ def record_run(
             figures.append(_figures(report := snapshot.report, n))
     if not steps:
         raise InputError("the training function yielded no Snapshot")
+    warnings += [] if report is None else report.warnings
     names = dict.fromkeys(name for row in figures for name in row)
     return {
         "steps": np.array(steps),
         "predictions": np.stack(predictions),
         "described": np.array(json.dumps(_described(report))),
+        "warnings": np.array(json.dumps(warnings)),
         **{name: np.array([row.get(name, np.nan) for row in figures]) for name in names},
     }

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from itgen.config.loading import flatten
+from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.runs import folder
 
@@ -17,8 +19,10 @@ def _check_unchanged(
 ) -> None:
     if stored.get("study") != settings["study"]:
         raise InputError(f"{path} holds a {stored.get('study')} study; choose another --out")
+    # A key that is newer than the study had its default there.
+    defaults = flatten(Config())
     for key in dict.fromkeys([*settings, *stored]):
-        old, new = stored.get(key), settings.get(key)
+        old, new = stored.get(key, defaults.get(key)), settings.get(key)
         grown = key in may_grow and isinstance(old, int) and isinstance(new, int) and new > old
         if key == "format" or new == old or grown:
             continue

@@ -13,7 +13,7 @@ from joblib.externals import loky
 
 from itgen._files import write_bytes
 from itgen.config.schema import Config
-from itgen.errors import InputError, check_choice
+from itgen.errors import InputError, check_choice, collected_warnings, warn
 from itgen.methods import METHODS, STEPPED, Method
 from itgen.runs import folder
 from itgen.runs.folder import RunFolder
@@ -23,6 +23,7 @@ from itgen.runs.result import RunResult
 from itgen.runs.resuming import counted_settings
 from itgen.studies import store
 from itgen.studies.grid import Candidate, candidates, describe, with_grid
+from itgen.studies.learners import tally_warnings
 from itgen.studies.workers import (
     Failure,
     Job,
@@ -95,7 +96,8 @@ def _train(method: str, config: Config, path: Path, parent: int, device: str) ->
         device = "cuda:0"
     if (path / folder.CONFIG).is_file():
         folder.check_factory(RunFolder(path).config().model.factory, config.model.factory)
-    with isolated(config.seed, device):
+    # The sweep gives the warnings once, from the results.
+    with isolated(config.seed, device), collected_warnings():
         run_method(STEPPED[method], config, path, resume=True)
 
 
@@ -150,8 +152,17 @@ def _conclude(
     write_bytes(path / folder.MODEL, (path / entries[best].folder / folder.MODEL).read_bytes())
     own: dict[str, Any] = vars(picked) | {"method": "sweep"}
     own["notes"] = (*_notes(config, results), *picked.notes)
+    others = {
+        entry.folder: [text for text in result.all_warnings if text not in picked.all_warnings]
+        for entry, result in zip(entries, results, strict=True)
+        if not isinstance(result, Failure)
+    }
+    elsewhere = [f"In {', '.join(runs)}: {text}" for text, runs in tally_warnings(others).items()]
+    own["warnings"] = (*picked.all_warnings, *elsewhere)
     result = SweepResult(**own, learner=picked.method, best=best, runs=entries)
     folder.write_json(path / folder.RESULT, result.to_dict())
+    for warning in result.warnings:
+        warn(warning)
 
 
 def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = False) -> RunFolder:

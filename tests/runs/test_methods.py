@@ -96,3 +96,23 @@ def test_the_baseline_leaves_its_share_of_delta_in_the_tail_of_its_test_errors(p
     errors = np.count_nonzero(Predictor(fitted).predict_encoded(test.inputs) != test.targets)
     tail = stats.binom.cdf(errors, len(test), fitted.result.certificate.risk)
     assert tail == pytest.approx(0.1 / 4)
+
+
+@pytest.mark.parametrize("delta", [0.001, 0.3])
+@every_stepped_method
+def test_a_run_spends_the_delta_of_its_config(method, delta, prepared, tmp_path):
+    def certificate(name, **settings):
+        config = load_config(CONFIG, settings)
+        return RunResult.read(
+            run_method(method, config, tmp_path / name, resume=False, prepared=prepared)
+        ).certificate
+
+    # Both may spend the same, so they agree only if each reads its own delta.
+    own, shared = (
+        certificate("own", delta=delta),
+        certificate("shared", delta=2 * delta, candidates=2),
+    )
+    assert (own.delta, shared.delta) == (delta, 2 * delta)
+    assert own.risk == pytest.approx(shared.risk, rel=1e-9)
+    usual = fit(method, CONFIG, prepared).result.certificate
+    assert (own.risk - usual.risk) * (0.05 - delta) > 0

@@ -38,7 +38,13 @@ def sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
             )
             continue
         voting = run.result.trained_by.randomized
-        predictor = Predictor(run.folder.path, factory=needed and factory, vote=voting, seed=0)
+        try:
+            predictor = Predictor(run.folder.path, factory=needed and factory, vote=voting, seed=0)
+        except InputError as error:
+            if needed is None:
+                raise
+            notes.append(f"{run.label} is not drawn: {error}.")
+            continue
         plane = read_plane(run, predictor.encoder)
         decisions = predictor.predict_encoded(plane.grid).reshape(plane.shape)
         title = as_label(run.label, 26) + ", majority vote" * voting

@@ -9,7 +9,7 @@ from itgen.report.board import markdown_paragraphs
 from itgen.report.parts import Section
 from itgen.report.reading import Finished, Trained, of_kind
 from itgen.report.text import confidence, listed, percent_bound
-from itgen.runs.result import RunResult
+from itgen.runs.result import TUNED, RunResult
 
 
 def methods_of(runs: Sequence[Trained]) -> list[type[Method]]:
@@ -70,9 +70,11 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "joint": f"{joint:f}%" if joint else None,
         "quote": quote,
         "warnings": attributed(trained, _warnings),
+        "tuned": attributed(trained, lambda run: [TUNED] * (TUNED in run.result.notes)),
         "conditions": [x.words.condition for x in methods_of(trained) if x.words.condition],
     }
-    card = markdown_paragraphs([headline, *filter(None, [quote]), *context["warnings"]])
+    cautions = [*context["warnings"], *context["tuned"]]
+    card = markdown_paragraphs([headline, *filter(None, [quote]), *cautions])
     return [
         Section(
             anchor="verdict",
