@@ -38,7 +38,7 @@ class _Checked:
                 check_number(label, value, at_least=0, at_most=1 if name == "decay" else None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Constant(_Checked):
     value: float
 
@@ -46,7 +46,7 @@ class Constant(_Checked):
         return self.value
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Polynomial(_Checked):
     """max(floor, scale/(t + offset)^power). The defaults give c/t."""
 
@@ -59,7 +59,7 @@ class Polynomial(_Checked):
         return max(self.floor, self.scale * math.pow(step + self.offset, -self.power))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Exponential(_Checked):
     """max(floor, start·decay^(t−1))."""
 
@@ -71,7 +71,7 @@ class Exponential(_Checked):
         return max(self.floor, self.start * self.decay ** (step - 1))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Staircase(_Checked):
     """`start`, multiplied by `decay` after each `every` steps, down to `floor`."""
 
@@ -88,7 +88,7 @@ def _half_cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Cosine(_Checked):
     """Half a cosine from `start` at step 1 to `floor`, which holds after `steps` steps."""
 
@@ -100,7 +100,7 @@ class Cosine(_Checked):
         return _half_cosine(self.start, self.floor, min(1, (step - 1) / self.steps))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Cyclical(_Checked):
     """Half a cosine from `start` toward `floor`, begun again after each `period` steps."""
 
@@ -112,7 +112,7 @@ class Cyclical(_Checked):
         return _half_cosine(self.start, self.floor, (step - 1) % self.period / self.period)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Piecewise:
     """values[0] up to and including step boundaries[0], then values[1], and so on."""
 
@@ -135,7 +135,7 @@ class Piecewise:
         return self.values[bisect.bisect_left(self.boundaries, step)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Warmup(_Checked):
     """`schedule`, a number or another schedule, multiplied by min(1, t/steps)."""
 
@@ -146,7 +146,7 @@ class Warmup(_Checked):
         return min(1, step / self.steps) * value_at(self.schedule, step)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FromLr(_Checked):
     """For the noise only: σ_t = max(floor, scale·η_t^power). The defaults give σ_t² = η_t."""
 

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
+from itgen.core.calling import call_loss, scores
 from itgen.errors import InputError, check_number
 
 
@@ -47,13 +48,6 @@ class EvaluatedLoss:
         """The sub-Gaussian constant R."""
         return self.span / 2 if self.sub_gaussian is None else self.sub_gaussian
 
-    def _to_unit(self, value: float) -> float:
-        # Each loss was checked against the range; only rounding can take their mean outside.
-        return min(1.0, max(0.0, (value - (self.low or 0)) / self.span))
-
-    def _from_unit(self, value: float) -> float:
-        return (self.low or 0) + value * self.span
-
 
 class NotClassificationError(InputError):
     """The 0-1 loss met targets that are no class labels."""
@@ -67,6 +61,7 @@ _NOT_CLASSIFICATION = (
 
 def zero_one(outputs: Tensor, targets: Tensor, *, threshold: float = 0.0) -> Tensor:
     """Predicts by the largest output; a single output predicts 1 if it is above `threshold`."""
+    outputs = scores(outputs)
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         raise NotClassificationError(_NOT_CLASSIFICATION)
     count = len(outputs)
@@ -89,7 +84,7 @@ ZERO_ONE = EvaluatedLoss(zero_one, low=0, high=1)
 
 def checked_losses(loss: EvaluatedLoss, outputs: Tensor, targets: Tensor, count: int) -> Tensor:
     """Each example's loss in float64, refused if it leaves the range that the bounds assume."""
-    values = torch.as_tensor(loss.function(outputs, targets))
+    values = torch.as_tensor(call_loss(loss.function, outputs, targets))
     if values.numel() != count:
         raise InputError(
             f"the evaluated loss must return one value for each of the {count} examples, but gave "

@@ -2,27 +2,37 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from itgen.core.calling import call_model
+from itgen.core.calling import call_model, eagerly, scores
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, checked_losses, zero_one
-from itgen.core.examples import Examples
-from itgen.core.guards import evaluation_mode, trial_batch
+from itgen.core.examples import Examples, Sample
+from itgen.core.guards.mixing import Layout, check_apart
+from itgen.core.guards.randomness import find_randomness, generator_states
+from itgen.core.guards.state import evaluation_mode
 from itgen.core.ranks import Ranks
+from itgen.core.streams import stream
+from itgen.core.torch_streams import seeded_globals, seeded_python
 from itgen.core.training_loss import ExampleLoss, align_targets, graph_nodes, restore_batch
 from itgen.errors import InputError
 
+_CHUNKS_FOR_EACH_CHECK = 32
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 
 
 def example_losses(
     model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
 ) -> np.ndarray:
-    """Each example's loss in float64, in the order of `examples`, and the same on all ranks."""
+    """Each example's loss in float64, in the order of `examples`, and the same on all ranks.
+
+    A model that is random in evaluation mode draws afresh for each example, from streams that
+    follow torch's current seed. One that mixes examples raises MixingError, on all ranks.
+    """
     shares = _shared_out(model, examples, loss, chunk_size, ranks)
     return np.concatenate([chunk for share in shares for chunk in share])
 
@@ -41,17 +51,11 @@ def _shared_out(
     model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
 ) -> list[list[np.ndarray]]:
     """Each rank's losses, by chunk. The ranks take unequal shares, and nothing is padded."""
-    like = next(model.parameters())
     share = np.arange(len(examples))[ranks.share(len(examples))]
     chunks, failure = [], None
     try:
-        with evaluation_mode(model):
-            for start in range(0, len(share), chunk_size):
-                indices = share[start : start + chunk_size]
-                inputs, targets = examples.gather(indices, like)
-                outputs = restore_batch(call_model(model, inputs), targets)
-                safe = _without_broadcasting(loss, outputs, targets)
-                chunks.append(checked_losses(safe, outputs, targets, len(indices)).cpu().numpy())
+        with eagerly(), evaluation_mode(model):
+            chunks = list(_chunk_losses(model, examples, loss, share, chunk_size, ranks.rank))
     except InputError as error:
         # Raised on this rank alone, it would leave the others waiting.
         failure = error
@@ -62,10 +66,50 @@ def _shared_out(
     return [chunks for chunks, _ in outcomes]
 
 
+def _chunk_losses(
+    model: nn.Module,
+    examples: Examples,
+    loss: EvaluatedLoss,
+    share: np.ndarray,
+    chunk_size: int,
+    rank: int,
+) -> Iterator[np.ndarray]:
+    """Spot-checks some of the chunks, and gives each example of a random model its own draws."""
+    like = next(model.parameters())
+    seed = torch.initial_seed()
+
+    def run(sample: Sample) -> tuple[Any, Tensor]:
+        inputs, targets = sample.batch()
+        outputs = restore_batch(call_model(model, inputs), targets)
+        safe = _without_broadcasting(loss, outputs, targets)
+        return outputs, checked_losses(safe, outputs, targets, len(sample))
+
+    starts = range(0, len(share), chunk_size)
+    spots = stream(seed, "evaluation checks", rank)
+    checked = spots.permutation(len(starts))[: 1 + len(starts) // _CHUNKS_FOR_EACH_CHECK]
+    randomness = None
+    with seeded_python(seed, "evaluation", rank):
+        for number, start in enumerate(starts):
+            sample = examples.read(share[start : start + chunk_size], like)
+            randomness = randomness or find_randomness(run, sample, like.device)
+            alone, result = randomness.shared, None
+            if not alone:
+                before = generator_states(like.device)
+                result = run(sample)
+                # A branch that only some rows take may draw too.
+                alone = not randomness.draws and generator_states(like.device) != before
+            if number in checked and len(sample) > 1:
+                layout = Layout.spot(len(sample), int(spots.integers(2**62)))
+                known = None if alone or randomness.draws else result
+                check_apart(model, run, sample, layout, randomness, known)
+            results = map(run, sample.singles()) if alone or result is None else [result]
+            yield torch.cat([losses for _, losses in results]).cpu().numpy()
+
+
 def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> EvaluatedLoss:
     """Where shapes (B,) and (B, 1) meet, a user's function gets one example at a time."""
     built_in = getattr(loss.function, "func", loss.function) is zero_one
-    if built_in or align_targets(outputs, targets) is targets:
+    if built_in or align_targets(scores(outputs), targets) is targets:
         return loss
     return dataclasses.replace(loss, function=ExampleLoss(loss.function))
 
@@ -78,9 +122,15 @@ def fit_zero_one(
     Raises NotClassificationError for another task.
     """
     like = next(model.parameters())
-    inputs, targets = examples.gather(trial_batch(examples, 8), like)
-    with torch.enable_grad(), evaluation_mode(model):
-        outputs = model(inputs)
+    with (
+        torch.enable_grad(),
+        eagerly(),
+        evaluation_mode(model),
+        seeded_globals(0, "trial", device=like.device),
+    ):
+        inputs, targets = examples.gather(examples.drawn_rows(8), like)
+        whole = call_model(model, inputs)
+        outputs = scores(whole)
         zero_one(outputs, targets)
         if outputs.numel() != len(outputs):
             return ZERO_ONE, ""
@@ -89,7 +139,7 @@ def fit_zero_one(
         while producer is not None and producer.name().startswith(_RESHAPES):
             producer = producer.next_functions[0][0]
         sigmoid = producer is not None and producer.name().startswith("Sigmoid")
-        consumers = {node.name() for node in graph_nodes(loss(outputs, targets))}
+        consumers = {node.name() for node in graph_nodes(loss(whole, targets))}
     threshold = 0.5 if sigmoid or "BinaryCrossEntropyBackward0" in consumers else 0.0
     note = f"The errors are those of predicting class 1 where the output is above {threshold:g}."
     return EvaluatedLoss(functools.partial(zero_one, threshold=threshold), low=0, high=1), note

@@ -1,6 +1,11 @@
-"""Reading batches from a map-style dataset of (input, target)."""
+"""Reading batches from a map-style dataset of (input, target), or of dicts with `labels`."""
 
+import copy
+import dataclasses
 import functools
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,11 +13,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
-from itgen.core.calling import map_tensors, tensors_in
+from itgen.core.calling import fields, leaves, map_tensors, split_batch, tensors_in, with_fields
 from itgen.core.checksums import digest
+from itgen.core.streams import stream
+from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
 _FINGERPRINT_ROWS = 128
+# Tensors in memory are surveyed whole. Other rows may each be a file to decode.
+_SURVEYED_ROWS = 60_000
+_SURVEY_BLOCK = 2**20
+_RAGGED = (
+    "the rows differ in shape, so they cannot be stacked into a batch; pad them all to one "
+    "length, or pass a collate_fn that pads each batch"
+)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -21,10 +35,47 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Rows that were read once, and can be put into batches in any order and company."""
+
+    items: np.ndarray
+    collate: Callable[[np.ndarray], Any]
+    like: Tensor | None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def take(self, positions: Sequence[int] | np.ndarray) -> "Sample":
+        return dataclasses.replace(self, items=self.items[np.asarray(positions)])
+
+    def singles(self) -> Iterator["Sample"]:
+        return (self.take([i]) for i in range(len(self)))
+
+    def batch(self) -> tuple[Any, Any]:
+        """Inputs and targets; on the device of `like`, and floats in its dtype."""
+        inputs, targets = split_batch(self.collate(self.items))
+        if self.like is None:
+            return inputs, targets
+        place = functools.partial(_place, like=self.like)
+        return map_tensors(place, inputs), map_tensors(place, targets)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What one pass over the rows at `indices` showed."""
+
+    indices: np.ndarray
+    hashes: np.ndarray  # equal for equal rows, within one process
+    extremes: np.ndarray  # the indices of the longest, shortest, sparsest and largest rows
+
+
 class Examples:
     """A dataset's rows by index. Tensors in memory are gathered without a loop over examples."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(
+        self, dataset: Any, *, collate_fn: Callable[[list[Any]], Any] | None = None
+    ) -> None:
         if isinstance(dataset, IterableDataset) or not all(
             hasattr(dataset, name) for name in ("__len__", "__getitem__")
         ):
@@ -34,44 +85,151 @@ class Examples:
             )
         if not len(dataset):
             raise InputError("the dataset is empty")
+        if collate_fn is not None and not callable(collate_fn):
+            raise InputError("collate_fn must be a function from a list of rows to a batch")
+        self.dataset = dataset
+        self.collate_fn = None if collate_fn is default_collate else collate_fn
         self._rows = np.arange(len(dataset))
         while type(dataset) is Subset:
             self._rows, dataset = np.asarray(dataset.indices)[self._rows], dataset.dataset
-        self._dataset = dataset
+        self._source = dataset
         self.augmented = False  # found out by `fingerprint`
-        self._in_memory = type(dataset) is TensorDataset
-        first = dataset[int(self._rows[0])]
-        if not isinstance(first, tuple | list) or len(first) != 2:
-            raise InputError("each item of the dataset must be a pair (input, target)")
+        self.in_memory = type(dataset) is TensorDataset and self.collate_fn is None
+        if self.collate_fn is None:
+            split_batch(self.row(0))
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def has_repeats(self) -> bool:
-        return len(np.unique(self._rows)) < len(self._rows)
+    def row(self, index: int) -> Any:
+        return self._source[int(self._rows[index])]
+
+    def read(self, indices: np.ndarray, like: Tensor | None = None) -> Sample:
+        if self.in_memory:
+            return Sample(self._rows[indices], self._select, like)
+        rows = np.fromiter(map(self.row, indices), dtype=object, count=len(indices))
+        return Sample(rows, self._collate, like)
 
     def gather(self, indices: np.ndarray, like: Tensor | None = None) -> tuple[Any, Any]:
         """Inputs and targets; on the device of `like`, and floats in its dtype."""
-        rows = self._rows[indices]
-        if self._in_memory:
-            index = torch.from_numpy(rows).long()
-            batch = [t.index_select(0, to_device(index, t.device)) for t in self._dataset.tensors]
-        else:
-            batch = default_collate([self._dataset[row] for row in rows.tolist()])
-        if like is not None:
-            batch = map_tensors(functools.partial(_place, like=like), batch)
-        return batch[0], batch[1]
+        return self.read(indices, like).batch()
+
+    def _select(self, rows: np.ndarray) -> list[Tensor]:
+        index = torch.from_numpy(rows).long()
+        return [t.index_select(0, to_device(index, t.device)) for t in self._source.tensors]
+
+    def _collate(self, rows: np.ndarray) -> Any:
+        if self.collate_fn is None:
+            return _stack(list(rows), lists_are_tensors=isinstance(rows[0], Mapping))
+        # Collators often take fields out of the dicts that they are given.
+        return self.collate_fn([copy.copy(r) if isinstance(r, dict) else r for r in rows])
 
     def fingerprint(self) -> str:
         """Of all rows in memory; otherwise of a sample, less what is augmented at random."""
-        if self._in_memory:
-            return digest([*self._dataset.tensors, torch.from_numpy(self._rows).long()])
+        if self.in_memory:
+            return digest([*self._source.tensors, torch.from_numpy(self._rows).long()])
         sample = np.unique(np.linspace(0, len(self) - 1, _FINGERPRINT_ROWS).astype(int))
         with torch.random.fork_rng(devices=[]):
             first, second = (tensors_in(self.gather(sample)) for _ in range(2))
         stable = [a for a, b in zip(first, second, strict=True) if digest([a]) == digest([b])]
         self.augmented = len(stable) < len(first)
         return digest(stable)
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        indices = np.arange(len(self))
+        if self.in_memory:
+            width = sum(t[0].numel() for t in self._source.tensors)
+            blocks = np.array_split(
+                self._rows, min(len(self), 1 + len(self) * width // _SURVEY_BLOCK)
+            )
+            described = [_describe([_table(t) for t in self._select(rows)]) for rows in blocks]
+        else:
+            if len(self) > _SURVEYED_ROWS:
+                indices = np.sort(self.drawn_rows(_SURVEYED_ROWS))
+            with seeded_globals(0, "survey"):
+                described = [_describe(_row_tables(self.row(i))) for i in indices.tolist()]
+        hashes, measures = (np.concatenate(part) for part in zip(*described, strict=True))
+        ends = np.stack([measures.argmax(0), measures.argmin(0)], 1).ravel()
+        return Survey(indices, hashes, indices[ends])
+
+    def drawn_rows(self, count: int) -> np.ndarray:
+        """At most `count` distinct indices from all over the dataset; the same at each call."""
+        return stream(0, "trial rows").choice(len(self), min(count, len(self)), replace=False)
+
+    def varied_rows(self, count: int) -> np.ndarray:
+        """As `drawn_rows`, with the rows first that are most unlike the others."""
+        rows = [*self.survey.extremes.tolist(), *self.drawn_rows(count).tolist()]
+        return np.array(list(dict.fromkeys(rows))[:count])
+
+
+def row_hash(row: Any) -> int:
+    """The value that `Survey.hashes` has for such a row."""
+    return int(_describe(_row_tables(row))[0][0])
+
+
+def row_arrays(row: Any) -> list[np.ndarray]:
+    """The numbers of each field of a row; the bytes, for a field that is not numeric."""
+    return [table[0] for table in _row_tables(row)]
+
+
+def _table(tensor: Tensor) -> np.ndarray:
+    """(rows, numbers)."""
+    tensor = tensor.detach().cpu().to_dense()
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return tensor.numpy().reshape(len(tensor), -1)
+
+
+def _row_tables(row: Any) -> list[np.ndarray]:
+    tables = []
+    for leaf in leaves(row):
+        array = _table(leaf.to_dense()[None]) if isinstance(leaf, Tensor) else _as_array(leaf)
+        tables.append(array.reshape(1, -1))
+    return tables
+
+
+def _as_array(leaf: Any) -> np.ndarray:
+    try:
+        array = np.asarray(leaf)
+        if array.dtype.kind in "biuf":
+            return array
+        return np.frombuffer(pickle.dumps(leaf), np.uint8)
+    except (TypeError, ValueError, AttributeError, pickle.PicklingError):
+        return np.frombuffer(repr(leaf).encode(), np.uint8)
+
+
+def _describe(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's hash; and its length without padding, its count of nonzeros and its peak."""
+    hashes = [hash(tuple(part.tobytes() for part in row)) for row in zip(*tables, strict=True)]
+    measures = np.zeros((len(hashes), 3))
+    for table in (table.real for table in tables if table.shape[1] > 1):
+        measures[:, 0] += (table != table[:, -1:]).sum(1) + table.shape[1]
+        measures[:, 1] += (table != 0).sum(1)
+        measures[:, 2] += np.abs(table).max(1)
+    return np.array(hashes, np.int64), measures
+
+
+def _stack(values: list[Any], *, lists_are_tensors: bool) -> Any:
+    """torch's `default_collate`, for containers and fields of any type."""
+    first = values[0]
+    if isinstance(first, Tensor | np.ndarray):
+        if any(np.shape(value) != first.shape for value in values):
+            raise InputError(_RAGGED)
+    elif (parts := fields(first)) is not None:
+        rows = [fields(value) or {} for value in values]
+        if any(row.keys() != parts.keys() for row in rows):
+            raise InputError(_RAGGED)
+        numbers = isinstance(first, list) and all(isinstance(x, int | float) for x in first)
+        if lists_are_tensors and numbers:
+            return torch.tensor(values)
+        stack = functools.partial(_stack, lists_are_tensors=lists_are_tensors)
+        return with_fields(first, {key: stack([row[key] for row in rows]) for key in parts})
+    if all(value is None for value in values):
+        return None
+    try:
+        return default_collate(values)
+    except TypeError:
+        return values
 
 
 def _place(tensor: Tensor, like: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """A labelled stream for code that draws from torch's global generator."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from itgen.core.streams import stream_seed
@@ -29,3 +31,25 @@ def seeded_torch(
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+@contextmanager
+def seeded_python(seed: int, *labels: str | int) -> Iterator[None]:
+    """Seed the global generators of numpy and of `random`, and restore them afterwards."""
+    states = np.random.get_state(), random.getstate()  # noqa: NPY002
+    np.random.seed(stream_seed(seed, "numpy", *labels, bits=32))  # noqa: NPY002
+    random.seed(stream_seed(seed, "random", *labels))
+    try:
+        yield
+    finally:
+        np.random.set_state(states[0])  # noqa: NPY002
+        random.setstate(states[1])
+
+
+@contextmanager
+def seeded_globals(
+    seed: int, *labels: str | int, device: torch.device | None = None
+) -> Iterator[None]:
+    """`seeded_torch` and `seeded_python` together."""
+    with seeded_python(seed, *labels), seeded_torch(seed, *labels, device=device):
+        yield

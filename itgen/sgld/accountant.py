@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ from itgen.sgld.audit.recorder import Reader
 from itgen.sgld.audit.statistics import BatchSums
 from itgen.sgld.bounds.report import build_report
 from itgen.sgld.draws import Draw, Draws
-from itgen.sgld.gradients.engine import GradientEngine
+from itgen.sgld.gradients.engine import GradientEngine, WrongGradientsError
 from itgen.sgld.optimizer import SGLD
 from itgen.sgld.precision import full_precision
 from itgen.theory import Bound, Report
@@ -70,7 +71,7 @@ class Accountant:
     Args:
         model: any module that treats each example on its own.
         optimizer: the `SGLD` that trains it.
-        train_set: a map-style dataset of (input, target), drawn i.i.d.
+        train_set: a map-style dataset of (input, target), or of dicts with `labels`, drawn i.i.d.
         loss_fn: the training loss, of (outputs, targets).
         sampling: `full`, `shuffle`, `uniform` or `poisson`.
         batch_size: b, the divisor of every batch's gradient; left out for full batches.
@@ -82,6 +83,7 @@ class Accountant:
         example_norms: whether to measure per-example norms without clipping; by default, where
             one backward pass gives them.
         chunk_size: examples in memory at a time; by default from the size of the model.
+        collate_fn: makes a batch from a list of rows, as in a `DataLoader`.
     """
 
     def __init__(
@@ -100,6 +102,7 @@ class Accountant:
         candidates: int = 1,
         example_norms: bool | None = None,
         chunk_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         if not isinstance(optimizer, SGLD):
             raise InputError(f"the optimizer must be itgen.SGLD, not {type(optimizer).__name__}")
@@ -111,10 +114,9 @@ class Accountant:
             raise InputError("the optimizer holds parameters that are not the model's")
         guards.check_layers(model)
         self.model, self.optimizer = model, optimizer
-        self._examples = Examples(train_set)
+        self._examples = Examples(train_set, collate_fn=collate_fn)
         n = check_integer("the number of training examples", len(self._examples), at_least=2)
-        if self._examples.has_repeats():
-            raise InputError("the training set repeats an index; the bounds need distinct examples")
+        repeats = guards.check_repeats(self._examples)
         folds = default_folds(n) if folds is None else check_integer("folds", folds, at_least=2)
         if folds > n:
             raise InputError(f"{folds:,} folds are more than the {n:,} training examples")
@@ -132,7 +134,9 @@ class Accountant:
         optimizer.release.candidates = check_integer("candidates", candidates)
         self._example_norms = True if clip_norm is not None else example_norms
         self._chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size)
-        self._engine_for: tuple[Any, GradientEngine] | None = None
+        self._engines: list[tuple[Any, GradientEngine]] = []
+        self._objective_notes: list[str] = []
+        self._checked_start: str | None = None
         self._draws: Draws | None = None
         self._joined = Ranks()
         self._offered: tuple[Batch, Draw] | None = None
@@ -140,10 +144,11 @@ class Accountant:
         self._last_norms: Tensor | None = None
         optimizer.release.recorder.flush().adopt(self._setup)
         optimizer.release.contributions = self._describe_batch
+        self._warn(repeats)
 
     def __getstate__(self) -> dict[str, Any]:
         # The engine's buffers are views of one another, which a pickle would take apart.
-        return vars(self) | {"_engine_for": None, "_draws": None, "_differentiated": None}
+        return vars(self) | {"_engines": [], "_draws": None, "_differentiated": None}
 
     @property
     def gradient_path(self) -> str:
@@ -175,7 +180,13 @@ class Accountant:
             )
         engine, ranks = self._engine(), self._joined
         device = engine.parameters[0].device
-        with seeded_torch(self.optimizer.seed, "dropout", batch.step, ranks.rank, device=device):
+        self._check_start()
+        with self._withdrawing():
+            engine.spot_check(draw.by_fold, seed=self.optimizer.seed, step=batch.step, ranks=ranks)
+        with (
+            self._withdrawing(),
+            seeded_torch(self.optimizer.seed, "dropout", batch.step, ranks.rank, device=device),
+        ):
             sums = engine.sums(draw.by_fold, draw.fold_ends, ranks)
 
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
@@ -185,12 +196,15 @@ class Accountant:
 
     def evaluate(self, dataset: Any = None) -> float:
         """The predictor's mean evaluated loss on `dataset`, by default the training set."""
-        examples = self._examples if dataset is None else Examples(dataset)
+        examples = self._examples
+        if dataset is not None:
+            examples = Examples(dataset, collate_fn=examples.collate_fn)
         self._join_ranks()
         chunk_size, optimizer = self._engine().chunk_size, self.optimizer
         like = optimizer.release.parameters()[0]
         labels = ("evaluation", optimizer.steps, self._joined.rank)
         with (
+            self._withdrawing(),
             optimizer.predictor_weights(),
             full_precision(like.device),
             seeded_torch(optimizer.seed, *labels, device=like.device),
@@ -219,6 +233,7 @@ class Accountant:
         except NotClassificationError as error:
             loss, note, unevaluated = None, "", str(error)
         release = self.optimizer.release
+        self._check_start()
         release.settle(self.model)
         if evaluate:
             release.agree(self._joined)
@@ -232,6 +247,7 @@ class Accountant:
             candidates=release.candidates,
         )
         notes = [*report.notes, note, _AUGMENTED * self._examples.augmented]
+        notes += self._objective_notes
         return dataclasses.replace(report, notes=tuple(filter(None, notes)))
 
     def _scoring(self) -> tuple[EvaluatedLoss, str]:
@@ -254,10 +270,15 @@ class Accountant:
             [(id(module), module.training) for module in all_modules(self.model)],
             [[(id(p), p.device, p.dtype) for p in group] for group in groups],
         )
-        if self._engine_for is None or self._engine_for[0] != key:
-            guards.check_layers(self.model)
-            if not any(groups):
-                raise InputError("none of the optimizer's parameters requires a gradient")
+        for known, engine in self._engines:
+            if known == key:
+                return engine
+        guards.check_layers(self.model)
+        if not any(groups):
+            raise InputError("none of the optimizer's parameters requires a gradient")
+        # The one for the same weights in the other mode stays, for loops that switch to and fro.
+        self._engines = [pair for pair in self._engines[-1:] if pair[0][1] == key[1]]
+        with self._withdrawing():
             engine = GradientEngine(
                 self.model,
                 groups,
@@ -267,8 +288,44 @@ class Accountant:
                 example_norms=self._example_norms,
                 chunk_size=self._chunk_size,
             )
-            self._engine_for = (key, engine)
-        return self._engine_for[1]
+        with full_precision(engine.parameters[0].device):
+            warnings, self._objective_notes = guards.check_objective(
+                self.model,
+                self._examples,
+                self._loss,
+                chunk_size=engine.chunk_size,
+                clipped_at=engine.clipped_at,
+            )
+        self._engines.append((key, engine))
+        self._warn(warnings)
+        return engine
+
+    def _check_start(self) -> None:
+        """Before the first step, and again if other weights were loaded since."""
+        if self.optimizer.steps or self.optimizer.release.independent_start:
+            return
+        if (weights := digest(self.model.parameters())) != self._checked_start:
+            engine = self._engine()
+            with full_precision(engine.parameters[0].device):
+                self._warn(
+                    guards.check_start(self.model, self._examples, self._loss, engine.chunk_size)
+                )
+            self._checked_start = weights
+
+    def _warn(self, messages: list[str]) -> None:
+        for message in messages:
+            self.optimizer.release.warn(message)
+
+    @contextmanager
+    def _withdrawing(self) -> Iterator[None]:
+        """A fault that a check finds late may have been there from the first step."""
+        try:
+            yield
+        except (guards.MixingError, WrongGradientsError) as error:
+            if self.optimizer.steps:
+                mixes = isinstance(error, guards.MixingError)
+                self.optimizer.release.void(str(error), scope="all" if mixes else "batches")
+            raise
 
     def _join_ranks(self) -> None:
         ranks = Ranks.current()

@@ -3,7 +3,8 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,33 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core import guards
-from itgen.core.calling import count_examples, one_by_one, tensors_in
-from itgen.core.examples import Examples
+from itgen.core.calling import call_model, eagerly, tensors_in
+from itgen.core.examples import Examples, Sample
+from itgen.core.guards.mixing import TRIAL_ROWS, Layout, check_apart
+from itgen.core.guards.objective import check_differentiable
+from itgen.core.guards.randomness import find_randomness, generator_states
 from itgen.core.ranks import Ranks
+from itgen.core.streams import stream, stream_seed
+from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.statistics import BatchSums, clip_factors
+from itgen.sgld.gradients.agreement import Agreement, DisagreementError, Path, group_norms
 from itgen.sgld.gradients.fold_sums import FoldSums
 from itgen.sgld.gradients.general import Looped, Vectorized, plain_gradients
-from itgen.sgld.gradients.layers import Gradient, UnsupportedError
+from itgen.sgld.gradients.layers import UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
 from itgen.sgld.precision import full_precision
 
 # A chunk holds about this many numbers: near the size of a CPU's cache, far more on an accelerator.
 _CPU_CHUNK, _LARGEST_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**26, 2**28
+# A spot check costs about as much as three chunks, and more where chunks are tiny.
+_CHUNKS_FOR_EACH_CHECK = 128
 
-Path = OnePass | Vectorized | Looped
+
+class WrongGradientsError(InputError):
+    """Steps were taken on gradients that were not each example's own."""
 
 
 class GradientEngine:
@@ -56,9 +67,17 @@ class GradientEngine:
         self.fallback_reason = ""
         self._untried: list[type[Path]] = [] if example_norms is False else [OnePass]
         self._untried += [Vectorized, Looped] if example_norms else []
-        with full_precision(self._like.device), guards.trial_weights(model, self.parameters):
+        self._agreement = Agreement(model, groups, loss, setup.clip_norm)
+        with self._trial():
             guards.check_examples_stay_apart(model, examples, self._like)
+            few = examples.read(examples.varied_rows(TRIAL_ROWS), self._like)
+            check_differentiable(self._forward(few)[1])
+            with torch.no_grad():
+                self._randomness = find_randomness(self._forward, few, self._like.device)
         self._choose_path()
+        # Fixed now, since a later fallback on one rank changes the size of its chunks.
+        chunks = math.ceil(setup.batch_size / self.chunk_size)
+        self._check_interval = math.ceil(_CHUNKS_FOR_EACH_CHECK / chunks)
         self._fold_sums = FoldSums(groups)
         self.gradient = self._fold_sums.gradient
 
@@ -66,26 +85,62 @@ class GradientEngine:
     def path_name(self) -> str:
         return "sums" if self._path is None else self._path.name
 
+    @property
+    def clipped_at(self) -> float | None:
+        """The clip norm, unless the trials' examples stayed far below it."""
+        clip, largest = self._setup.clip_norm, self._agreement.largest_norm
+        return None if clip is None or 0 < largest < clip / 4 else clip
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        shaken = guards.trial_weights(self._model, self.parameters)
+        with torch.enable_grad(), eagerly(), full_precision(self._like.device), shaken:
+            yield
+
+    def _forward(self, sample: Sample) -> tuple[Any, Tensor]:
+        inputs, targets = sample.batch()
+        outputs = call_model(self._model, inputs)
+        return outputs, self._loss(outputs, targets)
+
     def _choose_path(self) -> None:
+        """Try a few varied rows in several orders, and then a chunk of full size."""
+        examples = self._examples
         self._path: Path | None = None
-        sizes = (3, 5)  # A length that happens to equal one of them cannot equal both.
-        with (
-            torch.enable_grad(),
-            full_precision(self._like.device),
-            guards.trial_weights(self._model, self.parameters),
-        ):
-            trials = [
-                self._examples.gather(guards.trial_batch(self._examples, size), self._like)
-                for size in sizes
-            ]
-            numbers = self._activation_numbers(*trials[0]) / sizes[0]
+        with self._trial():
+            few = examples.read(examples.varied_rows(TRIAL_ROWS), self._like)
+            # Under a collate_fn, the size of a batch follows its longest row.
+            sizing = (
+                few
+                if examples.collate_fn
+                else examples.read(np.arange(3) % len(examples), self._like)
+            )
+            activations = self._activation_numbers(*sizing.batch()) / len(sizing)
+            self._size_chunks(activations)
             while self._untried and self._path is None:
                 try:
                     path = self._untried.pop(0)(self._model, self.parameters, self._loss)
-                    numbers += self._try(path, trials)
+                    self._size_chunks(activations + self._try(path, few))
+                    many = self._full_chunk()
+                    if len(many) > len(few) and not isinstance(path, Looped):
+                        self._agreement.check(
+                            path, many, Layout.spot(len(many), 0), self._randomness
+                        )
                     self._path = path
                 except UnsupportedError as error:
                     self.fallback_reason = self.fallback_reason or str(error)
+                    self._size_chunks(activations)
+            many = self._full_chunk()
+            check_apart(
+                self._model, self._forward, many, Layout.spot(len(many), 1), self._randomness
+            )
+
+    def _full_chunk(self) -> Sample:
+        largest = self._setup.batch_size + 4 * math.isqrt(self._setup.batch_size)  # if Poisson
+        rows = self._examples.varied_rows(max(2, min(self.chunk_size, largest)))
+        return self._examples.read(stream(0, "trial chunk").permutation(rows), self._like)
+
+    def _size_chunks(self, numbers: float) -> None:
+        """For examples that each take so many numbers."""
         # Each chunk reads all weights and their sums, so a large model wants larger chunks.
         weights = sum(p.numel() for p in self.parameters)
         on_cpu = min(_LARGEST_CPU_CHUNK, max(_CPU_CHUNK, 24 * weights))
@@ -103,47 +158,75 @@ class GradientEngine:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            outputs = self._model(inputs)
+            outputs = call_model(self._model, inputs)
         self._loss(outputs, targets)
         return sum(count for address, count in kept.items() if address not in weights)
 
-    def _try(self, path: Path, trials: Sequence[tuple[Any, Any]]) -> int:
+    def _try(self, path: Path, few: Sample) -> int:
         """Hold `path` against the loop, and return the numbers that it keeps for an example."""
-        oracle = Looped(self._model, self.parameters, self._loss)
         if isinstance(path, Looped):
             return 2 * sum(p.numel() for p in self.parameters)
         if isinstance(path, OnePass):
-            path.find_shared_embeddings([inputs for inputs, _ in trials])
+            path.find_shared_embeddings([few.take([0] * size).batch()[0] for size in (3, 5)])
+        self._agreement.check(path, few, Layout.trial(len(few)), self._randomness)
         with guards.evaluation_mode(self._model, differentiable=True):
-            for trial in trials:
-                expected = torch.cat(
-                    [
-                        self._norms(*oracle(*one))
-                        for one in one_by_one(trial, count_examples(trial[1]))
-                    ]
-                )
-                try:
-                    losses, gradients = path(*trial)
-                except (RuntimeError, ValueError, IndexError) as error:
-                    raise UnsupportedError(f"it fails on this model: {error}") from error
-                if (self._norms(losses, gradients) - expected).abs().max() > 1e-3 * expected.max():
-                    raise UnsupportedError("its norms differ from those of a plain loop")
+            five = few.take(np.arange(5) % len(few))
+            inputs, before = five.batch()[0], generator_states(self._like.device)
+            call_model(self._model, inputs)
+            if generator_states(self._like.device) != before:
+                raise UnsupportedError("it is random in evaluation mode")
+            losses, gradients = path(five)
         return sum(gradient.size() for gradient in gradients.values()) // len(losses)
 
-    def _norms(self, losses: Tensor, gradients: dict[Tensor, Gradient]) -> Tensor:
-        """(examples, groups), in float64."""
-        groups = [[g.norms() for p in group if (g := gradients.get(p))] for group in self._groups]
-        stacks = [torch.stack(norms or [torch.zeros_like(losses)]) for norms in groups]
-        return torch.stack(
-            [torch.linalg.vector_norm(s, dim=0, dtype=torch.float64) for s in stacks], 1
-        )
+    def spot_check(self, indices: np.ndarray, *, seed: int, step: int, ranks: Ranks) -> None:
+        """Now and then, repeat the trials on a chunk of the real batch. Each rank must call it.
+
+        Raises MixingError or WrongGradientsError, on all ranks.
+        """
+        stretch, place = divmod(step, self._check_interval)
+        own_seed = stream_seed(seed, "spot check", stretch)
+        if place != own_seed % self._check_interval or len(indices) < 2:
+            return
+        share, failure = indices[ranks.share(len(indices))], None
+        start = stream(own_seed, "chunk").integers(max(1, len(share) - self.chunk_size + 1))
+        rows, device = share[start : start + self.chunk_size], self._like.device
+        try:
+            if len(rows) > 1:
+                with eagerly(), full_precision(device), seeded_globals(own_seed, device=device):
+                    sample = self._examples.read(rows, self._like)
+                    self._check_chunk(sample, Layout.spot(len(rows), own_seed), step)
+        except InputError as error:
+            failure = error
+        for found in filter(None, ranks.gather(failure)):
+            raise found
+
+    def _check_chunk(self, sample: Sample, layout: Layout, step: int) -> None:
+        check_apart(self._model, self._forward, sample, layout, self._randomness)
+        if self._path is None or isinstance(self._path, Looped):
+            return
+        try:
+            self._agreement.check(self._path, sample, layout, self._randomness)
+        except UnsupportedError as error:
+            # Any other cause would have stopped an earlier step, before it could do harm.
+            wrong = isinstance(error, DisagreementError) and step > 1
+            self._fall_back(error)
+            if wrong:
+                raise WrongGradientsError(
+                    "the gradient of an example in its batch differs from its gradient alone, so "
+                    "earlier steps may have been clipped and counted wrongly; make the model's "
+                    "backward pass treat each example on its own, and start again"
+                ) from error
+
+    def _fall_back(self, error: UnsupportedError) -> None:
+        self.fallback_reason = self.fallback_reason or str(error)
+        self._choose_path()
 
     def sums(self, indices: np.ndarray, ends: list[int], ranks: Ranks) -> BatchSums:
         """Leave G/b in `gradient`, for a batch whose folds stop at `ends`. Ranks share it out."""
         norms, loss = self._fold_sums.begin(len(ends), len(indices), ranks)
         share = ranks.share(len(indices))
         start = share.start
-        with full_precision(self._like.device):
+        with eagerly(), full_precision(self._like.device):
             while start < share.stop:
                 left = share.stop - start
                 stop = start + math.ceil(left / math.ceil(left / self.chunk_size))
@@ -152,32 +235,29 @@ class GradientEngine:
                     last, stop = first, min(stop, ends[first])
                 edges = [0, *(end - start for end in ends[first:last]), stop - start]
                 runs = [b - a for a, b in itertools.pairwise(edges)]
-                batch = self._examples.gather(indices[start:stop], self._like)
+                sample = self._examples.read(indices[start:stop], self._like)
                 try:
-                    loss += self._add_chunk(batch, first, runs, norms[start:stop])
+                    loss += self._add_chunk(sample, first, runs, norms[start:stop])
                     start = stop
                 except UnsupportedError as error:
                     # Control flow can take a batch where the trial did not go.
-                    self.fallback_reason = self.fallback_reason or str(error)
-                    self._choose_path()
+                    self._fall_back(error)
             scatter = self._fold_sums.finish(self._setup.folds, self._setup.batch_size)
         return BatchSums(scatter, norms.clone(), loss / max(1, len(indices)))
 
-    def _add_chunk(
-        self, batch: tuple[Any, Any], first: int, runs: list[int], norms: Tensor
-    ) -> Tensor:
+    def _add_chunk(self, sample: Sample, first: int, runs: list[int], norms: Tensor) -> Tensor:
         """For examples of the folds from `first` on, `runs` of them in each."""
         if self._path is None:
             with torch.enable_grad():
-                loss = self._loss(self._model(batch[0]), batch[1]).sum()
+                loss = self._forward(sample)[1].sum()
             grads = plain_gradients(loss, self.parameters)
             for total, grad in zip(self._fold_sums.target(first), grads, strict=True):
                 total += grad
             norms.fill_(torch.nan)
             return loss.detach()
         with torch.enable_grad():
-            losses, gradients = self._path(*batch)
-        norms.copy_(measured := self._norms(losses, gradients))
+            losses, gradients = self._path(sample)
+        norms.copy_(measured := group_norms(self._groups, losses, gradients))
         factors = None
         if self._setup.clip_norm is not None:
             joint = torch.linalg.vector_norm(measured, dim=1)

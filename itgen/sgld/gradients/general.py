@@ -1,5 +1,6 @@
 """Per-example gradients of any module, each from a batch of one. They are the oracle."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from itgen.core.calling import count_examples, map_tensors, one_by_one
+from itgen.core.calling import call_model, can_vectorize, tensors_in, with_tensors
+from itgen.core.examples import Sample
 from itgen.core.training_loss import ExampleLoss
 from itgen.sgld.gradients.layers import Dense, Gradient, UnsupportedError
 
@@ -27,10 +29,10 @@ class Looped:
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor], loss: ExampleLoss) -> None:
         self._model, self._parameters, self._loss = model, parameters, loss
 
-    def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
+    def __call__(self, sample: Sample) -> tuple[Tensor, dict[Tensor, Gradient]]:
         losses, rows = [], []
-        for x, y in one_by_one((inputs, targets), count_examples(targets)):
-            loss = self._loss(self._model(x), y).sum()
+        for x, y in (single.batch() for single in sample.singles()):
+            loss = self._loss(call_model(self._model, x), y).sum()
             rows.append(plain_gradients(loss, self._parameters))
             losses.append(loss.detach())
         stacked = [
@@ -58,21 +60,26 @@ class Vectorized:
             if p in wanted
         }
 
-    def _loss_of_one(self, weights: dict[str, Tensor], example: Any) -> Tensor:
-        x, y = map_tensors(lambda tensor: tensor[None], example)
+    def _loss_of_one(self, weights: dict[str, Tensor], tensors: list[Tensor], batch: Any) -> Tensor:
+        x, y = with_tensors(batch, (tensor[None] for tensor in tensors))
         slots = {slot: weights[name] for slot, name in self._slots.items()}
-        outputs = torch.func.functional_call(self._model, slots, (x,), tie_weights=False)
-        return self._loss(outputs, y).sum()
 
-    def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
-        differentiate = torch.vmap(
-            torch.func.grad_and_value(self._loss_of_one), in_dims=(None, 0), randomness="different"
-        )
+        def model(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(self._model, slots, args, kwargs, tie_weights=False)
+
+        return self._loss(call_model(model, x), y).sum()
+
+    def __call__(self, sample: Sample) -> tuple[Tensor, dict[Tensor, Gradient]]:
+        batch = sample.batch()
+        if not can_vectorize(batch, len(sample)):
+            raise UnsupportedError("vmap needs batches of tensors, with the examples first")
+        of_one = torch.func.grad_and_value(functools.partial(self._loss_of_one, batch=batch))
+        differentiate = torch.vmap(of_one, in_dims=(None, 0), randomness="different")
         weights = {name: p.detach() for name, p in self._named.items()}
         try:
             with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                grads, losses = differentiate(weights, [inputs, targets])
+                grads, losses = differentiate(weights, tensors_in(batch))
         except (RuntimeError, ValueError, NotImplementedError) as error:
             raise UnsupportedError("vmap cannot trace this model") from error
         return losses, {

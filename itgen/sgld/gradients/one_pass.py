@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from itgen.core.calling import tensors_in
+from itgen.core.calling import call_model, tensors_in
+from itgen.core.examples import Sample
+from itgen.core.streams import stream
 from itgen.core.training_loss import ExampleLoss, graph_nodes
 from itgen.sgld.gradients.attention import SelfAttention
 from itgen.sgld.gradients.layers import (
@@ -19,11 +22,14 @@ from itgen.sgld.gradients.layers import (
     smallest_input_rank,
 )
 
+_REORDERING = ("Index", "Gather", "Take", "Scatter", "MaskedScatter", "Flip", "Roll", "Sort")
+
 
 class OnePass:
     """Keeps each layer's input and the gradient at its output; autograd forms no weight gradient.
 
-    Every call checks on the graph that each parameter is used once, and by its own layer.
+    Every call checks on the graph that each parameter is used once, and by its own layer, and
+    that the layers see the examples in the order of their losses.
     """
 
     name = "one_pass"
@@ -61,14 +67,14 @@ class OnePass:
         hooks = [layer.register_forward_pre_hook(note) for layer in embeddings]
         try:
             for inputs in batches if embeddings else ():
-                self._model(inputs)
+                call_model(self._model, inputs)
         finally:
             for hook in hooks:
                 hook.remove()
         self._shared = {layer for layer, seen in shapes.items() if len(seen) == 1}
 
-    def __call__(self, inputs: Any, targets: Any) -> tuple[Tensor, dict[Tensor, Gradient]]:
-        count = tensors_in(targets)[0].shape[0]
+    def __call__(self, sample: Sample) -> tuple[Tensor, dict[Tensor, Gradient]]:
+        (inputs, targets), count = sample.batch(), len(sample)
         calls: dict[nn.Module, tuple[Tensor, int, GradientEdge]] = {}
 
         def record(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
@@ -94,16 +100,22 @@ class OnePass:
         try:
             for module, stand_in in self._attention.items():
                 vars(module)["forward"] = stand_in
-            losses = self._loss(self._model(inputs), targets)
+            losses = self._loss(call_model(self._model, inputs), targets)
         finally:
             for module in self._attention:
                 vars(module).pop("forward", None)
             for hook in hooks:
                 hook.remove()
         total = losses.sum()
-        uses = _count_uses(total)
+        nodes = list(graph_nodes(total))
+        uses = Counter(node.variable for node in nodes if hasattr(node, "variable"))
         edges = [edge for _, _, edge in calls.values()]
-        grads = torch.autograd.grad(total, edges, allow_unused=True) if uses and edges else ()
+        grads: Sequence[Tensor | None] = ()
+        if uses and edges:
+            doubtful = count > 1 and any(map(_may_reorder, nodes))
+            grads = torch.autograd.grad(total, edges, allow_unused=True, retain_graph=doubtful)
+            if doubtful:
+                _check_order(losses, edges, grads)
 
         gradients: dict[Tensor, Gradient] = {}
         with torch.no_grad():
@@ -117,6 +129,30 @@ class OnePass:
         return losses.detach(), {p: g for p, g in gradients.items() if p in self._parameters}
 
 
-def _count_uses(result: Tensor) -> Counter[Tensor]:
-    """How many operations read each leaf tensor."""
-    return Counter(node.variable for node in graph_nodes(result) if hasattr(node, "variable"))
+def _may_reorder(node: Node) -> bool:
+    """Whether an operation could move values along the first dimension."""
+    name = node.name()
+    if not name.startswith(_REORDERING):
+        return False
+    if name == "IndexBackward0":
+        # Picking one position of each row, as in `h[arange(n), last]`, keeps the order.
+        rows = node._saved_indices[0]  # type: ignore[attr-defined]
+        return rows is not None and not torch.equal(rows.flatten().cpu(), torch.arange(len(rows)))
+    dim = getattr(node, "_saved_dim", 0)
+    return not 0 < dim < 64  # A negative dimension is stored as a huge number.
+
+
+def _check_order(losses: Tensor, edges: list[GradientEdge], grads: Sequence[Tensor | None]) -> None:
+    """Weight each example's loss: row i of every layer's gradient must scale by weight i alone.
+
+    The weights are powers of two, so the two backward passes round alike.
+    """
+    powers = stream(0, "order").permutation(len(losses)) % 32
+    weights = losses.new_tensor(np.where(powers % 2, -1.0, 1.0) * 2.0 ** (powers // 2 - 8))
+    weighted = torch.autograd.grad(losses, edges, weights, allow_unused=True)
+    for plain, scaled in zip(grads, weighted, strict=True):
+        if plain is not None:
+            plain, scaled = (grad.reshape(len(losses), -1) for grad in (plain, scaled))
+            error = (scaled / weights[:, None] - plain).norm(dim=1)
+            if (error > 1e-3 * plain.norm(dim=1) + 1e-6 * plain.abs().max()).any():
+                raise UnsupportedError("it reorders the examples of a batch")

@@ -1,0 +1,18 @@
+"""Checks of the conditions that every bound on a model and a dataset rests on."""
+
+from itgen.core.guards.mixing import MixingError, check_examples_stay_apart
+from itgen.core.guards.objective import check_objective
+from itgen.core.guards.repeats import check_repeats
+from itgen.core.guards.start import check_start
+from itgen.core.guards.state import check_layers, evaluation_mode, trial_weights
+
+__all__ = [
+    "MixingError",
+    "check_examples_stay_apart",
+    "check_layers",
+    "check_objective",
+    "check_repeats",
+    "check_start",
+    "evaluation_mode",
+    "trial_weights",
+]

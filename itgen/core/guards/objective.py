@@ -1,0 +1,85 @@
+"""Saying where a sum of single examples' losses is not what an ordinary loop would minimize."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from itgen.core.calling import call_model, eagerly, map_tensors, tensors_in
+from itgen.core.examples import Examples
+from itgen.core.guards.randomness import steadied
+from itgen.core.guards.state import evaluation_mode, trial_weights
+from itgen.core.training_loss import ClassWeights, ExampleLoss, graph_nodes
+from itgen.errors import InputError
+
+_ROWS = 64
+
+_ANOTHER_OBJECTIVE = (
+    "Training differs from an ordinary loop: itgen averages the losses of single examples, and "
+    "loss_fn gives another gradient on a whole batch. That happens when it compares examples, or "
+    "divides by something that it counts in the batch, such as the tokens that ignore_index "
+    "leaves. Every row then counts the same, whatever its length. To let every token count the "
+    "same, use reduction='sum' and divide by a fixed number. The bounds are not affected."
+)
+_WEIGHTS_SCALE = (
+    "Each example's loss is multiplied by its class's weight, and the sum is divided by the batch "
+    "size. torch divides by the sum of the weights, so for the steps of an ordinary loop, divide "
+    "lr by the rows' mean weight."
+)
+
+
+def check_objective(
+    model: nn.Module,
+    examples: Examples,
+    loss: ExampleLoss,
+    *,
+    chunk_size: int,
+    clipped_at: float | None,
+) -> tuple[list[str], list[str]]:
+    """Warnings and notes on the objective. `clipped_at` is a clip norm that some examples reach."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    with eagerly(), evaluation_mode(model), trial_weights(model, trained):
+        rows = examples.varied_rows(max(2, min(_ROWS, chunk_size)))
+        inputs, targets = examples.gather(rows, trained[0])
+        with torch.no_grad():
+            outputs = call_model(model, inputs)
+        ours = _output_gradient(lambda o: loss(o, targets).mean(), outputs)
+        try:
+            with ClassWeights() as seen:
+                ordinary = _output_gradient(lambda o: loss.of_batch(o, targets), outputs)
+        except (RuntimeError, ValueError, IndexError, TypeError):
+            return [], []  # It was written for single examples.
+    scale = ours.dot(ordinary) / ordinary.dot(ordinary)
+    differs = (ours - scale * ordinary).norm() > 0.02 * ours.norm()
+    warnings = [_ANOTHER_OBJECTIVE] if differs or (ordinary.any() and not ours.any()) else []
+    if clipped_at is not None and seen.largest > 1:
+        warnings.append(
+            f"clip_norm={clipped_at:g} undoes class weights above 1: a gradient that its weight "
+            "has made larger is clipped back to the same norm as the others. Divide the loss by "
+            f"the largest weight, {seen.largest:g}, and raise lr to match; or raise clip_norm by "
+            "that factor. The bounds are not affected."
+        )
+    return warnings, [_WEIGHTS_SCALE] if seen.averaged else []
+
+
+@torch.enable_grad()
+def _output_gradient(function: Callable[[Any], Tensor], outputs: Any) -> Tensor:
+    outputs = map_tensors(lambda t: t.clone().requires_grad_(t.is_floating_point()), outputs)
+    sources = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
+    with steadied(0, sources[0].device if sources else torch.device("cpu")):
+        value = function(map_tensors(torch.clone, outputs))
+    if not (sources and value.requires_grad):
+        return torch.zeros(sum(tensor.numel() for tensor in sources), dtype=torch.float64)
+    grads = torch.autograd.grad(value, sources, materialize_grads=True)
+    return torch.cat([grad.flatten().cpu().double() for grad in grads])
+
+
+def check_differentiable(losses: Tensor) -> None:
+    """Refuse a graph through which `autograd.grad` would silently give zeros."""
+    if any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(losses)):
+        raise InputError(
+            "the model uses reentrant checkpointing, which hides its layers' gradients from "
+            "itgen; pass use_reentrant=False to checkpoint(), or in transformers "
+            "gradient_checkpointing_kwargs={'use_reentrant': False}"
+        )

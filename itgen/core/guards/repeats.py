@@ -1,0 +1,107 @@
+"""Finding rows that count more than once. Every bound takes the n rows as n independent draws."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
+
+from itgen.core.calling import leaves, tensors_in
+from itgen.core.examples import Examples, row_arrays, row_hash
+from itgen.core.torch_streams import seeded_globals
+from itgen.errors import InputError
+
+_REREAD_ROWS = 128
+_FIX = (
+    "the bounds need distinct examples; pass each row once, and use more steps or class weights "
+    "in the place of oversampling"
+)
+
+
+def check_repeats(examples: Examples) -> list[str]:
+    """Refuse rows that are certain to be repeated, and return a warning about equal ones."""
+    check_distinct_sources(examples.dataset)
+    survey = examples.survey
+    _, first, counts = np.unique(survey.hashes, return_index=True, return_counts=True)
+    repeats = len(survey.hashes) - len(first)
+    if not examples.in_memory:
+        with seeded_globals(0, "repeats"):
+            _check_fixed_labels(examples)
+            if repeats >= max(3, len(survey.hashes) / 200):
+                _check_fixed_rows(examples, first[counts > 1][:_REREAD_ROWS])
+    if not repeats:
+        return []
+    rows = "training rows" if len(survey.hashes) == len(examples) else "training rows checked"
+    return [
+        f"{repeats:,} of the {len(survey.hashes):,} {rows} equal an earlier row, in input and "
+        "target. If they are repeated copies of one example, as after oversampling, the bounds do "
+        "not hold: pass each example once. If separate examples happen to be equal, as in "
+        "discrete data, the bounds hold."
+    ]
+
+
+def check_distinct_sources(dataset: Any) -> None:
+    """Refuse torch's wrappers, nested in any way, where they lead to one stored row twice."""
+    origins = _origins(dataset, {})
+    if repeats := len(origins) - len(np.unique(origins, axis=0)):
+        raise InputError(
+            f"the training set repeats an index or an object: {repeats:,} of its "
+            f"{len(origins):,} rows are rows that it holds already, but {_FIX}"
+        )
+
+
+def _origins(dataset: Any, sources: dict[Hashable, int]) -> np.ndarray:
+    """For each row, the number of its source and its place there."""
+    if isinstance(dataset, Subset):
+        return _origins(dataset.dataset, sources)[np.asarray(dataset.indices, dtype=np.int64)]
+    if isinstance(dataset, ConcatDataset | ChainDataset):
+        return np.concatenate([_origins(part, sources) for part in dataset.datasets])
+    source: Hashable = id(dataset)
+    places = np.arange(len(dataset) if hasattr(dataset, "__len__") else 1)
+    if type(dataset) is TensorDataset and all(t.layout == torch.strided for t in dataset.tensors):
+        # Slices of one tensor share its memory. The widest tensor is the example's own.
+        widest = max(dataset.tensors, key=lambda t: t.shape[1:].numel() * bool(t.stride(0)))
+        if widest.stride(0) and widest.numel():
+            source = widest.device
+            places = widest.data_ptr() + places * widest.stride(0) * widest.element_size()
+    elif type(dataset) in (list, tuple) and len(dataset) and _holds_arrays(dataset[0]):
+        # Python may share rows of plain numbers by itself, but never rows of arrays.
+        source, places = "objects", np.array([id(row) for row in dataset])
+    number = sources.setdefault(source, len(sources))
+    return np.stack([np.full(len(places), number), places], 1)
+
+
+def _holds_arrays(row: Any) -> bool:
+    return any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(row))
+
+
+def _check_fixed_labels(examples: Examples) -> None:
+    """Augmentation may move a mask or a box along with its image, but it keeps a label."""
+    indices = np.resize(examples.drawn_rows(_REREAD_ROWS), _REREAD_ROWS)
+    first, second = (tensors_in(examples.gather(indices)[1]) for _ in range(2))
+    for a, b in zip(first, second, strict=True):
+        if a.numel() == b.numel() == len(indices) and not a.allclose(b, equal_nan=True):
+            raise InputError(
+                "the dataset gives another label when an index is read again, so it draws its "
+                f"rows or labels at random; each index must stand for one example, as {_FIX}"
+            )
+
+
+def _check_fixed_rows(examples: Examples, places: np.ndarray) -> None:
+    """Rows that turned up under several indices must at least keep turning up under their own."""
+    survey = examples.survey
+    rows = [examples.row(index) for index in survey.indices[places]]
+    kept = np.mean([row_hash(row) for row in rows] == survey.hashes[places])
+    # Rows of a few discrete values can meet by chance, after honest augmentation too.
+    detailed = all(
+        any(len(np.unique(a)) > 16 or np.count_nonzero(a % 1) > 1 for a in row_arrays(row))
+        for row in rows
+    )
+    if kept < 0.25 and detailed:
+        raise InputError(
+            "the dataset gives the same row under several indices, and another when an index is "
+            "read again, so it draws its rows at random; each index must stand for one example, "
+            f"as {_FIX}"
+        )

@@ -1,0 +1,110 @@
+"""A model's layers, modes and weights, and refusing those that keep data without noise."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from itgen.core.checksums import checksum
+from itgen.core.torch_streams import seeded_globals
+from itgen.errors import InputError
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def check_layers(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+            raise InputError(
+                f"the batch normalization {name!r} uses batch statistics, which mix the examples "
+                "and keep them without noise; use GroupNorm or LayerNorm, or freeze it with "
+                ".eval(), again after each model.train()"
+            )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
+            module.max_norm is not None or module.scale_grad_by_freq
+        ):
+            raise InputError(
+                f"the embedding {name!r} has max_norm or scale_grad_by_freq, which let the batch "
+                "change it without noise; turn them off"
+            )
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module, *, differentiable: bool = False) -> Iterator[None]:
+    """Puts back each module's own mode; `model.train()` would unfreeze a batch normalization."""
+    modes = {module: module.training for module in model.modules()}
+    recurrent = {m: m.dropout for m in modes if isinstance(m, nn.RNNBase) and differentiable}
+    try:
+        model.eval()
+        for layer in recurrent:  # cuDNN differentiates these in training mode only.
+            layer.training, layer.dropout = True, 0.0
+        yield
+    finally:
+        for layer, dropout in recurrent.items():
+            layer.dropout = dropout
+        for module, training in modes.items():
+            module.training = training
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_buffers()) | dict(model.named_parameters())
+
+
+@contextmanager
+def trial_weights(
+    model: nn.Module, parameters: Sequence[Tensor], *, shake: float = 0.1
+) -> Iterator[None]:
+    """Shake the weights for a check, since a layer that starts at zero hides all below it.
+
+    Afterwards the model and the global random generators are as they were.
+    """
+    state = _state(model)
+    saved = {name: tensor.detach().clone() for name, tensor in state.items()}
+    try:
+        with seeded_globals(0, "trial", device=parameters[0].device):
+            for p in parameters:
+                fan_in = p[0].numel() if p.ndim > 1 and p.numel() else 1
+                p.data.add_(torch.randn_like(p), alpha=shake / fan_in**0.5)
+            yield
+    finally:
+        now = _state(model)
+        for name, tensor in state.items():
+            if tensor.shape != saved[name].shape:
+                tensor.data = saved[name]
+            elif isinstance(tensor, nn.Parameter) or checksum(tensor) != checksum(saved[name]):
+                tensor.data.copy_(saved[name])
+            if now.get(name) is not tensor:
+                owner, _, attribute = name.rpartition(".")
+                setattr(dict(model.named_modules())[owner], attribute, tensor)
+
+
+def check_state_stays(model: nn.Module, forward: Callable[[], object]) -> None:
+    """Refuse a model whose tensors, or whose own random generators, move during `forward`."""
+
+    def marks() -> tuple[dict[str, int], dict[str, bytes]]:
+        generators = {
+            f"{prefix}.{name}".lstrip("."): pickle.dumps(value)
+            for prefix, module in model.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+        }
+        return {name: int(checksum(t)) for name, t in _state(model).items()}, generators
+
+    sums, generators = marks()
+    forward()
+    new_sums, new_generators = marks()
+    if changed := [name for name, value in new_sums.items() if sums.get(name) != value]:
+        raise InputError(
+            f"the model's buffer or parameter {changed[0]!r} changes in a forward pass, so it "
+            "would learn from the data without noise; keep it fixed while training"
+        )
+    if changed := [name for name, value in new_generators.items() if generators.get(name) != value]:
+        raise InputError(
+            f"the model draws from its own random generator {changed[0]!r}, so itgen cannot make "
+            "sure that each example gets its own draw; use torch's random functions instead"
+        )
