@@ -30,6 +30,17 @@ def mlp(*middle, dtype=torch.float64):
     return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, 3)).to(dtype)
 
 
+class Apply(nn.Module):
+    """A layer from a function, which a test may replace in the middle of a run."""
+
+    def __init__(self, function, *, only_training=False):
+        super().__init__()
+        self.function, self.only_training = function, only_training
+
+    def forward(self, x):
+        return x if self.only_training and not self.training else self.function(x)
+
+
 def make_accountant(model=None, data=None, sgld=None, **options):
     model = mlp() if model is None else model
     settings = {"lr": 0.3, "noise_std": 0.05, "seed": 0} | (sgld or {})

@@ -45,3 +45,8 @@ def test_first_values(setting, expected):
 def test_bad_schedules_name_their_fault(setting, cause):
     with pytest.raises(InputError, match=cause):
         schedules.from_config("lr", setting, steps=3)
+
+
+def test_arguments_may_be_positional_in_the_documented_order():
+    assert schedules.Exponential(1.0, 0.5, 0.3)(2) == 0.5
+    assert schedules.Staircase(1, 0.5, 10) == schedules.Staircase(start=1, decay=0.5, every=10)
