@@ -68,14 +68,17 @@ class Layout:
 def persists(find: Callable[[bool], set[int]], model: nn.Module, randomness: Randomness) -> bool:
     """Whether `find(steady)` shows the same faulty row again after the weights are nudged.
 
-    Rounding differs between batch sizes, and now and then tips a ReLU or an argmax over. That is
-    a coincidence of the weights, which a real dependence is not.
+    Rounding differs between batch sizes, and now and then tips a ReLU or an argmax over. It is also
+    all that is left of a loss that is fitted exactly. Those are coincidences of the weights, which
+    a real dependence is not.
     """
     weights = [p for p in model.parameters() if p.is_floating_point()]
     with seeded_globals(0, "comparison", device=weights[0].device):
         if not (rows := find(randomness.draws)):
             return False
     with trial_weights(model, weights, shake=1e-3):
+        for p in weights:
+            p.data.mul_(1 + 0.01 * torch.randn_like(p))
         return bool(rows & find(True))
 
 

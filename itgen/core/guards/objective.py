@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from itgen.core.calling import call_model, eagerly, map_tensors, tensors_in
 from itgen.core.examples import Examples
 from itgen.core.guards.randomness import steadied
-from itgen.core.guards.state import evaluation_mode, trial_weights
+from itgen.core.guards.state import trial_weights
 from itgen.core.training_loss import ClassWeights, ExampleLoss, graph_nodes
 from itgen.errors import InputError
 
@@ -39,7 +39,7 @@ def check_objective(
 ) -> tuple[list[str], list[str]]:
     """Warnings and notes on the objective. `clipped_at` is a clip norm that some examples reach."""
     trained = [p for p in model.parameters() if p.requires_grad]
-    with eagerly(), evaluation_mode(model), trial_weights(model, trained):
+    with eagerly(), trial_weights(model, trained):
         rows = examples.varied_rows(max(2, min(_ROWS, chunk_size)))
         inputs, targets = examples.gather(rows, trained[0])
         with torch.no_grad():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
 from itgen.core.examples import Examples
-from itgen.core.guards.state import evaluation_mode, trial_weights
+from itgen.core.guards.state import trial_weights
 from itgen.core.training_loss import ExampleLoss
 
 _ROWS = 2048
@@ -22,7 +22,8 @@ _KNOWS_THE_ROWS = (
     "train the start on one part, and certify on the others: `first, rest = "
     "torch.utils.data.random_split(data, [0.5, 0.5])`, train on `first`, and give itgen `rest` "
     "with independent_start=True. If the weights never saw these rows, as with a model that was "
-    "pretrained on other data, set independent_start=True."
+    "pretrained on other data, set independent_start=True (in a config, "
+    "sgld.independent_start=true)."
 )
 
 
@@ -37,7 +38,7 @@ def check_start(
     by the training loss, which every task has, and which is finer than a count of errors.
     """
     weights = [p for p in model.parameters() if p.is_floating_point()]
-    with eagerly(), evaluation_mode(model), trial_weights(model, weights, shake=0):
+    with eagerly(), trial_weights(model, weights, shake=0):
         indices = examples.drawn_rows(_ROWS)
         chunks = np.array_split(indices, math.ceil(len(indices) / max(2, chunk_size)))
         samples = [examples.read(chunk, weights[0]) for chunk in chunks]
