@@ -77,7 +77,7 @@ def _config(arguments: argparse.Namespace) -> Config:
     if arguments.out is None:
         raise InputError("--resume needs --out, the folder of the run to continue")
     stored = Path(arguments.out) / folder.CONFIG
-    if not stored.is_file():
+    if not stored.is_file() and not stored.with_name(folder.CHECKPOINT).exists():
         printing.note(f"{arguments.out} holds no run yet, so one is started.")
         return load_config(*given)
     names = folder.contents(stored.parent)
@@ -85,8 +85,9 @@ def _config(arguments: argparse.Namespace) -> Config:
         raise InputError(f"{arguments.out} holds another command's run; choose another --out")
     # The devices belong to this launch, not to the run.
     here = {"trainer": {"devices": 1, "num_nodes": 1, "accelerator": "auto"}}
-    config = load_config(stored, here, {"model.factory": None}, *given)
-    folder.check_factory(load_config(stored).model.factory, config.model.factory)
+    earlier = folder.resumed_config(stored.parent)
+    config = load_config(earlier, here, {"model.factory": None}, *given)
+    folder.check_factory(earlier.model.factory, config.model.factory)
     return config
 
 

@@ -9,8 +9,15 @@ from collections.abc import Sequence
 from itgen.cli import commands
 from itgen.cli.parser import parse_arguments
 from itgen.cli.printing import plain_warnings, speaks
+from itgen.config.limits import lacks_memory, overflows
 from itgen.errors import InputError
-from itgen.runs.signals import StoppedError
+from itgen.runs.signals import StoppedError, ending_with_first_rank
+
+_OVERFLOW = "a number outgrew the floating-point range; lower the rate, the noise or the decay"
+_NO_MEMORY = (
+    "there is not enough memory. Use a smaller model, fewer rows (data.train_size), smaller "
+    "batches or fewer processes, or raise the limit; what was saved before is intact"
+)
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -18,7 +25,7 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments = None
     try:
         arguments = parse_arguments(sys.argv[1:] if words is None else words)
-        with plain_warnings():
+        with ending_with_first_rank(), plain_warnings():
             commands.execute(arguments)
         return 0
     except InputError as error:
@@ -31,8 +38,17 @@ def main(words: Sequence[str] | None = None) -> int:
         # The reader has gone, as `head` does; Python would complain again on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except OSError as error:
-        status, message = 1, f"error: {error}; what was saved before is intact"
+    except Exception as error:
+        if lacks_memory(error):
+            # Any rank may be the one that ran out, and the same settings would do so again.
+            print(f"itgen: error: {_NO_MEMORY}", file=sys.stderr)
+            return 1
+        if overflows(error):
+            status, message = 2, f"error: {_OVERFLOW} ({error})"
+        elif isinstance(error, OSError):
+            status, message = 1, f"error: {error}; what was saved before is intact"
+        else:
+            raise
     if status != 2 and arguments is not None and hasattr(arguments, "resume") and arguments.out:
         again = ["itgen", arguments.command, "--out", str(arguments.out), "--resume"]
         again += (

@@ -5,6 +5,7 @@ from typing import Any
 
 from itgen import schedules
 from itgen._options import option
+from itgen.config.limits import check_size
 from itgen.config.studies import GapConfig, PlanConfig, SweepConfig
 from itgen.data.config import DataConfig
 from itgen.errors import InputError, check_choice, check_integer, check_number
@@ -134,7 +135,10 @@ class Config:
     sweep: SweepConfig = field(default_factory=SweepConfig)
 
     def __post_init__(self) -> None:
-        check_integer("seed", self.seed, at_least=0)
         check_number("delta", self.delta, above=0, below=1)
-        if check_integer("candidates", self.candidates) > 10**100:
-            raise InputError("candidates must be at most 1e100")
+        for key, least in (("seed", 0), ("candidates", 1)):
+            if check_integer(key, getattr(self, key), at_least=least) > 10**100:
+                raise InputError(f"{key} must be at most 1e100")
+        for name, section in vars(self).items():
+            for key, value in getattr(section, "__dict__", {}).items():
+                check_size(f"{name}.{key}", value)

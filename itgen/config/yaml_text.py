@@ -70,9 +70,12 @@ def parse_yaml(text: str, source: str) -> Any:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: this is not valid YAML: {error.problem}") from None
+        raise InputError(
+            f"{source}{line}: this is not valid YAML: {error.problem}; correct it there"
+        ) from None
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from None
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{source} is not valid YAML: {cause}; write it as plain text") from None
 
 
 def dump_yaml(value: Any) -> str:

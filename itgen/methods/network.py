@@ -1,12 +1,14 @@
 """What the methods that train the network of the `model` section share."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from itgen.config.limits import check_weights_fit
 from itgen.config.schema import Config
 from itgen.errors import InputError, warn
 from itgen.methods.method import Method, Shape, Stored
@@ -36,6 +38,9 @@ def weights_dtype(config: Config) -> torch.dtype:
 
 
 def network_for(config: Config, task: Task, shape: Shape) -> nn.Module:
+    inputs = shape[0] if config.model.kind == "cnn" else math.prod(shape)
+    if hidden := config.model.hidden:
+        check_weights_fit("model.hidden", [inputs, *hidden, task.outputs])
     return build_network(config.model, input_shape=shape, classes=task.outputs, seed=config.seed)
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.config.limits import check_weights_fit
 from itgen.config.schema import Config
 from itgen.core.streams import stream
 from itgen.data import Split
@@ -82,6 +84,9 @@ class PacBayes(SteppedMethod):
     @classmethod
     def resolve(cls, config: Config, task: Task, shape: Shape, n: int) -> Config:
         filled = with_defaults(config.pacbayes, rows=n, classes=task.outputs)
+        inputs = 1 if filled.extractor else math.prod(shape)
+        check_weights_fit("pacbayes.hidden", [inputs, *(filled.hidden or ()), 1])
+        check_weights_fit("pacbayes.extractor", [shape[0], *(filled.extractor or ())])
         return dataclasses.replace(config, pacbayes=filled)
 
     @classmethod

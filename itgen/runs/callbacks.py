@@ -27,8 +27,20 @@ class Keeper(pl.Callback):
         self.flag = SignalFlag()
         self.stopped_by = 0
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # Lightning is about to set a handler that would talk to the other ranks out of turn. Ours
+        # replaces it at once, and is set before it too, so as to restore the user's in the end.
+        connector = vars(trainer)["_signal_connector"]
+        register = connector.register_signal_handlers
+
+        def register_ours() -> None:
+            self.flag.install()
+            register()
+            self.flag.install()
+
+        connector.register_signal_handlers = register_ours
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.flag.install()
         if Ranks.current().size > 1 and dist.get_backend() != "gloo":
             # The flag then travels between hosts, without waiting for a device.
             self._group = dist.new_group(backend="gloo")

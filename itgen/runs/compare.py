@@ -10,8 +10,10 @@ from itgen.methods import METHODS, PARTS, STEPPED
 from itgen.runs import folder, resuming
 from itgen.runs.fit import fit
 from itgen.runs.folder import RunFolder
-from itgen.runs.in_folder import is_first_rank, run_method, write_fit
+from itgen.runs.in_folder import run_method, write_fit
+from itgen.runs.launch import is_first_rank
 from itgen.runs.prepare import prepare, print_summary, with_sizes
+from itgen.runs.signals import ending_with_first_rank
 
 _SECTIONS = tuple(section for method in METHODS.values() for section in method.sections)
 
@@ -21,7 +23,8 @@ def run_comparison(
 ) -> tuple[RunFolder, ...]:
     """Run all three into `out/sgld`, `out/pacbayes` and `out/held-out`, and return those."""
     path, first = Path(out), is_first_rank(config.trainer)
-    with folder.claim(path, resume=resume) if first else contextlib.nullcontext():
+    claim = folder.claim(path, resume=resume) if first else contextlib.nullcontext()
+    with ending_with_first_rank(), claim:
         names = folder.contents(path)
         if names and (folder.CONFIG not in names or (len(names) > 1 and PARTS[0] not in names)):
             raise InputError(f"{path} holds no comparison to resume; choose another --out")
@@ -30,7 +33,7 @@ def run_comparison(
         if first and config.trainer.progress:
             print_summary(prepared.split.summary)
         if (path / PARTS[0] / folder.CHECKPOINT).exists():
-            stored = RunFolder(path / PARTS[0]).config()
+            stored = folder.resumed_config(path / PARTS[0])
             resuming.check_unchanged(config, stored, ("data", "features", "model"))
         if first and not names:
             folder.write_config(path, config, _SECTIONS)

@@ -1,17 +1,21 @@
 """The run folder: reading it, and writing to it so that nothing is lost or half written."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
 import os
 import pickle
+import re
+import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itgen._files import PARTIAL, write_bytes
+from itgen.config.limits import lacks_memory
 from itgen.config.loading import config_text, is_stored_config, load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
@@ -23,6 +27,7 @@ FORMAT = 1
 CONFIG, RESULT, CHECKPOINT, MODEL = "config.yaml", "result.json", "checkpoint.pt", "model.pt"
 STEPS, EVALUATIONS, POINTS, EVENTS = "steps.npz", "evaluations.npz", "points.npz", "tensorboard"
 _LOCK = ".lock"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class RunFolder:
@@ -36,7 +41,11 @@ class RunFolder:
 
     def config(self) -> Config:
         """The settings, with every default filled in."""
-        return load_config(existing(self, CONFIG))
+        path = existing(self, CONFIG)
+        try:
+            return load_config(path)
+        except InputError as error:
+            raise InputError(f"{path} is damaged ({error}); {_next_step(path)}") from None
 
     def result(self) -> dict[str, Any]:
         """The contents of `result.json`."""
@@ -59,37 +68,48 @@ def existing(run: RunFolder, name: str) -> Path:
     raise InputError(f"{run.path} has no {name}; give the folder that a run wrote to")
 
 
+def _next_step(path: Path) -> str:
+    if path.name in (RESULT, MODEL, STEPS, EVALUATIONS, POINTS):
+        return "restore it, or write it again with --resume"
+    if path.suffix == ".npz":
+        return "delete it, and resume to repeat that run"
+    return "restore it from a copy, or start afresh in another --out"
+
+
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path, fault: str = "is not itgen's") -> Iterator[None]:
+    """Blame `path` for what goes wrong inside. Damaged bytes can make a parser raise anything."""
     try:
         yield
-    except InputError:
-        raise
-    except (OSError, ValueError, RuntimeError, EOFError, LookupError, RecursionError) as error:
-        raise InputError(f"{path} is damaged, or is not itgen's ({type(error).__name__})") from None
-    except (pickle.UnpicklingError, zipfile.BadZipFile):
+    except Exception as error:
+        if isinstance(error, InputError) or lacks_memory(error):
+            raise
+        if isinstance(error, PermissionError):
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if isinstance(error, pickle.UnpicklingError):
+            fault = "holds more than tensors and plain values"
         raise InputError(
-            f"{path} is damaged, or holds more than tensors and plain values"
+            f"{path} is damaged, or {fault} ({type(error).__name__}); {_next_step(path)}"
         ) from None
 
 
 def _checked(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise InputError(f"{path} was not written by itgen")
+        raise InputError(f"{path} was not written by itgen; {_next_step(path)}")
     if content["format"] > FORMAT:
         raise InputError(f"{path} has format {content['format']}; upgrade itgen to read it")
     return content
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with _reading(path):
+    with reading(path):
         return _checked(json.loads(path.read_bytes()), path)
 
 
 def read_arrays(path: Path) -> dict[str, "np.ndarray"]:
     import numpy as np
 
-    with _reading(path), np.load(path, allow_pickle=False) as stored:
+    with reading(path), np.load(path, allow_pickle=False) as stored:
         arrays = dict(stored)
         _checked({"format": int(arrays.pop("format"))}, path)
         return arrays
@@ -98,12 +118,29 @@ def read_arrays(path: Path) -> dict[str, "np.ndarray"]:
 def read_tensors(path: Path) -> dict[str, Any]:
     import torch
 
-    with _reading(path):
+    with reading(path):
         # torch does not check the archive's own checksums.
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
         return _checked(torch.load(path, map_location="cpu", weights_only=True), path)
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    content = read_tensors(path := folder / CHECKPOINT)
+    with reading(path, "is no checkpoint"):
+        return {key: content[key] for key in ("method", "planned_steps", "data", "state")}
+
+
+def resumed_config(folder: Path) -> Config:
+    """The stored settings, if they are whole. A file that was cut short is still valid YAML."""
+    if not (path := folder / CONFIG).is_file():
+        raise InputError(f"{path} is missing; {_next_step(path)}")
+    config = RunFolder(folder).config()
+    # The last of the keys that shape a single run.
+    if not re.search(rb"precision: \d\d", path.read_bytes()):
+        raise InputError(f"{path} is cut short, or is not a run's own; {_next_step(path)}")
+    return config
 
 
 def read_model(folder: RunFolder) -> dict[str, Any]:
@@ -149,6 +186,38 @@ def write_tensors(path: Path, content: Mapping[str, Any]) -> str:
     torch.save({"format": FORMAT, **content}, buffer := io.BytesIO())
     write_bytes(path, buffer.getvalue())
     return hashlib.sha256(buffer.getvalue()).hexdigest()
+
+
+@contextlib.contextmanager
+def writing_events(path: Path) -> Iterator[None]:
+    """Make a failed write of TensorBoard's one error that names `path`.
+
+    Its thread would print a traceback, and then hand the same error to the next call.
+    """
+    previous, failures = threading.excepthook, []
+
+    def note(crash: Any) -> None:
+        writer = type(crash.thread).__module__.startswith("tensorboard.")
+        if writer and isinstance(crash.exc_value, OSError):
+            failures.append(crash.exc_value)
+        else:
+            previous(crash)
+
+    threading.excepthook = note
+    try:
+        yield
+        if failures:
+            raise failures[0]
+    except OSError as error:
+        if error.filename is not None or error.errno not in _DISK_FULL:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        # The error can reach this thread before the other one has finished dying of it.
+        for thread in threading.enumerate():
+            if getattr(thread, "exception", None) is not None:
+                thread.join(1)
+        threading.excepthook = previous
 
 
 def contents(path: Path) -> list[str]:

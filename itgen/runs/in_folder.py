@@ -2,21 +2,17 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import shutil
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
-from pytorch_lightning.loggers import TensorBoardLogger
-from pytorch_lightning.strategies import DDPStrategy
 
+from itgen.config.limits import lacks_memory, overflows
 from itgen.config.loading import flatten
-from itgen.config.schema import Config, TrainerConfig
+from itgen.config.schema import Config
 from itgen.core.ranks import Ranks
 from itgen.data import Split
 from itgen.errors import InputError
@@ -26,65 +22,15 @@ from itgen.runs import folder, resuming
 from itgen.runs.callbacks import Keeper, ProgressBar
 from itgen.runs.fit import Fit
 from itgen.runs.folder import RunFolder
+from itgen.runs.launch import make_trainer, quiet_lightning
 from itgen.runs.prepare import prepare, print_summary, ready_for, with_sizes
-from itgen.runs.signals import StoppedError
+from itgen.runs.signals import StoppedError, ending_with_first_rank, leading_ranks
 
 _DRAWN_POINTS = 1000
 _EXTENDED = (
     "This run was extended beyond the {:,} steps that it began with. The certificate holds "
     "regardless; bounds on the average hold only if that choice did not follow from its results."
 )
-
-
-@contextlib.contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Its banners and hints speak of loaders and checkpoints that these runs do not use."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
-def accelerator(config: TrainerConfig) -> str:
-    gpus = torch.cuda.device_count()
-    if config.accelerator == "cpu" or (config.accelerator == "auto" and not gpus):
-        return "cpu"
-    if config.devices > gpus:
-        raise InputError(
-            f"trainer.devices is {config.devices}, but this machine has {gpus} GPUs; lower it, "
-            "or set trainer.accelerator=cpu"
-        )
-    return "cuda"
-
-
-def _trainer(config: TrainerConfig, out: Path) -> pl.Trainer:
-    devices, nodes = config.devices, config.num_nodes
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        devices = int(os.environ["LOCAL_WORLD_SIZE"])
-        nodes = int(os.environ["WORLD_SIZE"]) // devices
-    return pl.Trainer(
-        accelerator=accelerator(dataclasses.replace(config, devices=devices)),
-        devices=devices,
-        num_nodes=nodes,
-        strategy=DDPStrategy(broadcast_buffers=False) if devices * nodes > 1 else "auto",
-        logger=TensorBoardLogger(out, name=folder.EVENTS, version="", default_hp_metric=False),
-        max_epochs=-1,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-
-
-def is_first_rank(config: TrainerConfig) -> bool:
-    with _quiet_lightning():
-        return _trainer(config, Path()).is_global_zero
 
 
 class OpenRun:
@@ -101,10 +47,10 @@ class OpenRun:
         self.path, self._trainer = path, trainer
         checkpoint, stored = None, None
         if (path / folder.CHECKPOINT).exists():
-            checkpoint = folder.read_tensors(path / folder.CHECKPOINT)
+            checkpoint = folder.read_checkpoint(path)
             if checkpoint["method"] != method.name:
                 raise InputError(f"{path} holds a {checkpoint['method']} run; use its own command")
-            stored = RunFolder(path).config()
+            stored = folder.resumed_config(path)
             folder.check_factory(stored.model.factory, config.model.factory)
             config = resuming.inherit(config, stored)
         elif others := set(folder.contents(path)) - {folder.CONFIG, folder.EVENTS}:
@@ -130,7 +76,8 @@ class OpenRun:
 
     def _load(self, checkpoint: Mapping[str, Any]) -> None:
         module = self.training.module
-        module.load_state_dict(checkpoint["state"])
+        with folder.reading(self.path / folder.CHECKPOINT, "does not fit this run's model"):
+            module.load_state_dict(checkpoint["state"])
         self._planned_steps = checkpoint["planned_steps"]
         if module.steps_done > module.steps:
             raise InputError(
@@ -162,10 +109,13 @@ class OpenRun:
             if config.trainer.progress:
                 callbacks.append(ProgressBar(self.training.name))
         try:
-            self._trainer.fit(module)
-        except InputError:
+            with leading_ranks(), folder.writing_events(self.path / folder.EVENTS):
+                self._trainer.fit(module)
+        except Exception as error:
             # With no step saved, a retry must derive its defaults from its own settings.
-            if self._trainer.is_global_zero and not (self.path / folder.CHECKPOINT).exists():
+            refused = isinstance(error, InputError) or lacks_memory(error) or overflows(error)
+            saved = (self.path / folder.CHECKPOINT).exists()
+            if refused and not saved and self._trainer.is_global_zero:
                 (self.path / folder.CONFIG).unlink(missing_ok=True)
             raise
         finally:
@@ -212,8 +162,8 @@ def run_method(
 ) -> RunFolder:
     """One run. `prepared` saves reading data that the caller already has."""
     path = Path(out)
-    with _quiet_lightning():
-        trainer = _trainer(config.trainer, path)
+    with ending_with_first_rank(), quiet_lightning():
+        trainer = make_trainer(config.trainer, path)
         first = trainer.is_global_zero
         with folder.claim(path, resume=resume) if first else contextlib.nullcontext():
             run = OpenRun(method, config, path, trainer, prepared)

@@ -1,9 +1,17 @@
-"""Turning Ctrl-C and SIGTERM into a stop between two steps."""
+"""Turning Ctrl-C and SIGTERM into a stop between two steps, which leaves no rank behind."""
 
+import contextlib
+import functools
+import os
 import signal
 import threading
+import time
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
+
+_FIRST_RANK = "ITGEN_FIRST_RANK_PID"
+_POLL_SECONDS = 0.1
 
 
 class StoppedError(RuntimeError):
@@ -35,3 +43,48 @@ class SignalFlag:
         if number == self.received == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = self.received or number
+
+
+@contextlib.contextmanager
+def leading_ranks() -> Iterator[None]:
+    """Let the ranks that are started inside this block know which process they serve."""
+    os.environ[_FIRST_RANK] = str(os.getpid())
+    try:
+        yield
+    finally:
+        os.environ.pop(_FIRST_RANK, None)
+
+
+@functools.cache
+def _first_rank() -> int | None:
+    """The process that started this one as a further rank, if one did."""
+    pid = os.environ.pop(_FIRST_RANK, None)
+    further = os.name == "posix" and os.environ.get("LOCAL_RANK", "0") != "0"
+    return int(pid) if pid and further else None
+
+
+@contextlib.contextmanager
+def ending_with_first_rank() -> Iterator[None]:
+    """End a further rank as soon as the first has gone, however that came about.
+
+    Before the first step it would otherwise wait half an hour for its partner, in code that no
+    signal handler can interrupt.
+    """
+    parent, done = _first_rank(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_POLL_SECONDS):
+            if os.getppid() != parent:
+                os._exit(1)
+
+    if parent is not None:
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except RuntimeError as error:
+        if parent is not None and not isinstance(error, StoppedError):
+            # A lost connection is no news if the first rank is on its way out, and has said why.
+            time.sleep(20 * _POLL_SECONDS)
+        raise
+    finally:
+        done.set()

@@ -61,10 +61,7 @@ class Study:
     def record(self, run: RunKey) -> Record:
         if self.path is None:
             return self._records[run]
-        try:
-            return folder.read_arrays(self._file(run))
-        except InputError as error:
-            raise InputError(f"{error}; delete it, and resume to repeat that run") from None
+        return folder.read_arrays(self._file(run))
 
     def complete(
         self,

@@ -145,7 +145,7 @@ def _write_events(path: Path, study: GapStudy) -> None:
         notes=study.notes,
         warnings=study.warnings,
     )
-    with SummaryWriter(str(path)) as writer:
+    with folder.writing_events(path), SummaryWriter(str(path)) as writer:
         writer.add_custom_scalars(_layout(study))
         writer.add_text("bounds", text_card(report), study.steps)
         for tag, values in study.curves.items():

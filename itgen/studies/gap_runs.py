@@ -102,7 +102,7 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
     path, method = Path(out), STEPPED[config.gap.method]
     devices, workers = devices_and_workers(config.trainer, config.gap.workers)
     if resume and (path / store.STUDY).is_file() and (path / folder.CONFIG).is_file():
-        stored = folder.RunFolder(path).config()
+        stored = folder.resumed_config(path)
         folder.check_factory(stored.model.factory, config.model.factory)
         config = resuming.inherit(config, stored)
     config, prepared = ready_for(method, config, prepare(_whole_pool(config)))

@@ -24,6 +24,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from threadpoolctl import ThreadpoolController
 
+from itgen.config.limits import lacks_memory
 from itgen.config.schema import TrainerConfig
 from itgen.core.streams import stream_seed
 from itgen.core.torch_streams import seeded_torch
@@ -64,7 +65,7 @@ class _Interrupter(SignalFlag):
 
 def devices_and_workers(config: TrainerConfig, workers: int | None) -> tuple[list[str], int | None]:
     """What the `trainer` section means for a study: each run has one device to itself."""
-    from itgen.runs.in_folder import accelerator
+    from itgen.runs.launch import accelerator
 
     if config.num_nodes > 1:
         raise InputError(
@@ -117,6 +118,7 @@ def _attempt(index: int, job: Job, devices: Sequence[str], parent: int) -> tuple
     except (Exception, SystemExit) as error:
         text = " ".join(str(error).split())[:400]
         summary = text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
+        summary = f"not enough memory ({summary})" if lacks_memory(error) else summary
         return index, Failure(summary, traceback.format_exc())
 
 
