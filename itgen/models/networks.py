@@ -10,7 +10,7 @@ import math
 
 from torch import Tensor, nn
 
-from itgen.core.torch_streams import seeded_torch
+from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError, check_integer
 from itgen.models.config import ModelConfig, hidden_widths
 from itgen.models.factory import call_factory
@@ -37,7 +37,7 @@ def build_network(
     """
     input_shape = tuple(check_integer("each size in input_shape", size) for size in input_shape)
     classes = check_integer("the number of classes", classes, at_least=2)
-    with seeded_torch(seed, "initial weights"):
+    with seeded_globals(seed, "initial weights"):
         if config.factory is not None:
             return call_factory(config.factory, input_shape, classes)
         hidden = _convolutions if config.kind == "cnn" else _dense_layers

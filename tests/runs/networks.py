@@ -8,9 +8,9 @@ SETTINGS = {"sign": 1.0}
 
 
 class RandomFeatures(nn.Module):
-    def __init__(self, shape, classes, *, persistent):
+    def __init__(self, shape, classes, *, persistent, source=None):
         super().__init__()
-        drawn = np.random.default_rng().normal(size=(shape[0], 16))
+        drawn = (source or np.random.default_rng()).normal(size=(shape[0], 16))
         self.register_buffer("drawn", torch.tensor(drawn).float(), persistent=persistent)
         self.last = nn.Linear(16, classes)
 
@@ -20,6 +20,10 @@ class RandomFeatures(nn.Module):
 
 def forgetful(shape, classes):
     return RandomFeatures(shape, classes, persistent=False)
+
+
+def drawing(shape, classes):
+    return RandomFeatures(shape, classes, persistent=False, source=np.random)
 
 
 def whole(shape, classes):

@@ -41,6 +41,21 @@ def test_a_factory_is_accepted_until_its_code_changes(rows, tmp_path, monkeypatc
         Predictor(tmp_path / "run", factory=WHOLE)
 
 
+def test_a_factory_that_draws_from_numpy_is_rebuilt_alike(rows):
+    run = fitted(rows, factory := "tests.runs.networks:drawing")
+    test = prepare(run.config).split.test
+    predictions = Predictor(run, factory=factory).predict_encoded(test.inputs)
+    assert np.mean(predictions != test.targets) == run.result.test_error
+
+
+def test_pretrained_weights_are_warned_of_unless_the_user_vouches_for_them(rows):
+    with pytest.warns(ItgenWarning, match="sgld.independent_start=true"):
+        (warning,) = fitted(rows, "tests.runs.networks:pretrained").result.warnings
+    assert "beat chance" in warning
+    vouched = fitted(rows | {"sgld.independent_start": True}, "tests.runs.networks:pretrained")
+    assert vouched.result.warnings == () and vouched.result.certificate is not None
+
+
 def test_the_probe_is_the_same_whatever_the_rows(rows, tmp_path):
     np.savez(
         tmp_path / "other.npz", X=np.sin(np.arange(2400.0)).reshape(200, 12), y=np.arange(200) % 2
