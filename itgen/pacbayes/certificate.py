@@ -7,7 +7,9 @@ from itgen.theory.pacbayes import sampled_error_bound, seeger_bound
 SAMPLING_SHARE = 0.1
 
 
-def certify(model: Posterior, errors: Errors, steps: int, delta: float, candidates: int) -> Report:
+def certify(
+    model: Posterior, errors: Errors, setting: str, steps: int, delta: float, candidates: int
+) -> Report:
     """The report after `steps` steps, from the `errors` of draws that no other step has used."""
     kl = float(model.kl().detach()) * (1 + 1e-12)
     risk, spending = gibbs_certificate(errors, kl, steps=steps, delta=delta / candidates)
@@ -15,8 +17,6 @@ def certify(model: Posterior, errors: Errors, steps: int, delta: float, candidat
         spending = f"delta is divided among {candidates:,} candidates, then {spending}"
     else:
         spending = f"delta is {spending}"
-    prior = f"saw {len(model.seen):,} other rows" if model.seen.size else "is blind to the data"
-    setting = f"{model.describe()}; i.i.d. rows; the prior {prior}"
     # A vote that is wrong, even by rounding, has at least half of the posterior on its side.
     vote_risk = min(1.0, 2 * risk / max(1e-9, 1 - 2 * errors.tolerance))
     polled = ", on average over the networks polled" if model.sampled else ""

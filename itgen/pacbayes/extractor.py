@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from itgen.core import provenance
 from itgen.core.samplers import Sampler
 from itgen.core.streams import stream, stream_seed
 from itgen.core.torch_streams import seeded_torch
@@ -84,7 +85,7 @@ def train_extractor(
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    extractor.eval().requires_grad_(False)
+    provenance.mark_trained(extractor.eval().requires_grad_(False).parameters())
 
 
 def _shifted(images: Tensor, offsets: Tensor) -> Tensor:

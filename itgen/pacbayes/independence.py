@@ -4,10 +4,110 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
+from itgen.core import guards, provenance
+from itgen.core.checksums import digest
+from itgen.core.examples import Examples
 from itgen.data.overlap import Sketch, Values
-from itgen.errors import InputError
-from itgen.pacbayes.posteriors.base import Posterior
+from itgen.errors import InputError, warn
+from itgen.pacbayes.feature_map import check_rows_stay_apart, knows_labels
+from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
+
+_SPLIT = (
+    "Split the rows at random, train it on one part, and certify on the others. If it never saw "
+    "these rows, set independent_prior=True"
+)
+
+
+class Independence:
+    """The checks of a learner's rows against its model, and the warnings that they gave.
+
+    Attributes:
+        vouched: the user's word that neither the prior nor the feature map saw these rows.
+        ids_follow_content: so that an edited row has another id. A user's own ids are their word.
+    """
+
+    def __init__(
+        self, inputs: Tensor, targets: np.ndarray, ids: np.ndarray | None, *, vouched: bool
+    ) -> None:
+        if not isinstance(vouched, bool):
+            raise InputError(f"independent_prior must be True or False; got {vouched!r}")
+        self._inputs, self._targets, self._ids = inputs, targets, ids
+        self.vouched, self.ids_follow_content = vouched, False
+        self.warnings: list[str] = []
+        self._examples = Examples(TensorDataset(inputs, torch.from_numpy(targets)))
+        self._checked: object = None
+
+    def check_repeats(self) -> None:
+        self.warnings += map(warn, guards.check_repeats(self._examples))
+
+    def check(self, model: Posterior) -> None:
+        """Refuse or warn. The costly checks run again only if the model's past has changed."""
+        check_unseen(model, self._ids)
+        weights = [t for t in model.feature_map.state_dict().values() if isinstance(t, Tensor)]
+        state = (id(model.feature_map), digest(weights), prior_sums(model), list(model.sketches))
+        if state == self._checked:
+            return
+        self._check_copies(model)
+        if not isinstance(model.feature_map, nn.Identity):
+            self._check_map(model)
+        if set_by_hand(model) and not self.vouched:
+            self._warn(
+                "The prior's weights were set by hand. If they were trained or picked on any of "
+                f"these rows, by any optimizer, THE BOUNDS DO NOT HOLD. {_SPLIT}."
+            )
+        self._checked = state
+
+    def grounds(self, model: Posterior) -> str:
+        """Why the prior counts as independent of the rows, for a bound's conditions."""
+        parts = ["prior"] * set_by_hand(model)
+        if not (isinstance(model.feature_map, nn.Identity) or model.origin.told):
+            parts.append("feature map")
+        known = [f"the prior saw {len(model.seen):,} other rows"] * bool(model.seen.size)
+        if self.vouched:
+            known.append("by the user's word, no prior or feature map saw these rows")
+            return ", and ".join(known)
+        if not known and "prior" not in parts:
+            known.append("the prior was drawn without any data")
+        unknown = [f"it is assumed that the {part} never saw these rows" for part in parts]
+        return ", and ".join(known + unknown)
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(warn(message))
+
+    def _check_copies(self, model: Posterior) -> None:
+        ids = self._ids
+        if ids is None or all(np.isin(ids, sketch.cleared).all() for sketch in model.sketches):
+            return
+        values = Values([self._inputs.cpu().float().numpy()])
+        _, ruled_out = compare_rows(model.sketches, values, ids, prior="the prior")
+        if self.ids_follow_content and not (ruled_out or self.vouched):
+            raise InputError(
+                "itgen cannot rule out that the prior saw some of these rows in another form (with "
+                "other columns, units, rounding or labels), which would make the certificate "
+                "false. If it saw none of them, pass independent_prior=True"
+            )
+
+    def _check_map(self, model: Posterior) -> None:
+        check_rows_stay_apart(model, self._examples)
+        if self.vouched or model.origin.told:
+            return
+        if model.origin.trained_map or provenance.was_trained([*model.feature_map.parameters()]):
+            raise InputError(
+                "itgen trained the weights of this feature map, perhaps on these very rows, which "
+                f"would make the certificate false. {_SPLIT}, or give model.exclude the ids of the "
+                "rows that it saw"
+            )
+        if knows_labels(model, self._inputs, self._targets):
+            self._warn(
+                "The feature map tells these rows' labels better than random weights do. If it was "
+                "trained or picked on any of these rows, by any optimizer, THE BOUNDS DO NOT HOLD. "
+                f"{_SPLIT}."
+            )
 
 
 def compare_rows(

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from torch import Tensor
 from itgen.core.ranks import Ranks
 from itgen.core.samplers import Sampler
 from itgen.core.streams import stream
+from itgen.data import Rows
+from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
-from itgen.pacbayes.independence import check_unseen
+from itgen.pacbayes.independence import Independence, check_unseen
 from itgen.pacbayes.objective import Objective
 from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
 from itgen.pacbayes.rows import Data, unpack
@@ -52,7 +55,12 @@ class Learner:
         candidates: the number of priors and architectures, fixed in advance, that this one is
             picked from. If the model is `sampled`, every run that you compare counts.
         draws: networks for each row, where the certificate samples them.
+        independent_prior: your word that the prior and the feature map saw none of these rows,
+            where itgen cannot rule that out. Rows that it knows they saw are refused regardless.
     """
+
+    # A split has looked for repeated rows in all of a file's columns, and a run sketches them.
+    _from_split = False
 
     def __init__(
         self,
@@ -70,6 +78,7 @@ class Learner:
         delta: float = 0.05,
         candidates: int = 1,
         draws: int | None = None,
+        independent_prior: bool = False,
         seed: int = 0,
     ) -> None:
         if not isinstance(model, Posterior):
@@ -108,6 +117,13 @@ class Learner:
         self._pending: list[Tensor] = []
         self._record = [torch.empty(0, len(_COLUMNS), dtype=torch.float64)]
         self._follow_model()
+        self._independence = Independence(
+            self._inputs, self._targets, self._ids, vouched=independent_prior
+        )
+        self._independence.ids_follow_content = isinstance(rows, Rows)
+        if not self._from_split:
+            self._independence.check_repeats()
+        self._independence.check(model)
         self._note_rows()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -166,10 +182,12 @@ class Learner:
         Where the error is sampled, `quick` takes a twentieth of the draws: valid, but looser.
         """
         self._join_ranks()
-        check_unseen(self.model, self._ids)
+        self._independence.check(self.model)
         key = (self.seed, "quick certificate" if quick else "certificate", self.steps)
         errors = self.model.measure(self._embed(), draws=self._draws, key=key, quick=quick)
-        return certify(self.model, errors, self.steps, self._delta, self.candidates), errors
+        setting = f"{self.model.describe()}; i.i.d. rows; {self._independence.grounds(self.model)}"
+        report = certify(self.model, errors, setting, self.steps, self._delta, self.candidates)
+        return replace(report, warnings=tuple(self._independence.warnings)), errors
 
     def record(self, after: int = 0) -> dict[str, np.ndarray]:
         """For each step that follows `after`, its batch's figures, and the KL after it.
@@ -260,6 +278,11 @@ class Learner:
             self.model.fitted_without_ids = True
         else:
             self.model.fitted = np.union1d(self.model.fitted, self._ids)
+            known = any(np.isin(self._ids, s.cleared).all() for s in self.model.origin.fitted)
+            if not (known or self._from_split):
+                values = Values([self._inputs.cpu().float().numpy()])
+                sketch = Sketch.of(values, seen=slice(None), cleared=self._ids)
+                self.model.origin.fitted.append(sketch)
         self._noted = self.model.fitted
 
     def _setup(self) -> dict[str, Any]:

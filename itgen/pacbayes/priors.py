@@ -1,15 +1,17 @@
 """Priors that are learned: on a split of the rows, or on another task."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from itgen.core.streams import stream
 from itgen.data import Rows
+from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
-from itgen.pacbayes.posteriors.base import Posterior
+from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.pacbayes.rows import Data, embed_rows, unpack
 
@@ -53,6 +55,8 @@ def learn_prior(
     """
     own, rest = split_rows(model, rows, fraction=fraction, seed=seed)
     fit_prior(model, own, steps=steps, seed=seed)
+    values, ids = Values([own.inputs, rest.inputs]), np.append(own.ids, rest.ids)
+    model.sketches = [*model.sketches, Sketch.of(values, seen=slice(len(own)), cleared=ids)]
     return rest
 
 
@@ -60,9 +64,10 @@ def fit_prior(model: Posterior, rows: Rows, *, steps: int | None, seed: int) -> 
     steps = defaults.default_prior_steps(len(rows)) if steps is None else steps
     check_integer("steps", steps)
     embedded = embed_rows(model, rows)
-    model.exclude(rows.ids)
+    model.seen, by_hand = np.union1d(model.seen, rows.ids), set_by_hand(model)
     model.fit_prior(embedded, steps=steps, seed=seed)
     model.fitted, model.fitted_without_ids = np.empty(0, np.int64), False
+    model.origin.prior_sums, model.origin.fitted = [] if by_hand else prior_sums(model), []
 
 
 def transfer_prior(
@@ -88,6 +93,10 @@ def transfer_prior(
         for layer, old in zip(model.layers, source.layers, strict=True):
             if layer.mean.shape == old.mean.shape:
                 layer.prior.copy_(layer.mean.copy_(old.mean))
-    model.exclude(np.union1d(source.seen, source.fitted))
-    model.sharpened, model.sketches = source.sharpened, list(source.sketches)
+    model.seen, model.sharpened = np.union1d(source.seen, source.fitted), source.sharpened
+    ids_only = [Sketch(cleared=source.fitted)] if source.fitted.size else []
+    model.sketches = [*source.sketches, *(source.origin.fitted or ids_only)]
+    by_hand = set_by_hand(source) or (not source.fitted.size and bool(source.kl() > 0))
+    sums = [] if by_hand else prior_sums(model)
+    model.origin = replace(source.origin, prior_sums=sums, fitted=[])
     return model

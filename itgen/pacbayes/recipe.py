@@ -15,8 +15,12 @@ from itgen.pacbayes.priors import fit_prior, split_rows, transfer_prior
 
 _LEARNER_KEYS = (
     *("objective", "lam", "batch_size", "lr", "decay_steps", "warmup_steps"),
-    *("aggregation", "samples", "draws"),
+    *("aggregation", "samples", "draws", "independent_prior"),
 )
+
+
+class _SplitLearner(Learner):
+    _from_split = True
 
 
 def with_defaults(config: PacBayesConfig, *, rows: int, classes: int) -> PacBayesConfig:
@@ -58,7 +62,9 @@ def build_model(
                     f"pacbayes.{key} is {wanted!r}, but the run in pacbayes.prior_run has "
                     f"{found!r}: use the same"
                 )
-        return transfer_prior(source, classes=classes, seed=seed)
+        model = transfer_prior(source, classes=classes, seed=seed)
+        model.sketches = source.sketches  # These know the run's rows by their columns' names.
+        return model
     feature_map = None
     if config.extractor:
         with seeded_torch(seed, "extractor"):
@@ -97,7 +103,7 @@ def build_learner(
         if train_prior:
             _train_prior(config, model, own, seed)
     options = {key: getattr(config, key) for key in _LEARNER_KEYS}
-    return Learner(model, rows, delta=delta, candidates=candidates, seed=seed, **options)
+    return _SplitLearner(model, rows, delta=delta, candidates=candidates, seed=seed, **options)
 
 
 def _train_prior(config: PacBayesConfig, model: SignNetwork, rows: Rows, seed: int) -> None:

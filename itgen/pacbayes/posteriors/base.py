@@ -4,13 +4,15 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from itgen.core import provenance
+from itgen.core.checksums import checksums
 from itgen.data.overlap import Sketch
 from itgen.errors import InputError, check_integer
 
@@ -65,6 +67,34 @@ class Draws:
 TrainingLoss = Callable[[Embedded, Draws, int, list[int]], Tensor]
 
 
+@dataclass(kw_only=True)
+class Origin:
+    """Where a prior and its feature map come from, as far as itgen knows.
+
+    Attributes:
+        trained_map: itgen trained the map's weights.
+        told: `exclude` has named the rows that the map saw.
+        prior_sums: the checksums of the prior as itgen last drew or learned it; None if unknown.
+        fitted: sketches of the rows that trained the posterior, for when it becomes a prior.
+    """
+
+    trained_map: bool = False
+    told: bool = False
+    prior_sums: list[int] | None = None
+    fitted: list[Sketch] = field(default_factory=list)
+
+
+def prior_sums(model: "Posterior") -> list[int]:
+    """In single precision, so that moving the model to another dtype changes nothing."""
+    of_map = set(model.feature_map.buffers())
+    own = (buffer.float() for buffer in model.buffers() if buffer not in of_map)
+    return checksums(own, torch.device("cpu")).tolist()
+
+
+def set_by_hand(model: "Posterior") -> bool:
+    return model.origin.prior_sums not in (None, prior_sums(model))
+
+
 class Posterior(nn.Module, ABC):
     """A distribution over classifiers of φ(x), with its prior.
 
@@ -72,6 +102,7 @@ class Posterior(nn.Module, ABC):
         seen: the ids of the rows that shaped the prior or φ, which can't be certified.
         fitted: the ids of the rows that trained the posterior.
         sketches: of the seen rows, by which they are known after an edit has changed their ids.
+        origin: what else is known of where the prior and φ come from.
     """
 
     def __init__(self, classes: int | Sequence[Any], feature_map: nn.Module | None) -> None:
@@ -79,6 +110,8 @@ class Posterior(nn.Module, ABC):
         self.classes = _class_labels(classes)
         if not isinstance(feature_map, nn.Module | None):
             raise InputError("feature_map must be a torch.nn.Module; or map the rows beforehand")
+        trained = feature_map is not None and provenance.was_trained([*feature_map.parameters()])
+        self.origin = Origin(trained_map=trained)
         feature_map = nn.Identity() if feature_map is None else copy.deepcopy(feature_map)
         self.feature_map = feature_map.requires_grad_(False)
         self._freeze_map()
@@ -132,7 +165,7 @@ class Posterior(nn.Module, ABC):
 
     def exclude(self, ids: Any) -> None:
         """Record that the prior or the feature map saw the rows with these ids."""
-        self.seen = np.union1d(self.seen, as_ids(ids))
+        self.seen, self.origin.told = np.union1d(self.seen, as_ids(ids)), True
 
     @torch.no_grad()
     def embed(self, inputs: Any) -> Tensor:
@@ -142,10 +175,9 @@ class Posterior(nn.Module, ABC):
             raise InputError(f"a posterior needs float32 or float64 weights; got {dtype}")
         if isinstance(self.feature_map, nn.Identity):
             return inputs.to(self.device, dtype)
-        size = max(1, _CHUNK_VALUES // max(1, math.prod(inputs.shape[1:])))
         self._freeze_map()
         with torch.autocast(self.device.type, enabled=False):
-            chunks = (chunk.to(self.device, dtype) for chunk in inputs.split(size))
+            chunks = (chunk.to(self.device, dtype) for chunk in inputs.split(chunk_rows(inputs)))
             return torch.cat([self.feature_map(chunk) for chunk in chunks])
 
     def train(self, mode: bool = True) -> Self:
@@ -176,15 +208,27 @@ class Posterior(nn.Module, ABC):
             "fitted_without_ids": self.fitted_without_ids,
             "sharpened": self.sharpened,
             "sketches": [sketch.to_state() for sketch in self.sketches],
+            "origin": vars(self.origin) | {"fitted": [s.to_state() for s in self.origin.fitted]},
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         # A union: a feature map without weights of its own is not replaced by loading.
-        self.exclude(state["seen"])
+        self.seen = np.union1d(self.seen, as_ids(state["seen"]))
         self.fitted = as_ids(state["fitted"])
         self.fitted_without_ids = bool(state["fitted_without_ids"])
         self.sharpened = bool(state["sharpened"])
         self.sketches = list(map(Sketch.from_state, state.get("sketches", ()))) or self.sketches
+        # An older state names rows only where they were learned from, or given to `exclude`.
+        origin = Origin(**state.get("origin", {"told": bool(len(state["seen"]))}))
+        origin.fitted = [Sketch.from_state(s) for s in state.get("origin", {}).get("fitted", ())]
+        origin.told |= self.origin.told
+        origin.trained_map |= self.origin.trained_map
+        self.origin = origin
+
+
+def chunk_rows(inputs: Tensor) -> int:
+    """How many of these rows go through a feature map at once."""
+    return max(1, _CHUNK_VALUES // max(1, math.prod(inputs.shape[1:])))
 
 
 def as_ids(ids: Any) -> np.ndarray:

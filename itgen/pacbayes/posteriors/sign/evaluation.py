@@ -11,7 +11,7 @@ from torch import Tensor
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.errors import InputError, check_integer
-from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior
+from itgen.pacbayes.posteriors.base import Embedded, Errors
 from itgen.pacbayes.posteriors.sign.aggregation import draw_signs, exact, mean_sign
 from itgen.pacbayes.posteriors.sign.argmax import chance_right
 from itgen.pacbayes.posteriors.sign.layers import Signs
@@ -70,10 +70,6 @@ def predictions(
             scores += torch.from_numpy(generator.standard_normal(tuple(scores.shape))).to(scores)
         parts.append(scores.argmax(1))
     return torch.cat(parts)
-
-
-def classify(model: Posterior, features: Tensor, **options: Any) -> Tensor:
-    return model.classify(features, **options)
 
 
 def _check_finite(model: Signs) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from itgen.core.streams import stream
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.pacbayes.config import AGGREGATIONS, POSTERIORS, check_enumerable, check_widths
-from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, TrainingLoss
+from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, TrainingLoss, prior_sums
 from itgen.pacbayes.posteriors.sign import evaluation, gibbs, prior
 from itgen.pacbayes.posteriors.sign.layers import GaussianLayer, Signs
 
@@ -34,7 +34,7 @@ class SignNetwork(Posterior):
         posterior: with two or more hidden layers, `shared` is the ordinary network, and `tree`
             gives each unit private copies of all below it (Letarte et al., 2019).
         feature_map: φ, which must treat each row on its own; a frozen copy is kept. If it was
-            trained, tell `exclude` on which rows.
+            trained, tell `exclude` on which rows, or give the learner `independent_prior=True`.
         input_scale: multiplies φ(x). The bias adds the noise of one input of size 1.
         weight_scale: the deviation of θ_0's entries after the first layer.
     """
@@ -69,6 +69,7 @@ class SignNetwork(Posterior):
             means[:, :width] = scale * stream(seed, "prior", k).standard_normal((units, width))
             layers.append(GaussianLayer(torch.from_numpy(means), bias=self.bias))
         self.stack = nn.ModuleList(layers)
+        self.origin.prior_sums = prior_sums(self)
 
     @property
     def layers(self) -> list[GaussianLayer]:
