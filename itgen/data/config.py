@@ -17,6 +17,8 @@ BUILT_IN = (
     "mnist56",
     "mnist-low-high",
 )
+# Raised when the same file comes to give other features or classes, so that older runs can resume.
+RULES = 2
 _SPELLING = ("missing", "decimal", "date_order", "encoding")
 _FILE_OPTIONS = ("test_path", "target", "classes", "header", *_SPELLING, "sheet")
 
@@ -29,10 +31,17 @@ class DataConfig:
         None, f"a built-in set: {', '.join(BUILT_IN)}; digits unless a path is given"
     )
     root: str | None = option(None, "the folder with a built-in set's files; else they are fetched")
-    path: str | None = option(None, "your data: a CSV, TSV, xlsx, Parquet or npz file")
+    path: str | None = option(
+        None, "your data: a table (CSV, xlsx, Parquet, ARFF, LIBSVM, JSON Lines), npz or npy"
+    )
     test_path: str | None = option(None, "a file of test rows; else they are drawn from the path")
     target: str | int | None = option(
-        None, "the label column: its name, or its position (0 is the first, -1 the last)"
+        None,
+        "the label column: its name, or its position (0 is the first, -1 the last); for an "
+        "npy file, also the path of an npy file of labels",
+    )
+    group: str | int | None = option(
+        None, "the column that names each row's group, such as a patient; sizes then count groups"
     )
     train_size: int | None = option(None, "n, the rows trained on; by default all that are left")
     test_size: int | None = option(None, "test rows; by default a fifth, or the whole test file")
@@ -52,12 +61,17 @@ class DataConfig:
     date_order: str | None = option(None, "how to read 01/02/03: dmy, mdy or ymd")
     encoding: str | None = option(None, "the text encoding; by default Unicode or Windows-1252")
     sheet: str | None = option(None, "the workbook's sheet; by default the one that has a table")
+    rules: int | None = option(
+        None, "the version of the rules that make features and classes; a stored run keeps its own"
+    )
 
     def __post_init__(self) -> None:
         self._check_source()
         for key, least in (("train_size", 2), ("test_size", 1), ("reserved", 0)):
             if getattr(self, key) is not None:
                 check_integer(f"data.{key}", getattr(self, key), at_least=least)
+        if self.rules is not None and check_integer("data.rules", self.rules) > RULES:
+            raise InputError(f"data.rules is {self.rules}, above {RULES}: upgrade itgen")
         self._check_reading()
 
     def _check_source(self) -> None:
@@ -77,10 +91,10 @@ class DataConfig:
             )
 
     def _check_reading(self) -> None:
-        if isinstance(self.target, bool) or not isinstance(self.target, str | int | None):
-            raise InputError(
-                f"data.target must be a column's name or position; got {self.target!r}"
-            )
+        for key in ("target", "group"):
+            value = getattr(self, key)
+            if isinstance(value, bool) or not isinstance(value, str | int | None):
+                raise InputError(f"data.{key} must be a column's name or position; got {value!r}")
         for key in ("drop", "categorical", "missing"):
             if not isinstance(getattr(self, key), list | tuple):
                 raise InputError(

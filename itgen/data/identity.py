@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from itgen.data.source import Column, Indices, Source, Words
-from itgen.data.text import NO_NUMBER, fold, value_key
+from itgen.data.text import NO_NUMBER, fold
 
 Hashes = NDArray[np.uint64]
 
@@ -61,14 +61,28 @@ def image_hashes(images: NDArray[Any]) -> Hashes:
     return hashes
 
 
-def label_hashes(labels: Words) -> Hashes:
-    return labels.lookup([_text_hash(value_key(text)) for text in labels.values], 0, np.uint64)
+def block_hashes(block: NDArray[Any]) -> Hashes:
+    """A quick hash of each row's bytes, for arrays too large to hash cell by cell."""
+    raw = np.ascontiguousarray(block).reshape(len(block), -1).view(np.uint8)
+    words = raw.view(np.uint32) if raw.shape[1] % 4 == 0 else raw
+    factors = _mix(np.arange(1, words.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    return _mix(np.einsum("ij,j->i", words, factors))
 
 
-def example_hashes(source: Source, used: Sequence[Column]) -> Hashes:
-    """A hash of what the learner sees of each row: its label, and its image or `used` columns."""
+def word_hashes(words: Words) -> Hashes:
+    return words.lookup(list(map(_text_hash, words.keys)), 0, np.uint64)
+
+
+def label_hashes(source: Source) -> Hashes:
+    if source.regression and source.numbers is not None:
+        return _cell_hashes(source.numbers)
+    return word_hashes(source.labels)
+
+
+def example_hashes(source: Source, used: Sequence[Column] = ()) -> Hashes:
+    """A hash of each row's label with its `used` columns, or else with all of its content."""
     inputs = table_hashes(used, len(source.contents)) if used else source.contents
-    return inputs + label_hashes(source.labels)
+    return inputs + label_hashes(source)
 
 
 def row_ids(source: Source) -> Indices:
@@ -79,7 +93,7 @@ def row_ids(source: Source) -> Indices:
     """
     count = len(source.contents)
     in_test_file = np.arange(count) >= count - source.held_out
-    order = np.lexsort((label_hashes(source.labels), in_test_file, source.contents))
+    order = np.lexsort((label_hashes(source), in_test_file, source.contents))
     ordered = source.contents[order]
     copy = np.empty(count, np.uint64)
     copy[order] = np.arange(count) - np.searchsorted(ordered, ordered)
@@ -91,7 +105,7 @@ def canonical_order(source: Source, ids: Indices, rows: Indices) -> Indices:
 
     This order reads every row. That is harmless, because a uniformly random permutation follows.
     """
-    key = label_hashes(source.labels)[rows]
+    key = label_hashes(source)[rows]
     for column in source.columns:
         cells = _cell_hashes(column)[rows]
         if cells.min() != cells.max():
@@ -101,7 +115,9 @@ def canonical_order(source: Source, ids: Indices, rows: Indices) -> Indices:
 
 def fingerprint(source: Source) -> str:
     """The SHA-256 of the sorted hashes of the labelled rows, those of a test file apart."""
-    hashes = _mix(source.contents) + label_hashes(source.labels)
+    hashes = _mix(source.contents) + label_hashes(source)
+    if source.groups is not None:
+        hashes += _mix(word_hashes(source.groups))
     digest = hashlib.sha256()
     for part in np.split(hashes, [len(hashes) - source.held_out]):
         digest.update(len(part).to_bytes(8, "little") + np.sort(part).astype("<u8").tobytes())

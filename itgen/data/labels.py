@@ -1,13 +1,15 @@
 """The list of classes, and each row's position in it."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from itgen.data import limits
 from itgen.data.config import DataConfig
 from itgen.data.source import Indices, Source, Words
+from itgen.data.targets import MOST_NUMBERED_CLASSES
 from itgen.data.text import (
     NO_NUMBER,
     NO_VALUE,
@@ -20,6 +22,7 @@ from itgen.data.text import (
 )
 from itgen.errors import InputError
 
+_RARE, _CLEAR_PEAK = 3, 20  # reserved rows
 _DECLARE = (
     "list the labels in data.classes, or set data.classes=all if the file's labels are the "
     "task's known ones"
@@ -30,7 +33,7 @@ def labelled(labels: Words, config: DataConfig) -> Indices:
     """The rows that have a label. Each row is judged by itself, so the rest stay independent."""
     absent = set(NO_VALUE) | {value_key(str(value)) for value in config.missing}
     absent -= {value_key(text) for text in _declared(config)}
-    present = [value_key(text) not in absent for text in labels.values]
+    present = [key not in absent for key in labels.keys]
     return np.flatnonzero(labels.lookup(present, False, bool))
 
 
@@ -43,7 +46,7 @@ def check_labels(source: Source, config: DataConfig) -> None:
             f"{target} has one class only, {listed(keys)}: bring rows of another class, or name "
             "another column in data.target"
         )
-    if config.classes is None and len(keys) > 20:
+    if config.classes is None and not source.listed_classes and len(keys) > MOST_NUMBERED_CLASSES:
         _refuse_measurements(keys, len(source.contents), target)
     limits.check_limit(
         max(len(keys), len(_declared(config))),
@@ -61,8 +64,8 @@ def _refuse_measurements(keys: Sequence[str], rows: int, target: str) -> None:
     if values is not None and not (values[0] in (0, 1) and np.all(np.diff(values) == 1)):
         raise InputError(
             f"{target} looks continuous: {len(keys):,} different numbers from {values[0]:g} to "
-            f"{values[-1]:g}. itgen certifies classifiers: cut it into classes, or name another "
-            "column in data.target. If the numbers are classes, set data.classes=all"
+            f"{values[-1]:g}. To predict the number, set task.kind=regression. If the numbers "
+            "are classes, set data.classes=all"
         )
     if len(keys) > rows / 2:
         raise InputError(
@@ -72,19 +75,46 @@ def _refuse_measurements(keys: Sequence[str], rows: int, target: str) -> None:
 
 
 def choose_classes(source: Source, config: DataConfig, reserved: Indices) -> tuple[str, ...]:
-    """The classes: known, declared, or else those of the reserved rows and no others."""
-    if known := source.classes or _declared(config):
+    """The classes: known, declared, or else read off the reserved rows and no others."""
+    if known := source.classes or _declared(config) or source.listed_classes:
         return known
     labels = source.labels if config.classes == "all" else source.labels.take(reserved)
-    commonest = [
-        min(group, key=lambda text: (-group[text], text)) for group in _spellings(labels).values()
-    ]
+    groups = _spellings(labels)
+    commonest = [min(group, key=lambda text: (-group[text], text)) for group in groups.values()]
     if len(commonest) < 2:
         raise InputError(
             f"the {counted(len(reserved), 'reserved row')} of {source.name} hold fewer than two "
             f"classes, and no other row may shape the model: {_DECLARE}, or raise data.reserved"
         )
+    if config.classes is None and config.rules != 1:
+        commonest += _missing_grades({key: sum(group.values()) for key, group in groups.items()})
     return tuple(sorted(commonest, key=natural_order))
+
+
+def _missing_grades(counts: Mapping[str, int]) -> list[str]:
+    """The whole numbers that a scale of grades probably has besides those that were counted.
+
+    Looking them up in the other rows would let those shape the model. A wrong guess costs only an
+    output that is never right.
+    """
+    if len(counts) < 4 or not all(re.fullmatch(r"-?[0-9]{1,4}", key) for key in counts):
+        return []
+    met = {int(key): count for key, count in counts.items()}
+    low, high, peak = min(met), max(met), max(met, key=lambda grade: (met[grade], grade))
+    gaps = [grade for grade in range(low, high) if grade not in met]
+    if gaps and (min(met.values()) > _RARE or 2 * len(gaps) > len(met)):
+        return []
+    return list(map(str, gaps + _beyond(met, low, high, peak)))
+
+
+def _beyond(met: Mapping[int, int], low: int, high: int, peak: int) -> list[int]:
+    """The next grade at each end, if the counts fall away on both sides of a clear peak."""
+    if met[peak] < _CLEAR_PEAK or 2 * max(met[low], met[high]) > met[peak]:
+        return []
+    near = sum(met.get(peak + step, 0) for step in (-1, 1))
+    if near < met[peak] / 2 or len(met) > MOST_NUMBERED_CLASSES:
+        return []
+    return [low - 1] * (low not in (0, 1)) + [high + 1]
 
 
 def encode_labels(labels: Words, classes: Sequence[str]) -> Indices:
@@ -119,7 +149,8 @@ def label_warnings(
             f"({counted(len(outside), 'row')}). To learn them, {fix}."
         )
     met = set(np.unique(targets).tolist())
-    if unused := [text for k, text in enumerate(classes) if k not in met]:
+    unused = [text for k, text in enumerate(classes) if k not in met]
+    if unused and _declared(config):
         warnings.append(f"No row has these labels of data.classes: {listed(unused)}.")
     if not _declared(config):
         warnings += [

@@ -1,13 +1,15 @@
 """A split, and how many rows each of its parts gets."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from itgen.data.config import DataConfig
 from itgen.data.encoding.encoder import Encoder
+from itgen.data.lazy import select
 from itgen.data.source import Source
 from itgen.errors import InputError
 
@@ -18,24 +20,28 @@ class Rows:
 
     Attributes:
         inputs: float32, shaped (N, features), or (N, channels, height, width) within [0, 1].
+            Those of a large npy file stay on disk: index them, or call `np.asarray`.
         targets: positions in `Split.classes`; -1 for any other label, which is always an error.
+            For regression, float64 in the target's units.
         ids: an identity of each row that follows from its content, whatever the seed.
+        groups: with `data.group`, a number for each row's group, whatever the seed. The groups
+            are then in uniformly random order, each with its rows together.
     """
 
     inputs: NDArray[np.float32]
-    targets: NDArray[np.int64]
+    targets: NDArray[Any]
     ids: NDArray[np.int64]
+    groups: NDArray[np.int64] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, indices: ArrayLike | slice) -> "Rows":
         """The rows that `indices` select: positions, a mask or a slice."""
-        if isinstance(indices, slice):
-            return Rows(self.inputs[indices], self.targets[indices], self.ids[indices])
-        rows = np.asarray(indices)
-        rows = rows if rows.size else rows.astype(np.int64)
-        return Rows(self.inputs[rows], self.targets[rows], self.ids[rows])
+        rows: Any = indices if isinstance(indices, slice) else np.asarray(indices)
+        rows = rows if isinstance(rows, slice) or rows.size else rows.astype(np.int64)
+        groups = None if self.groups is None else self.groups[rows]
+        return Rows(select(self.inputs, rows), self.targets[rows], self.ids[rows], groups=groups)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,6 +51,8 @@ class Split:
     Attributes:
         test_dealt: whether the test rows were dealt with the others, or are a test file's.
         classes: the labels as the file spells them; target k stands for `classes[k]`.
+            Empty for regression.
+        kind: `classification` or `regression`.
         feature_names: one for each input; empty for images.
         fingerprint: a SHA-256 of the content, the same for any path, row order and seed.
         summary: what was read, dropped and found suspect, safe to print.
@@ -64,6 +72,7 @@ class Split:
     summary: str
     warnings: tuple[str, ...] = ()
     config: DataConfig
+    kind: str = "classification"
 
 
 def default_reserved(rows: int) -> int:
@@ -71,30 +80,30 @@ def default_reserved(rows: int) -> int:
     return min(max(round(3 * math.sqrt(rows)), rows // 50), rows // 4, 5_000)
 
 
-def with_sizes(config: DataConfig, source: Source) -> DataConfig:
-    """`config` with the three sizes filled in, from the number of rows alone."""
-    rows = len(source.contents) - source.held_out
+def with_sizes(config: DataConfig, source: Source, rows: int, held_out: int) -> DataConfig:
+    """`config` with its sizes filled in, from the counts of rows, or of groups, in both files."""
+    unit = "rows" if source.groups is None else "groups"
     reserved = config.reserved
     if reserved is None:
         reserved = source.reserved or default_reserved(rows - (source.test_size or 0))
     test = config.test_size
-    if source.held_out:
-        test = test or source.held_out
-        if test > source.held_out:
+    if held_out:
+        test = test or held_out
+        if test > held_out:
             raise InputError(
-                f"data.test_size is {test:,}, but the test file has {source.held_out:,} rows: "
+                f"data.test_size is {test:,}, but the test file has {held_out:,} {unit}: "
                 "lower it, or set it to null for all of them"
             )
-    elif test is None:
+    elif test is None and source.test_size != 0:
         test = source.test_size or min(rows // 5, 50_000)
         test = max(1, min(test, rows - reserved - (config.train_size or 0)))
-    drawn = 0 if source.held_out else test
+    drawn = 0 if held_out else test or 0
     left = rows - reserved - drawn
     if left < (config.train_size or 2):
         wanted = f"data.train_size is {config.train_size:,}" if config.train_size else "n < 2"
         raise InputError(
-            f"{wanted}: of the {rows:,} rows of {source.name}, {reserved:,} are reserved and "
+            f"{wanted}: of the {rows:,} {unit} of {source.name}, {reserved:,} are reserved and "
             f"{drawn:,} go to the test, which leaves {max(left, 0):,}. Lower data.train_size, "
-            "data.reserved or data.test_size, or bring more rows"
+            f"data.reserved or data.test_size, or bring more {unit}"
         )
     return replace(config, train_size=config.train_size or left, test_size=test, reserved=reserved)

@@ -1,13 +1,16 @@
 """What was read, in words, and what looks wrong with it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from itgen.data.config import DataConfig
 from itgen.data.encoding.encoder import Encoder
-from itgen.data.encoding.features import CategoryFeature, Feature
+from itgen.data.encoding.features import CategoryFeature, Feature, merged_spellings
+from itgen.data.encoding.fitting import Fitted, pixel_range
 from itgen.data.identity import example_hashes
 from itgen.data.source import Column, Indices, Source
 from itgen.data.text import counted, listed, printable, quoted
@@ -19,23 +22,25 @@ _NOTABLE_SHARE = 0.05
 def describe(
     source: Source,
     config: DataConfig,
-    encoder: Encoder,
+    sizes: Sequence[int],
+    fitted: Fitted,
     classes: Sequence[str],
-    targets: Indices,
-    dropped: Mapping[str, str],
+    targets: NDArray[Any],
     warnings: Sequence[str],
 ) -> str:
-    sizes = [config.train_size or 0, config.test_size or 0, config.reserved or 0]
-    unused = len(targets) - sum(sizes)
-    counts = np.bincount(targets + 1, minlength=len(classes) + 1)[1:]
-    shown = [f"{printable(name)} ({count:,})" for name, count in zip(classes, counts, strict=True)]
+    """`sizes` are the numbers of training, test and reserved rows."""
+    encoder, unused = fitted.encoder, len(targets) - sum(sizes)
     lines = [
         f"Data: {source.name}, {counted(len(targets), 'row')}: {sizes[0]:,} to train on, "
         f"{sizes[1]:,} to test{' (from the test file)' if source.held_out else ''}, "
         f"{sizes[2]:,} reserved{f', {unused:,} unused' if unused else ''}",
-        f"Target: {printable(source.target)}, {len(classes):,} classes: "
-        f"{', '.join(shown[:20])}{', ...' if len(shown) > 20 else ''}",
+        f"Target: {printable(source.target)}, {_target(classes, targets)}",
     ]
+    if source.groups is not None:
+        lines.append(
+            f"Groups: by {printable(source.group or 'the given groups')}, {config.train_size:,} to "
+            f"train on, {config.test_size or 0:,} to test, {config.reserved:,} reserved"
+        )
     if encoder.image_shape:
         lines.append(
             f"Inputs: images of {'x'.join(map(str, encoder.image_shape))}, with "
@@ -46,10 +51,18 @@ def describe(
             f"Inputs: {counted(len(encoder.feature_names), 'feature')} from "
             f"{counted(len(encoder.features), 'column')}"
         )
-        lines += _column_lines(source, encoder)
-    lines += [f"Dropped, {why}: {listed(names)}" for why, names in _grouped(dropped).items()]
+        lines += _column_lines(fitted.columns, encoder)
+    lines += [f"Dropped, {why}: {listed(names)}" for why, names in _grouped(fitted.dropped).items()]
     lines += [f"Note: {note}" for note in source.notes]
     return "\n".join(lines + [f"Warning: {warning}" for warning in warnings])
+
+
+def _target(classes: Sequence[str], targets: NDArray[Any]) -> str:
+    if not classes:
+        return f"a number from {np.nanmin(targets):.7g} to {np.nanmax(targets):.7g} (regression)"
+    counts = np.bincount(targets + 1, minlength=len(classes) + 1)[1:]
+    shown = [f"{printable(name)} ({count:,})" for name, count in zip(classes, counts, strict=True)]
+    return f"{len(classes):,} classes: {', '.join(shown[:20])}{', ...' if len(shown) > 20 else ''}"
 
 
 def _grouped(values: Mapping[str, str]) -> dict[str, list[str]]:
@@ -59,9 +72,9 @@ def _grouped(values: Mapping[str, str]) -> dict[str, list[str]]:
     return groups
 
 
-def _column_lines(source: Source, encoder: Encoder) -> list[str]:
+def _column_lines(read: Sequence[Column], encoder: Encoder) -> list[str]:
     features = {feature.column: feature for feature in encoder.features}
-    columns = [column for column in source.columns if column.name in features]
+    columns = [column for column in read if column.name in features]
     kinds = _grouped({column.name: features[column.name].kind for column in columns})
     if len(columns) > (_MOST_LINES if len(kinds) > 1 else _MOST_LINES // 2):
         return [f"  {kind} ({len(names):,}): {listed(names)}" for kind, names in kinds.items()]
@@ -87,11 +100,12 @@ def _date(days: float) -> str:
     return str(np.datetime64("1899-12-30") + np.timedelta64(int(np.clip(days, -1e7, 1e7)), "D"))
 
 
-def data_warnings(source: Source, encoder: Encoder, dropped: Mapping[str, str]) -> list[str]:
+def data_warnings(source: Source, fitted: Fitted) -> list[str]:
     if source.classes is not None:
         return []
+    encoder, dropped = fitted.encoder, fitted.dropped
     used = [column for column in source.columns if column.name not in dropped]
-    warnings = _repeated_rows(source, used)
+    warnings = [*_repeated_rows(source, used), *_merged_values(source, encoder, used)]
     if names := [name for name, why in dropped.items() if "identifier" in why]:
         warnings.append(
             f"Left out as identifiers or free text, since their values hardly repeat: "
@@ -111,8 +125,8 @@ def data_warnings(source: Source, encoder: Encoder, dropped: Mapping[str, str]) 
         for column in used
         if _counts_rows(column, rows)
     ]
-    if source.images is not None:
-        low, high = float(source.images.min()), float(source.images.max())
+    if source.images is not None and source.brightest is None:
+        low, high = pixel_range(source.images)
         margin = _NOTABLE_SHARE * (encoder.brightest - encoder.darkest)
         if low < encoder.darkest - margin or high > encoder.brightest + margin:
             warnings.append(
@@ -136,16 +150,56 @@ def _counts_rows(column: Column, rows: int) -> bool:
     )
 
 
+def _merged_values(source: Source, encoder: Encoder, used: Sequence[Column]) -> Iterator[str]:
+    """About cells that differ in the file, and not in the inputs."""
+    features = {feature.column: feature for feature in encoder.features}
+    for column in used:
+        feature, name = features[column.name], quoted(column.name)
+        if not isinstance(feature, CategoryFeature) and len(rows := column.word_rows()):
+            words = column.as_written()
+            yield (
+                f"Column {name} mixes numbers and words, such as "
+                f"{quoted(words.values[words.codes[rows[0]]])} at {source.where(int(rows[0]))}. "
+                f"The {len(rows):,} words count as missing numbers. If the column holds codes, "
+                "list it in data.drop or data.categorical."
+            )
+        elif feature.kind == "category" and not getattr(feature, "exact", False):
+            for ways in sorted(merged_spellings(column).values())[:1]:
+                yield (
+                    f"In column {name}, {listed(ways)} are read as one value. To keep them apart, "
+                    "list the column in data.categorical; two of them must then be among the "
+                    "reserved rows (data.reserved)."
+                )
+
+
+def _count_repeats(hashes: NDArray[np.uint64]) -> int:
+    return int(np.sum(np.diff(np.sort(hashes)) == 0))
+
+
+def _tells_rows_apart(column: Column, rows: Indices) -> bool:
+    numbers = column.numbers[rows]
+    return len(np.unique(numbers[~np.isnan(numbers)])) > 0.9 * len(rows)
+
+
 def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
-    own, held_out = np.split(example_hashes(source, used), [len(source.contents) - source.held_out])
-    warnings = []
-    repeats = int(np.sum(np.diff(np.sort(own)) == 0))
-    if repeats > _NOTABLE_SHARE * len(own):
-        warnings.append(
-            f"{repeats:,} of {len(own):,} rows repeat another row. Every bound assumes independent "
-            "rows: equal rows that arose by chance are fine, but copies (oversampling, a join, a "
-            "file appended twice) make it false. Remove any copies."
+    count, warnings = len(source.contents) - source.held_out, []
+    own, held_out = np.split(example_hashes(source, used), [count])
+    # Copies within a group do no harm, since the group is the example.
+    if source.groups is None and (alike := _count_repeats(own)) > _NOTABLE_SHARE * count:
+        whole = _count_repeats(example_hashes(source)[:count])
+        distinct = np.unique(own, return_index=True)[1]
+        advice = (
+            "Every bound assumes independent rows, so copies of one case (oversampling, a join, a "
+            "file appended twice) make it false: remove those. Keep separate cases that happen to "
+            "be equal, since removing them would bias the sample."
         )
+        if whole > _NOTABLE_SHARE * count:
+            warnings.append(f"{whole:,} of {count:,} rows repeat another row. {advice}")
+        elif len(distinct) >= 50 and any(_tells_rows_apart(column, distinct) for column in used):
+            warnings.append(
+                f"{alike:,} of {count:,} rows equal another row but for the columns that were left "
+                f"out, and in values too fine to agree by chance. {advice}"
+            )
     if source.held_out and (shared := int(np.isin(held_out, own).sum())):
         warnings.append(
             f"{shared:,} of the test file's {len(held_out):,} rows are also in {source.name}. "

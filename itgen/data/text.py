@@ -1,9 +1,11 @@
 """When two spellings mean the same, and how users' text is shown."""
 
+import contextlib
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 from itgen.errors import InputError
 
@@ -16,6 +18,7 @@ NO_NUMBER = NO_VALUE | {
     *("na", "n/a", "n.a", "<na>", "null", "none", "nil", "nat", "missing", "unknown", "\\n"),
     *(".", "..", "...", "-", "--", "–", "—"),
 }
+_MOST_PROBLEMS = 30
 _UNSEEN = re.compile(r"\x1b\[[0-9;]*m|[\x00\ufeff\u200b]")
 _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|[+-]?[0-9]+,0")
 
@@ -25,9 +28,18 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", _UNSEEN.sub("", text)).strip()
 
 
+def as_written(text: str) -> str:
+    """One key for all spellings that differ in width, spacing or a closing full stop."""
+    return _without_stop(unicodedata.normalize("NFKC", tidy(text)))
+
+
 def fold(text: str) -> str:
-    """One key for all spellings that differ in case, width, spacing or a closing full stop."""
-    key = " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split())
+    """Like `as_written`, and letter case makes no difference either."""
+    return _without_stop(unicodedata.normalize("NFKC", tidy(text)).casefold())
+
+
+def _without_stop(text: str) -> str:
+    key = " ".join(text.split())
     return key[:-1] if key.endswith(".") and key[-2:-1].isalnum() else key
 
 
@@ -100,4 +112,50 @@ def find_name(wanted: str | int, names: Sequence[str], key: str, noun: str = "co
 
 
 def find_names(wanted: Iterable[str | int], names: Sequence[str], key: str) -> set[str]:
-    return {names[find_name(item, names, key)] for item in wanted}
+    found = set()
+    with Problems(key) as problems:
+        for item in wanted:
+            with problems.noting():
+                found.add(names[find_name(item, names, key)])
+    return found
+
+
+class _SeveralError(InputError):
+    """A refusal that keeps its problems apart, to be listed with others."""
+
+    problems: Sequence[str] = ()
+
+
+class Problems(list[str]):
+    """Collects what is wrong with a file inside a `with` block, and refuses it all at the end."""
+
+    def __init__(self, subject: str, found: Iterable[str] = ()) -> None:
+        super().__init__(found)
+        self._subject = subject
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if not self or not isinstance(error, InputError | None):
+            return
+        if error is not None:
+            self._add(error)
+        problems = list(dict.fromkeys(self))
+        if len(problems) == 1:
+            raise InputError(problems[0]) from None
+        lines = [f"{self._subject} has {len(problems):,} problems:", *problems[:_MOST_PROBLEMS]]
+        refusal = _SeveralError("\n- ".join(lines + ["..."] * (len(problems) > _MOST_PROBLEMS)))
+        refusal.problems = problems
+        raise refusal from None
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Note a refusal, and go on after this block."""
+        try:
+            yield
+        except InputError as error:
+            self._add(error)
+
+    def _add(self, error: InputError) -> None:
+        self += error.problems if isinstance(error, _SeveralError) else [str(error)]

@@ -19,6 +19,8 @@ def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray
     inputs: Any
     ids: np.ndarray | None
     if isinstance(rows, Rows):
+        if rows.groups is not None:
+            raise InputError("PAC-Bayes takes rows as independent, so it cannot certify groups")
         inputs, targets, ids = rows.inputs, np.asarray(rows.targets), as_ids(rows.ids)
         if targets.ndim != 1 or not np.isin(targets, range(-1, len(model.classes))).all():
             raise InputError(

@@ -28,6 +28,8 @@ def run_comparison(
         names = folder.contents(path)
         if names and (folder.CONFIG not in names or (len(names) > 1 and PARTS[0] not in names)):
             raise InputError(f"{path} holds no comparison to resume; choose another --out")
+        if names:
+            config = resuming.with_rules_of(config, RunFolder(path).config())
         prepared = prepare(config)
         config = with_sizes(config, prepared)
         if first and config.trainer.progress:

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from itgen.config.schema import Config
-from itgen.data.loading import split_source
-from itgen.data.readers.arrays import memory_source
+from itgen.data.loading import split_in_memory
 from itgen.errors import InputError, warn
 from itgen.methods import Method
 from itgen.methods.problem import Prepared
@@ -50,10 +49,10 @@ class Fit:
         return cls(config=trained.config, result=result, stored=stored)
 
 
-def prepare_arrays(config: Config, inputs: Any, targets: Any) -> Prepared:
-    """Split and encode numbers or images with their labels, as if an npz file held them."""
-    source = memory_source(inputs, targets, config.data)
-    return prepare(config, split_source(source, config.data, seed=config.seed))
+def prepare_arrays(config: Config, inputs: Any, targets: Any, **options: Any) -> Prepared:
+    """Split and encode an array or a data frame; `options` are those of `split_in_memory`."""
+    split = split_in_memory(inputs, targets, config.data, seed=config.seed, **options)
+    return prepare(config, split)
 
 
 def fit(method: type[Method], config: Config, prepared: Prepared, *, device: str = "cpu") -> Fit:

@@ -18,6 +18,7 @@ from itgen._files import PARTIAL, write_bytes
 from itgen.config.limits import lacks_memory
 from itgen.config.loading import config_text, is_stored_config, load_config
 from itgen.config.schema import Config
+from itgen.data.config import RULES
 from itgen.errors import InputError
 
 if TYPE_CHECKING:
@@ -164,6 +165,7 @@ def check_factory(stored: str | None, given: str | None) -> None:
 
 
 def write_config(path: Path, config: Config, sections: tuple[str, ...]) -> None:
+    config = load_config(config, {"data.rules": config.data.rules or RULES})
     write_bytes(path / CONFIG, config_text(config, sections).encode())
 
 

@@ -18,7 +18,9 @@ from itgen.tasks import task_for
 
 def prepare(config: Config, split: Split | None = None) -> Prepared:
     """`split` stands in for the data that the config names."""
-    split = split or load_split(config.data, seed=config.seed)
+    split = split or load_split(config.data, seed=config.seed, kind="classification")
+    if split.train.groups is not None or not split.classes:
+        raise InputError("no method certifies groups or a numeric target yet")
     return Prepared(split, fit_features(config.features, split.reserved.inputs), task_for(split))
 
 

@@ -19,7 +19,7 @@ def counted_settings(
     def counted(section: str, name: str) -> bool:
         if section == "trainer":
             return name == "precision"
-        return not section or (section in sections and name not in (*free, *PATHS))
+        return not section or (section in sections and name not in (*free, *PATHS, "rules"))
 
     return {key: x for key, x in flatten(config).items() if counted(*key.rpartition(".")[::2])}
 
@@ -42,7 +42,12 @@ def inherit(config: Config, stored: Config) -> Config:
         key: old[key] if value is None and defaults[key] is None else _completed(value, old[key])
         for key, value in flatten(config).items()
     }
-    return load_config(settings)
+    return with_rules_of(load_config(settings), stored)
+
+
+def with_rules_of(config: Config, stored: Config) -> Config:
+    """`config`, reading its data as the stored run did. One that names no rules had the first."""
+    return load_config(config, {"data.rules": stored.data.rules or 1})
 
 
 def check_unchanged(config: Config, stored: Config, sections: tuple[str, ...]) -> None:

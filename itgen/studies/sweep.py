@@ -20,7 +20,7 @@ from itgen.runs.folder import RunFolder
 from itgen.runs.in_folder import run_method
 from itgen.runs.prepare import with_absolute_paths
 from itgen.runs.result import RunResult
-from itgen.runs.resuming import counted_settings
+from itgen.runs.resuming import counted_settings, with_rules_of
 from itgen.studies import store
 from itgen.studies.grid import Candidate, candidates, describe, with_grid
 from itgen.studies.learners import tally_warnings
@@ -174,6 +174,8 @@ def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = Fal
     """
     path, method = Path(out), config.sweep.method
     devices, workers = devices_and_workers(config.trainer, config.sweep.workers)
+    if resume and (path / folder.CONFIG).is_file():
+        config = with_rules_of(config, RunFolder(path).config())
     config = with_grid(with_absolute_paths(config))
     grid, sections = candidates(config), (*STEPPED[method].sections, "sweep")
     data = hashlib.sha256(" ".join(sorted({c.data for c in grid})).encode()).hexdigest()

@@ -53,8 +53,8 @@ def save(tmp_path, as_text):
 @pytest.fixture
 def load(save):
     """The split of rows, text or bytes."""
-    return lambda content, seed=0, **options: load_split(
-        DataConfig(path=save(content), **options), seed=seed
+    return lambda content, seed=0, kind=None, **options: load_split(
+        DataConfig(path=save(content), **options), seed=seed, kind=kind
     )
 
 

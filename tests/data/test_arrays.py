@@ -72,7 +72,6 @@ def test_test_rows_from_a_second_file_or_the_same_one(archive, assert_same):
         ({"X": VECTORS.astype(str), "y": LABELS}, "must be numbers"),
         ({"X": np.where(VECTORS > 2, np.inf, VECTORS), "y": LABELS}, r"index \d+: .* infinite"),
         ({"X": np.where(IMAGES > 254, np.nan, IMAGES), "y": LABELS}, r"index \d+: .* NaN"),
-        ({"X": VECTORS, "y": VECTORS[:, 0]}, "looks continuous"),
     ],
 )
 def test_faulty_archives_are_refused(arrays, message, archive):

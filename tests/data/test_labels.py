@@ -55,8 +55,8 @@ def test_rows_without_a_label_are_dropped_with_a_warning(table, load):
     [
         (["a", "b"] * 150, {"target": "lable"}, "Did you mean 'label'"),
         (["a", "b"] * 150, {"target": 6}, "no column at position 6"),
-        (["a", "b"] * 150, {"target": "income"}, "looks continuous"),
-        (["a", "b"] * 150, {"target": "age"}, "looks continuous"),
+        (["a", "b"] * 150, {"target": "income", "kind": "classification"}, "looks continuous"),
+        (["a", "b"] * 150, {"target": "age", "rules": 1}, "looks continuous"),
         (["a", "b"] * 150, {"drop": [-1]}, "lists the target"),
         (["yes", "no"] * 150, {"classes": [True, False]}, "in quotes"),
         (["a", "b"] * 150, {"reserved": 1}, "fewer than two classes"),

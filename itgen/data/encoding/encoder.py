@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from itgen.data import limits
-from itgen.data.encoding.features import CategoryFeature, Feature, NumberFeature
-from itgen.data.source import Column, Indices
+from itgen.data.encoding.features import KNEE, CategoryFeature, Feature, NumberFeature
+from itgen.data.source import Column, Indices, array_columns
 from itgen.errors import InputError, check_integer, check_number
 
 _FORMAT = 1
@@ -24,8 +24,8 @@ _BLOCK_VALUES = 2**22
 class Encoder:
     """Turns rows in their original units into a model's inputs.
 
-    Use `input_shape`, `feature_names`, `encode_file`, `axes`, `original_units`, `to_dict` and
-    `from_dict`. The fields are the stored form, and may change with its format number.
+    Use `input_shape`, `feature_names`, `encode`, `encode_file`, `axes`, `original_units`,
+    `to_dict` and `from_dict`. The fields are the stored form, and may change with its format.
     """
 
     features: tuple[Feature, ...] = ()
@@ -67,13 +67,24 @@ class Encoder:
         Columns are matched by name in any order, or by position if there is no header. The target
         may be absent. Images come from an npz file, or from a table with one pixel a column.
         """
+        return self._encode(Path(path).expanduser())
+
+    def encode(self, rows: Any) -> NDArray[np.float32]:
+        """The inputs for the rows of an array or a data frame, in their original units.
+
+        A data frame's columns are matched by name, and an array's by position, without the target.
+        """
+        from itgen.data.readers.memory import as_rows
+
+        return self._encode(as_rows(rows))
+
+    def _encode(self, rows: Any) -> NDArray[np.float32]:
         from itgen.data.encoding.new_rows import read_images, read_table  # Arrow is slow to import
 
-        file = Path(path).expanduser()
         if self.image_shape:
-            images = read_images(file, self.image_shape, self.darkest, self.brightest, self.target)
-            return encode_images(self, images, np.arange(len(images)))
-        columns = read_table(file, self.features, self.layout, self.target, self.reading or {})
+            images = read_images(rows, self.image_shape, self.darkest, self.brightest, self.target)
+            return encode_images(self, images)
+        columns = read_table(rows, self.features, self.layout, self.target, self.reading or {})
         return encode_columns(self, columns, np.arange(len(next(iter(columns.values())).numbers)))
 
     def to_dict(self) -> dict[str, Any]:
@@ -119,7 +130,46 @@ def encode_columns(
     return inputs
 
 
-def encode_images(encoder: Encoder, images: NDArray[Any], rows: Indices) -> NDArray[np.float32]:
+class MatrixEncoder:
+    """`encode_columns` for a block of a matrix. Plain numbers are encoded all at once."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._names = [name for name in encoder.layout if name != encoder.target]
+        self._encoder, self._missing = encoder, (encoder.reading or {}).get("missing", ())
+        numbers = [f for f in encoder.features if isinstance(f, NumberFeature)]
+        self._plain = len(numbers) == len(encoder.features) and not self._missing
+        place = {name: k for k, name in enumerate(self._names)}
+        self._places = [place[feature.column] for feature in numbers]
+        self._scales = np.array([(f.median, f.spread, f.mean, f.deviation) for f in numbers]).T
+        self._flagged = np.flatnonzero([feature.flags_missing for feature in numbers])
+
+    def __call__(self, block: NDArray[Any]) -> NDArray[np.float32]:
+        if not self._plain:
+            columns = {c.name: c.without(self._missing) for c in array_columns(block, self._names)}
+            return encode_columns(self._encoder, columns, np.arange(len(block)))
+        exact = np.result_type(block.dtype, np.float32)
+        median, spread, mean, deviation = self._scales.astype(exact)
+        units = block.take(self._places, axis=1).astype(exact, copy=False)
+        missing = np.isnan(units)
+        with np.errstate(over="ignore"):
+            units -= median
+            units /= spread
+        units[missing] = 0
+        flat = units.reshape(-1)
+        far = np.flatnonzero(np.abs(flat) > KNEE)
+        beyond = np.minimum(np.abs(flat[far]), np.finfo(exact).max) - KNEE
+        flat[far] = np.sign(flat[far]) * (KNEE + np.log1p(beyond))
+        units -= mean
+        units /= deviation
+        if len(self._flagged):
+            units = np.insert(units, self._flagged + 1, missing[:, self._flagged], axis=1)
+        return units.astype(np.float32, copy=False)
+
+
+def encode_images(
+    encoder: Encoder, images: NDArray[Any], rows: Indices | None = None
+) -> NDArray[np.float32]:
+    rows = np.arange(len(images)) if rows is None else rows
     inputs = _allocate(encoder, len(rows))
     step = max(1, _BLOCK_VALUES // math.prod(encoder.image_shape))
     for start in range(0, len(rows), step):
@@ -143,7 +193,8 @@ def _stored_feature(stored: Mapping[str, Any]) -> Feature:
     column, kind = str(stored["column"]), str(stored["kind"])
     if "categories" in stored:
         categories = tuple(map(str, stored["categories"]))
-        return CategoryFeature(column=column, kind=kind, categories=categories)
+        exact = bool(stored.get("exact", False))
+        return CategoryFeature(column=column, kind=kind, categories=categories, exact=exact)
     return NumberFeature(
         column=column,
         kind=kind,

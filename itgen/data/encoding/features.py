@@ -1,8 +1,8 @@
 """How one column becomes inputs. Everything here is fitted on the reserved rows alone."""
 
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from itgen.errors import InputError
 
 Floats = NDArray[np.float64]
 
-_KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
+KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
 _LEAST_DEVIATION = 1.0  # so that the rare values of a near-constant column don't swamp a row
 _RAREST_SHARE = 0.002
 _FEW_VALUES = 12
@@ -25,6 +25,10 @@ _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](Id|ID)$"
     r"|^(?i:#|index|idx|serial|(row|record|sample|serial)[\W_]?(id|number|num)?)$"
 )
+# Short codes and genotypes. In other words, and in these answers, letter case is an accident.
+_CASED = re.compile(r"[^\W\d_]{1,2}|(([^\W\d_])[/|]?\2[ _;,-]?)+")
+_ANSWERS = NO_NUMBER | {"y", "n", "t", "f", "m", "w", "no", "ja", "ok", "on"}
+_FEWEST_MIXED_WORDS = 3  # fewer are taken for slips
 _WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]* ?([^\s0-9][^0-9]{0,7}[23]?)")
 
 
@@ -57,25 +61,29 @@ class NumberFeature:
 
     def original(self, encoded: Floats) -> Floats:
         squashed = encoded * self.deviation + self.mean
-        inner = np.clip(squashed, -_KNEE, _KNEE)
+        inner = np.clip(squashed, -KNEE, KNEE)
         units = inner + np.sign(squashed) * np.expm1(np.abs(squashed - inner))
         return units * self.spread + self.median
 
 
 @dataclass(frozen=True, kw_only=True)
 class CategoryFeature:
-    """One input for each listed value, and all zeros for any other. An empty cell is ''."""
+    """One input for each listed value, and all zeros for any other. An empty cell is ''.
+
+    Values are compared as written if `exact`, and otherwise with their case and digits folded.
+    """
 
     column: str
     kind: str
     categories: tuple[str, ...]
+    exact: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(f"{self.column} = {value or '(empty)'}" for value in self.categories)
 
     def positions(self, column: Column) -> Indices:
-        codes, keys = _category_keys(column)
+        codes, keys = _category_keys(column, self.exact)
         index = {key: position for position, key in enumerate(self.categories)}
         if self.kind == "boolean":
             for synonyms in zip(*_BOOLEANS, strict=True):
@@ -94,20 +102,19 @@ Feature = NumberFeature | CategoryFeature
 def fit_feature(reserved: Column, *, categorical: bool) -> Feature | str:
     """The feature for a column of which `reserved` holds the reserved rows, or why it has none."""
     numbers = reserved.numbers[np.isfinite(reserved.numbers)].astype(np.float64)
-    words = Counter(_real_words(reserved))
+    words = Counter(reserved.all_words().codes[reserved.word_rows()].tolist())
     distinct = len(np.unique(numbers))
     # A few numbers beside words, as in 2, 3, 4, "5 or more", are categories.
     numeric = len(numbers) > words.total() and (not words or distinct > _FEW_VALUES)
     if categorical or (not numeric and (words or not len(numbers))):
         return _fit_categories(reserved, categorical)
     dated = reserved.dates is not None and 2 * reserved.dates.sum() > len(numbers)
-    if (
-        distinct == len(numbers) >= 5
-        and not dated
-        and np.all(numbers == np.floor(numbers))
-        and _IDENTIFIER_NAME.search(reserved.name)
-    ):
-        return "an identifier"
+    if not dated and np.all(numbers == np.floor(numbers)):
+        named = distinct == len(numbers) >= 5 and _IDENTIFIER_NAME.search(reserved.name)
+        # Such as ticket numbers, some with a prefix.
+        coded = len(words) >= max(2, 0.75 * words.total()) and distinct >= 0.75 * len(numbers)
+        if named or (coded and not _one_unit(_real_words(reserved))):
+            return "an identifier"
     if distinct == 1 and len(numbers) == len(reserved.numbers):
         return "constant in the reserved rows"
     return _fit_numbers(reserved, numbers, "date" if dated else "number")
@@ -131,13 +138,17 @@ def _fit_numbers(reserved: Column, numbers: Floats, kind: str) -> NumberFeature:
 
 
 def _fit_categories(reserved: Column, declared: bool) -> CategoryFeature | str:
-    codes, keys = _category_keys(reserved)
+    exact = any(declared or _case_tells(key) for key in merged_spellings(reserved))
+    codes, keys = _category_keys(reserved, exact)
     counts = Counter(keys[code] for code in codes)
     if len(counts) == 1:
         return f"{'empty' if '' in counts else 'constant'} in the reserved rows"
-    filled = {key: count for key, count in counts.items() if key not in NO_NUMBER}
-    if not declared and len(filled) > _FEW_VALUES:
-        _refuse_units(reserved.name, list(filled))
+    filled = {key: count for key, count in counts.items() if key.casefold() not in NO_NUMBER}
+    if not declared and len(filled) > _FEW_VALUES and _one_unit(list(filled)):
+        raise InputError(
+            f"column {quoted(reserved.name)} holds numbers with a unit ({listed(filled, 3)}): "
+            "remove the unit from the cells, or list the column in data.categorical or data.drop"
+        )
     if not declared and len(filled) >= max(5, 0.9 * sum(filled.values())):
         return "an identifier or free text"
     limits.check_limit(
@@ -151,46 +162,64 @@ def _fit_categories(reserved: Column, declared: bool) -> CategoryFeature | str:
         return "no value is common"
     return CategoryFeature(
         column=reserved.name,
-        kind="boolean" if tuple(sorted(filled)) in _BOOLEANS else "category",
+        kind="boolean" if tuple(sorted(filled)) in _BOOLEANS and not exact else "category",
         categories=tuple(sorted(kept, key=natural_order)),
+        exact=exact,
     )
 
 
-def _refuse_units(name: str, keys: list[str]) -> None:
-    units = {match and match[1] for match in map(_WITH_UNIT.fullmatch, keys)}
-    if len(units) == 1 and None not in units:
-        raise InputError(
-            f"column {quoted(name)} holds numbers with a unit ({listed(keys, 3)}): remove the "
-            "unit from the cells, or list the column in data.categorical or data.drop"
-        )
+def _one_unit(words: list[str]) -> bool:
+    units = {match and match[1] for match in map(_WITH_UNIT.fullmatch, words)}
+    return len(units) == 1 and None not in units
 
 
-def check_cells(feature: Feature, column: Column, where: Callable[[int], str]) -> None:
-    """Refuse a cell that `feature` would misread."""
+def _case_tells(key: str) -> bool:
+    return key not in _ANSWERS and bool(_CASED.fullmatch(key))
+
+
+def merged_spellings(column: Column) -> dict[str, list[str]]:
+    """The folded words that the column writes in several ways, with those ways."""
+    words, written = column.all_words(), column.as_written()
+    ways = defaultdict(list)
+    for code, row in zip(*np.unique(written.codes, return_index=True), strict=True):
+        if code >= 0:
+            ways[words.values[words.codes[row]]].append(written.values[code])
+    return {key: sorted(ways[key]) for key in ways.keys() - NO_NUMBER if len(ways[key]) > 1}
+
+
+def mixes_in_words(feature: Feature, column: Column) -> bool:
+    """Whether the words among a column's numbers belong there, and may count as missing."""
+    words = _real_words(column) if feature.kind == "number" else []
+    return len(words) >= _FEWEST_MIXED_WORDS and not (len(set(words)) > 2 and _one_unit(words))
+
+
+def cell_problems(
+    feature: Feature, column: Column, where: Callable[[int], str], mixed: bool
+) -> Iterator[str]:
+    """The kinds of cell that `feature` would misread, each at its first row."""
     if column.problem is not None:
-        raise InputError(column.problem)
-    if isinstance(feature, CategoryFeature):
+        yield column.problem
+    if isinstance(feature, CategoryFeature) or column.problem is not None:
         return
     name = quoted(column.name)
     if len(rows := np.flatnonzero(np.isinf(column.numbers))):
-        raise InputError(
+        yield (
             f"{where(int(rows[0]))}: column {name} holds an infinite value ({len(rows):,} in all). "
             "Replace it by a number or an empty cell, or list the column in data.drop"
         )
-    if column.words is not None:
-        real = [word not in NO_NUMBER for word in column.words.values]
-        if len(rows := np.flatnonzero(column.words.lookup(real, False, bool))):
-            word = column.words.values[column.words.codes[rows[0]]]
-            raise InputError(
-                f"{where(int(rows[0]))}: {quoted(word)} is not a {feature.kind}, as the rest of "
-                f"column {name} is ({len(rows):,} such in all). Correct it, list the value in "
-                "data.missing, or list the column in data.categorical or data.drop"
-            )
+    if not mixed and len(rows := column.word_rows()):
+        words = list(dict.fromkeys(_real_words(column)))
+        others = f": {listed(words, 5)}" if len(words) > 1 else ""
+        yield (
+            f"{where(int(rows[0]))}: {quoted(words[0])} is not a {feature.kind}, as the rest of "
+            f"column {name} is ({len(rows):,} such in all{others}). Correct it, list the value in "
+            "data.missing, or list the column in data.categorical or data.drop"
+        )
     dates = column.all_dates()
     if feature.kind == "date" and dates.any():
         rows = np.flatnonzero(~dates & ~np.isnan(column.numbers))
         if len(rows):
-            raise InputError(
+            yield (
                 f"{where(int(rows[0]))}: column {name} holds dates, but here the number "
                 f"{column.numbers[rows[0]]:g}. Write it as a date, such as 2024-01-31"
             )
@@ -199,20 +228,18 @@ def check_cells(feature: Feature, column: Column, where: Callable[[int], str]) -
 def _squash(values: NDArray[Any], median: float, spread: float) -> Floats:
     with np.errstate(over="ignore"):
         units = np.clip((values.astype(np.float64) - median) / spread, -1e300, 1e300)
-    inner = np.clip(units, -_KNEE, _KNEE)
+    inner = np.clip(units, -KNEE, KNEE)
     return inner + np.sign(units) * np.log1p(np.abs(units - inner))
 
 
 def _real_words(column: Column) -> list[str]:
-    if column.words is None:
-        return []
-    words = (column.words.values[code] for code in column.words.codes if code >= 0)
-    return [word for word in words if word not in NO_NUMBER]
-
-
-def _category_keys(column: Column) -> tuple[Indices, list[str]]:
-    """Every cell as text: codes, and the keys that they point to."""
     words = column.all_words()
+    return [words.values[code] for code in words.codes[column.word_rows()].tolist()]
+
+
+def _category_keys(column: Column, exact: bool) -> tuple[Indices, list[str]]:
+    """Every cell as text: codes, and the keys that they point to."""
+    words = column.as_written() if exact else column.all_words()
     codes = words.codes.astype(np.int64) + 1
     present = ~np.isnan(column.numbers)
     values, positions = np.unique(column.numbers[present], return_inverse=True)

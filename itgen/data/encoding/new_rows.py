@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from itgen.data.encoding.features import CategoryFeature, Feature, check_cells
+from itgen.data.encoding.features import CategoryFeature, Feature, cell_problems
 from itgen.data.readers.arrays import check_same_scale, read_inputs
 from itgen.data.readers.formats import file_format, shown_name
+from itgen.data.readers.memory import NAME
 from itgen.data.readers.tables import match_columns, read_grid, read_values
-from itgen.data.source import Column, array_columns
+from itgen.data.source import Column, array_columns, unnamed
 from itgen.data.tables.grid import Grid, Hints
-from itgen.data.text import fold, listed, quoted
+from itgen.data.text import Problems, fold, listed, quoted
 from itgen.errors import InputError
 
 _log = logging.getLogger("itgen")
@@ -38,38 +39,69 @@ def _grid(path: Path, hints: Hints) -> Grid:
     return grid
 
 
+def _opened(rows: Path | Grid | NDArray[Any], hints: Hints) -> tuple[Grid | NDArray[Any], str]:
+    if not isinstance(rows, Path):
+        return rows, NAME
+    return read_inputs(rows) if file_format(rows).arrays else _grid(rows, hints), shown_name(rows)
+
+
 def read_table(
-    path: Path,
+    given: Path | Grid | NDArray[Any],
     features: Sequence[Feature],
     layout: Sequence[str],
     target: str,
     reading: Mapping[str, Any],
 ) -> dict[str, Column]:
-    """The columns that `features` read, from a file like the one that they were fitted on."""
-    options, name = dict(reading), shown_name(path)
-    missing, categorical = options.pop("missing", ()), options.pop("categorical", ())
-    if file_format(path).arrays:
-        array, names = read_inputs(path), [column for column in layout if column != target]
-        if array.shape[1:] != (len(names),):
-            raise InputError(
-                f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on "
-                f"{len(names):,} columns: save an array shaped (rows, {len(names)})"
-            )
-        columns = [column.without(missing) for column in array_columns(array, names)]
-        return _checked(features, columns, lambda row: f"{name}, index {row}")
+    """The columns that `features` read, from rows like those that they were fitted on."""
+    options = {"rules": 1, **reading}
+    missing, declared, mixed = (options.pop(key, ()) for key in ("missing", "categorical", "mixed"))
     hints = Hints(known_names=layout, **options)
-    grid = _grid(path, hints)
-    match_columns(grid, layout, target, {feature.column for feature in features})
-    declared = {f.column for f in features if isinstance(f, CategoryFeature)} & set(categorical)
-    return _checked(features, read_values(grid, declared, missing, hints)[1], grid.where)
+    rows, name = _opened(given, hints)
+    names = [column for column in layout if column != target]
+    if not isinstance(rows, Grid):
+        rows = (
+            rows
+            if rows.shape[1:] != (len(layout),) or name == NAME
+            else _less(rows, layout, target)
+        )
+        _check_width(rows.shape[1:], names, name)
+        columns = [column.without(missing) for column in array_columns(rows, names)]
+        with Problems(name) as problems:
+            return _checked(features, columns, mixed, lambda x: f"{name}, index {x}", problems)
+    if rows is given and rows.header is None:
+        _check_width((len(rows.cells),), names, name)
+        rows.header = names
+    with Problems(name, rows.problems) as problems:
+        match_columns(rows, layout, target, {feature.column for feature in features})
+        text = {f.column for f in features if isinstance(f, CategoryFeature)} & set(declared)
+        columns = read_values(rows, text, missing, hints)[1]
+        return _checked(features, columns, mixed, rows.where, problems)
+
+
+def _less(array: NDArray[Any], layout: Sequence[str], target: str) -> NDArray[Any]:
+    """A matrix without its target, if that was one of its columns."""
+    position = layout.index(target)
+    return np.delete(array, position, axis=1) if target == unnamed(len(layout))[position] else array
+
+
+def _check_width(shape: tuple[int, ...], names: Sequence[str], name: str) -> None:
+    if shape != (len(names),):
+        raise InputError(
+            f"the rows of {name} are shaped {shape}, but the run was trained on "
+            f"{len(names):,} columns: give an array shaped (rows, {len(names)})"
+        )
 
 
 def _checked(
-    features: Sequence[Feature], columns: Sequence[Column], where: Callable[[int], str]
+    features: Sequence[Feature],
+    columns: Sequence[Column],
+    mixed: Sequence[str],
+    where: Callable[[int], str],
+    problems: Problems,
 ) -> dict[str, Column]:
     named = {column.name: column for column in columns}
     for feature in features:
-        check_cells(feature, named[feature.column], where)
+        problems += cell_problems(feature, named[feature.column], where, feature.column in mixed)
         if isinstance(feature, CategoryFeature):
             unknown = feature.positions(named[feature.column]) < 0
             if unknown.mean() > 0.5:
@@ -83,9 +115,10 @@ def _checked(
     return named
 
 
-def _pixels(path: Path, shape: tuple[int, ...], target: str) -> NDArray[Any]:
+def _pixels(grid: Grid, shape: tuple[int, ...], target: str) -> NDArray[Any]:
     """A table with one pixel a column. A label column is known by its name."""
-    grid = _grid(path, Hints())
+    if grid.problems:
+        raise InputError(grid.problems[0])
     grid.keep_columns(grid.filled_columns())
     labels = {"label", "target", "class", "y", fold(target)}
     grid.keep_columns([i for i, name in enumerate(grid.names) if fold(name) not in labels])
@@ -107,10 +140,14 @@ def _pixels(path: Path, shape: tuple[int, ...], target: str) -> NDArray[Any]:
 
 
 def read_images(
-    path: Path, shape: tuple[int, ...], darkest: float, brightest: float, target: str
+    given: Path | Grid | NDArray[Any],
+    shape: tuple[int, ...],
+    darkest: float,
+    brightest: float,
+    target: str,
 ) -> NDArray[Any]:
-    name = shown_name(path)
-    array = read_inputs(path) if file_format(path).arrays else _pixels(path, shape, target)
+    rows, name = _opened(given, Hints())
+    array = _pixels(rows, shape, target) if isinstance(rows, Grid) else rows
     if array.shape[1:] not in (shape, (math.prod(shape),)):
         raise InputError(
             f"the rows of {name} are shaped {array.shape[1:]}, but the run was trained on images "

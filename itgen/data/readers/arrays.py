@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,9 @@ from itgen.data import limits
 from itgen.data.config import DataConfig
 from itgen.data.identity import image_hashes, table_hashes
 from itgen.data.labels import labelled
+from itgen.data.lazy import LazyRows, select
 from itgen.data.readers.formats import refusing_damage, shown_name
-from itgen.data.source import Source, Words, array_columns, unnamed
+from itgen.data.source import Column, Source, Words, array_columns, unnamed
 from itgen.data.text import counted, find_name, listed, number_key, quoted, tidy
 from itgen.errors import InputError
 
@@ -26,70 +27,102 @@ _LABEL_NAMES = ("y", "labels", "label", "targets", "target", "y_train")
 _SAVE = "Save it with numpy.savez(path, X=inputs, y=labels)"
 
 
+class Labelled(NamedTuple):
+    """Inputs with their labels as text, and as numbers if they are such.
+
+    Attributes:
+        layout: the names of a matrix's columns and of its target, if that was one of them.
+        contents: the rows' hashes, for inputs on disk.
+    """
+
+    inputs: Array | LazyRows
+    labels: Words
+    numbers: Array | None
+    groups: Words | None = None
+    layout: tuple[str, ...] = ()
+    contents: Array | None = None
+
+    def followed_by(self, other: "Labelled") -> "Labelled":
+        both = self.numbers is not None and other.numbers is not None
+        return self._replace(
+            inputs=np.concatenate([self.inputs, other.inputs]),
+            labels=self.labels.followed_by(other.labels),
+            numbers=np.append(self.numbers, other.numbers) if both else None,  # type: ignore[arg-type]
+            groups=self.groups and other.groups and self.groups.followed_by(other.groups),
+        )
+
+
 def array_source(path: Path, config: DataConfig) -> Source:
     """An archive, followed by the one of `config.test_path` or by its own x_test and y_test."""
     name, shapes = shown_name(path), _shapes(path)
-    inputs, labels, target = _examples(path, config.target)
-    places = [name]
+    data, target = _examples(path, config.target, config.group)
     keys = {key.lower(): key for key in shapes}
-    test = None
     if config.test_path is not None:
         test_path = Path(config.test_path).expanduser()
-        test = _examples(test_path, target if target in _shapes(test_path) else None)[:2]
-        places.append(shown_name(test_path))
-    elif target.lower() == "y_train" and {"x_test", "y_test"} <= set(keys):
-        test = _pair(path, keys["x_test"], keys["y_test"])
-        places.append(f"{name} (x_test)")
-    return _source(inputs, labels, target, config, places, test)
+        test = _examples(test_path, target if target in _shapes(test_path) else None, config.group)
+        return labelled_source(data, target, config, [name, shown_name(test_path)], test[0])
+    if target.lower() == "y_train" and {"x_test", "y_test"} <= set(keys):
+        if config.group is not None:
+            raise InputError(f"{name}: x_test has no groups; save it apart, for data.test_path")
+        pair = _pair(path, keys["x_test"], keys["y_test"])
+        return labelled_source(data, target, config, [name, f"{name} (x_test)"], pair)
+    return labelled_source(data, target, config, [name])
 
 
-def memory_source(inputs: Any, targets: Any, config: DataConfig) -> Source:
-    """Arrays that no file holds."""
-    pair = _checked_pair(np.asarray(inputs), np.asarray(targets), "X", "y", "the data")
-    return _source(*pair, "y", config, ["the data"], None)
-
-
-def _source(
-    inputs: Array,
-    labels: Words,
+def labelled_source(
+    data: Labelled,
     target: str,
     config: DataConfig,
     places: Sequence[str],
-    test: tuple[Array, Words] | None,
+    test: Labelled | None = None,
 ) -> Source:
-    name, own = places[0], len(inputs)
-    brightest = 255 if inputs.dtype == np.uint8 else None
+    """`places` names where `data` and `test` come from."""
+    name, own = places[0], len(data.inputs)
+    brightest = 255 if data.inputs.dtype == np.uint8 else None
     if test is not None:
-        if test[0].shape[1:] != inputs.shape[1:]:
+        if test.inputs.shape[1:] != data.inputs.shape[1:]:
             raise InputError(
-                f"the rows of {places[1]} are shaped {test[0].shape[1:]}, and those of {name} "
-                f"{inputs.shape[1:]}: save both the same way"
+                f"the rows of {places[1]} are shaped {test.inputs.shape[1:]}, and those of {name} "
+                f"{data.inputs.shape[1:]}: save both the same way"
             )
-        if inputs.ndim > 2:
-            check_same_scale(test[0], brightest or 1, places[1])
-        inputs, labels = np.concatenate([inputs, test[0]]), labels.followed_by(test[1])
-    rows = labelled(labels, config)
+        if data.inputs.ndim > 2:
+            check_same_scale(np.asarray(test.inputs), brightest or 1, places[1])
+        data = data.followed_by(test)
+    inputs, rows = data.inputs, labelled(data.labels, config)
     if not len(rows) or rows[0] >= own:
         raise InputError(f"{name} has no row with a label in {quoted(target)}. {_SAVE}")
     warnings = []
     if len(rows) < len(inputs):
         warnings.append(f"Dropped {counted(len(inputs) - len(rows), 'row')} without a label.")
-        inputs, labels = inputs[rows], labels.take(rows)
+        inputs = select(inputs, rows)
 
     def where(row: int) -> str:
         file, index = (0, rows[row]) if rows[row] < own else (1, rows[row] - own)
         return f"{places[file]}, index {index}"
 
-    columns = array_columns(inputs) if inputs.ndim == 2 else []
+    flat = inputs.ndim == 2
+    layout = data.layout or (*unnamed(inputs.shape[1] if flat else 0), target)
+    columns = []
+    if data.contents is not None:
+        contents = data.contents[rows]
+    elif flat:
+        columns = array_columns(np.asarray(inputs), [x for x in layout if x != target])
+        contents = table_hashes(columns, len(rows))
+    else:
+        contents = image_hashes(np.asarray(inputs))
+    numbers = None if data.numbers is None else Column(target, data.numbers[rows].astype(float))
     return Source(
         name=name,
-        labels=labels,
-        contents=table_hashes(columns, len(rows)) if columns else image_hashes(inputs),
+        labels=data.labels.take(rows),
+        contents=contents,
         columns=[column.without(config.missing) for column in columns],
-        images=None if columns else inputs,
+        images=None if flat else inputs,
+        matrix=inputs if flat and isinstance(inputs, LazyRows) else None,
+        numbers=numbers and numbers.without(config.missing),
+        groups=data.groups and data.groups.take(rows),
         brightest=brightest,
         target=target,
-        layout=(*unnamed(len(columns)), target),
+        layout=layout,
         held_out=int(np.sum(rows >= own)),
         where=where,
         warnings=warnings,
@@ -99,7 +132,7 @@ def _source(
 def read_inputs(path: Path) -> Array:
     """The inputs alone, shaped (N, features) or (N, channels, height, width)."""
     key = _choose_inputs(_shapes(path), shown_name(path))
-    return _inputs(_load(path, key), key, shown_name(path))
+    return checked_inputs(_load(path, key), key, shown_name(path))
 
 
 def check_same_scale(images: Array, brightest: float, name: str) -> None:
@@ -152,38 +185,49 @@ def _choose_inputs(shapes: Shapes, name: str) -> str:
     return key
 
 
-def _examples(path: Path, target: str | int | None) -> tuple[Array, Words, str]:
-    name, shapes = shown_name(path), _shapes(path)
+def _examples(
+    path: Path, target: str | int | None, group: str | int | None
+) -> tuple[Labelled, str]:
+    name, shapes, group_key = shown_name(path), dict(_shapes(path)), None
+    keys = list(shapes)
+    if group is not None:
+        del shapes[group_key := keys[find_name(group, keys, "data.group", "array")]]
     label_key = _choose(shapes, [k for k, s in shapes.items() if len(s) == 1], _LABEL_NAMES)
     if target is not None:
-        label_key = list(shapes)[find_name(target, list(shapes), "data.target", "array")]
+        label_key = keys[find_name(target, keys, "data.target", "array")]
     if label_key is None:
         raise InputError(
             f"{name}: which of {listed(shapes)} holds the labels is unclear. Name it in "
             f"data.target. {_SAVE}"
         )
     others = {key: shape for key, shape in shapes.items() if key != label_key}
-    return *_pair(path, _choose_inputs(others or shapes, name), label_key), label_key
+    data = _pair(path, _choose_inputs(others or shapes, name), label_key)
+    if group_key is not None:
+        groups = as_words(_load(path, group_key), len(data.inputs), group_key, name)
+        data = data._replace(groups=groups)
+    return data, label_key
 
 
-def _pair(path: Path, input_key: str, label_key: str) -> tuple[Array, Words]:
-    inputs, labels = _load(path, input_key), _load(path, label_key)
-    return _checked_pair(inputs, labels, input_key, label_key, shown_name(path))
+def _pair(path: Path, input_key: str, label_key: str) -> Labelled:
+    inputs = checked_inputs(_load(path, input_key), input_key, shown_name(path))
+    return with_labels(inputs, _load(path, label_key), label_key, shown_name(path))
 
 
-def _checked_pair(
-    inputs: Array, labels: Array, input_key: str, label_key: str, name: str
-) -> tuple[Array, Words]:
-    inputs = _inputs(inputs, input_key, name)
-    if labels.shape not in ((len(inputs),), (len(inputs), 1)) or labels.dtype.kind not in "biufUS":
+def with_labels(inputs: Array | LazyRows, labels: Array, key: str, name: str) -> Labelled:
+    words = as_words(labels, len(inputs), key, name)
+    return Labelled(inputs, words, labels.ravel() if labels.dtype.kind in "iuf" else None)
+
+
+def as_words(array: Array, rows: int, key: str, name: str) -> Words:
+    """One label or group for each row."""
+    if array.shape not in ((rows,), (rows, 1)) or array.dtype.kind not in "biufUS":
         raise InputError(
-            f"{name}: the labels {quoted(label_key)} are {labels.dtype} of shape {labels.shape}, "
-            f"where {len(inputs):,} rows need one number or text each. For one-hot labels save "
-            "y.argmax(1)"
+            f"{name}: {quoted(key)} is {array.dtype} of shape {array.shape}, where {rows:,} rows "
+            "need one number or text each. For one-hot labels save y.argmax(1)"
         )
-    values, codes = np.unique(labels.ravel(), return_inverse=True)
+    values, codes = np.unique(array.ravel(), return_inverse=True)
     empty = Words(np.zeros(0, np.int32), [])
-    return inputs, empty.followed_by(Words(codes.astype(np.int32), list(map(_label, values))))
+    return empty.followed_by(Words(codes.astype(np.int32), list(map(_label, values))))
 
 
 def _label(value: Any) -> str:
@@ -192,7 +236,7 @@ def _label(value: Any) -> str:
     return tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
 
 
-def _inputs(array: Array, key: str, name: str) -> Array:
+def checked_inputs(array: Array, key: str, name: str) -> Array:
     if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or not array.size:
         raise InputError(
             f"{name}: {quoted(key)} is {array.dtype} of shape {array.shape}, where the inputs must "

@@ -64,7 +64,7 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     if not encoding.startswith("utf") and hints.encoding is None:
         notes.append(f"{name} is not Unicode; it is read as {encoding} (see data.encoding).")
 
-    table = None
+    table, problems = None, list[str]()
     if not data:
         table = columns_of([], width, name)
     elif separator != " ":
@@ -72,8 +72,8 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
             table = _read_regular(file, separator, width, data[0][0], name)
     if table is None:
         rows = (record for record in records(separator) if record[0] >= data[0][0])
-        table = columns_of(_full_rows(rows, width, widths, name, notes), width, name)
-    grid = Grid(name, header, *table, notes, "line", separator, ends_abruptly)
+        table = columns_of(_full_rows(rows, width, widths, name, notes, problems), width, name)
+    grid = Grid(name, header, *table, notes, "line", separator, ends_abruptly, problems)
     return grid.without_other_rows()
 
 
@@ -213,11 +213,17 @@ def _misquoted(cells: Any) -> bool:
 
 
 def _full_rows(
-    records: Iterable[Record], width: int, widths: set[int], name: str, notes: list[str]
+    records: Iterable[Record],
+    width: int,
+    widths: set[int],
+    name: str,
+    notes: list[str],
+    problems: list[str],
 ) -> Iterator[Record]:
     """Rows of `width` cells. Comments, and notes below an empty line at the end, are skipped."""
     comments, previous = 0, 0
     footer: list[Record] = []
+    ragged: dict[bool, tuple[Record, list[int]]] = {}
     for line, cells in records:
         if len(cells) in widths and not footer:
             yield line, cells + [""] * (width - len(cells))
@@ -226,18 +232,27 @@ def _full_rows(
         elif len(cells) == 1 and (footer or line > previous + 1) and len(footer) < 20:
             footer.append((line, cells))
         else:
-            raise _ragged(footer[0] if footer else (line, cells), width, name)
+            full = len(cells) in widths
+            for odd in footer + [(line, cells)] * (not full):
+                ragged.setdefault(len(odd[1]) > width, (odd, []))[1].append(odd[0])
+            footer = []
+            if full:
+                yield line, cells + [""] * (width - len(cells))
         previous = line
+    problems += [_ragged(first, lines, width, name) for first, lines in ragged.values()]
     if comments or footer:
         notes.append(f"{name}: skipped {counted(comments + len(footer), 'line')} of comment.")
 
 
-def _ragged(record: Record, width: int, name: str) -> InputError:
+def _ragged(record: Record, lines: list[int], width: int, name: str) -> str:
+    """About the first of these `lines`, which all have too many fields or all too few."""
     line, cells = record
-    fix = "If the file is truncated, copy it again; else complete or delete the line"
+    fix, amiss = "If the file is truncated, copy it again; else complete or delete the line", "few"
     if len(cells) > width:
-        fix = "Put values that contain the separator in quotes"
-    return InputError(
+        fix, amiss = "Put values that contain the separator in quotes", "many"
+    shown = ", ".join(map(str, lines[:10])) + ", ..." * (len(lines) > 10)
+    others = f" In all, {len(lines):,} lines have too {amiss}: {shown}." if len(lines) > 1 else ""
+    return (
         f"{name}, line {line} has {counted(len(cells), 'field')} where the other rows have "
-        f"{width} (it starts with {quoted(cells[0])}). {fix}"
+        f"{width} (it starts with {quoted(cells[0])}).{others} {fix}"
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from itgen.data.config import DataConfig
+from itgen.data.config import RULES, DataConfig
 from itgen.data.identity import table_hashes
 from itgen.data.labels import labelled
 from itgen.data.readers.delimited import read_delimited
@@ -19,7 +19,18 @@ from itgen.data.readers.formats import file_format, refusing_damage, shown_name
 from itgen.data.source import Column, Source, Words, unnamed
 from itgen.data.tables.cells import read_columns, spellings
 from itgen.data.tables.grid import Grid, Hints, check_names
-from itgen.data.text import counted, find_name, find_names, fold, listed, quoted, value_key
+from itgen.data.tables.spellings import read_numeral
+from itgen.data.text import (
+    Problems,
+    as_written,
+    counted,
+    find_name,
+    find_names,
+    fold,
+    listed,
+    quoted,
+    value_key,
+)
 from itgen.errors import InputError
 
 _USUAL_TARGETS = ("label", "target", "class")
@@ -31,7 +42,7 @@ def read_grid(path: Path, hints: Hints) -> Grid:
     with refusing_damage(name, kind.name):
         grid: Grid = reader.read(path, name, hints)
     if not len(grid.lines) or not grid.cells:
-        raise InputError(f"{name} has no rows of data: export it again")
+        raise InputError("; ".join(grid.problems) or f"{name} has no rows of data: export it again")
     return grid
 
 
@@ -44,8 +55,9 @@ def table_source(path: Path, config: DataConfig) -> Source:
         sheet=config.sheet,
         decimal=config.decimal,
         date_order=config.date_order,
+        rules=config.rules or RULES,
     )
-    source = _source(read_grid(path, hints), config, hints)
+    source = grid_source(read_grid(path, hints), config, hints)
     if config.test_path is None:
         return source
     hints = replace(hints, known_names=source.layout, **source.spelling)
@@ -57,18 +69,39 @@ def published_table(name: str, files: Sequence[bytes]) -> Source:
     """A built-in table: a training and a test file without headers, the label last."""
     config, hints = DataConfig(path=name, target=-1), Hints(header=False)
     train, test = (read_delimited(partial(io.BytesIO, f), name, hints) for f in files)
-    return replace(_with_test(_source(train, config, hints), test, config, hints), notes=[])
+    return replace(_with_test(grid_source(train, config, hints), test, config, hints), notes=[])
 
 
-def _source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
+def grid_source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
+    try:
+        return _grid_source(grid, config, hints)
+    except InputError:
+        with Problems(grid.name, grid.problems):
+            raise
+
+
+def _grid_source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
     if len(grid.lines) == 1:
         raise InputError(f"{grid.name} has no rows of data beyond the first: export it again")
     grid.keep_columns(grid.filled_columns())
     check_names(grid)
-    names = grid.names
-    target = _find_target(config.target, names, grid.name)
-    text = find_names(config.categorical, names, "data.categorical")
-    return _labelled_rows(grid, target, text, config, hints)
+    names, group = grid.names, None
+    with Problems("the config") as problems:
+        with problems.noting():
+            wanted = grid.target if config.target is None else config.target
+            target = names[_find_target(wanted, names, grid.name)]
+        with problems.noting():
+            find_names(config.drop, names, "data.drop")
+        with problems.noting():
+            if config.group is not None:
+                group = names[find_name(config.group, names, "data.group")]
+        text = find_names(config.categorical, names, "data.categorical")
+    if group == target:
+        raise InputError(f"data.group and data.target both name {quoted(target)}: change one")
+    # Words are categories anyway, but numbers must be kept from being read as such.
+    coded = {x for x, values in grid.nominal.items() if any(map(read_numeral, values))} - {target}
+    source = _labelled_rows(grid, target, group, text | coded, config, hints)
+    return replace(source, categorical=coded, listed_classes=grid.nominal.get(target, ()))
 
 
 def _find_target(target: str | int | None, names: Sequence[str], file: str) -> int:
@@ -84,22 +117,21 @@ def _find_target(target: str | int | None, names: Sequence[str], file: str) -> i
 
 
 def _labelled_rows(
-    grid: Grid, target: int, text: Collection[str], config: DataConfig, hints: Hints
+    grid: Grid,
+    target_name: str,
+    group: str | None,
+    text: Collection[str],
+    config: DataConfig,
+    hints: Hints,
 ) -> Source:
-    names = grid.names
-    try:
-        labels = spellings(grid.cells[target])
-    except pa.ArrowException:
-        raise InputError(
-            f"the target {quoted(names[target])} of {grid.name} holds neither numbers nor text: "
-            "name another column in data.target"
-        ) from None
+    names, target = grid.names, grid.names.index(target_name)
+    labels = _words(grid, target_name, "data.target")
     _check_ends(grid, labels, hints)
     rows = labelled(labels, config)
     warnings = []
     if not len(rows):
         raise InputError(
-            f"the target {quoted(names[target])} of {grid.name} is empty: fill it, or name "
+            f"the target {quoted(target_name)} of {grid.name} is empty: fill it, or name "
             "another column in data.target"
         )
     if unlabelled := len(grid.lines) - len(rows):
@@ -109,19 +141,34 @@ def _labelled_rows(
             f"{grid.where(first)}. The bounds speak of labelled rows only."
         )
     grid.keep_rows(rows)
+    groups = None if group is None else _words(grid, group, "data.group")
     as_read, columns = read_values(grid, text, config.missing, hints)
     return Source(
         name=grid.name,
         labels=labels.take(rows),
         contents=table_hashes(as_read, len(rows)),
-        columns=columns[:target] + columns[target + 1 :],
-        target=names[target],
+        columns=[column for column in columns if column.name not in (target_name, group)],
+        numbers=columns[target],
+        group=group,
+        groups=groups,
+        problems=grid.problems,
+        target=target_name,
         layout=tuple(names),
         separator=grid.separator,
         where=grid.where,
         notes=grid.notes,
         warnings=warnings,
     )
+
+
+def _words(grid: Grid, name: str, key: str) -> Words:
+    try:
+        return spellings(grid.cells[grid.names.index(name)])
+    except pa.ArrowException:
+        raise InputError(
+            f"column {quoted(name)} of {grid.name} holds neither numbers nor text: name another "
+            f"in {key}"
+        ) from None
 
 
 def read_values(
@@ -132,13 +179,14 @@ def read_values(
     The columns named in `text` stay words, and the `missing` values become empty cells.
     """
     words = {
-        name: spellings(cells, value_key)
+        name: spellings(cells, as_written)
         for name, cells in zip(grid.names, grid.cells, strict=True)
         if name in text and not pa.types.is_nested(cells.type)
     }
     as_read = read_columns(grid, hints)
     nothing = np.full(len(grid.lines), np.nan)
-    columns = [Column(c.name, nothing, words[c.name]) if c.name in words else c for c in as_read]
+    declared = {x: Column(x, nothing, w.cleaned(value_key), spelled=w) for x, w in words.items()}
+    columns = [declared.get(column.name, column) for column in as_read]
     return as_read, [column.without(missing) for column in columns]
 
 
@@ -206,10 +254,13 @@ def _with_test(source: Source, grid: Grid, config: DataConfig, hints: Hints) -> 
     dropped = find_names(config.drop, layout, "data.drop")
     text = find_names(config.categorical, layout, "data.categorical")
     headerless = grid.header is None
-    match_columns(grid, layout, source.target, set(layout) - dropped | {source.target})
+    needed = set(layout) - (dropped - {source.group}) | {source.target}
+    match_columns(grid, layout, source.target, needed)
     if headerless:
         grid.notes = [note for note in grid.notes if "has no header" not in note]
-    test = _labelled_rows(grid, grid.names.index(source.target), text, config, hints)
+    test = _labelled_rows(
+        grid, source.target, source.group, text | source.categorical, config, hints
+    )
     own, held_out = len(source.contents), len(test.contents)
     columns = {column.name: column for column in test.columns}
     absent = Column("", np.full(held_out, np.nan))
@@ -218,6 +269,9 @@ def _with_test(source: Source, grid: Grid, config: DataConfig, hints: Hints) -> 
         labels=source.labels.followed_by(test.labels),
         contents=np.concatenate([source.contents, test.contents]),
         columns=[column.followed_by(columns.get(column.name, absent)) for column in source.columns],
+        numbers=source.numbers and source.numbers.followed_by(test.numbers or absent),
+        groups=source.groups and test.groups and source.groups.followed_by(test.groups),
+        problems=source.problems + test.problems,
         held_out=held_out,
         where=lambda row: source.where(row) if row < own else test.where(row - own),
         notes=source.notes + test.notes,

@@ -26,7 +26,7 @@ from itgen.data.tables.spellings import (
     read_date,
     read_numeral,
 )
-from itgen.data.text import fold, quoted, tidy
+from itgen.data.text import as_written, fold, quoted, tidy
 
 _DIGITS = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
 _MARKS = {"point": ".", "comma": ","}
@@ -40,6 +40,7 @@ class _Cells:
     name: str
     numbers: NDArray[np.float64]
     rest: Words | None = None
+    spelled: Words | None = None
     dates: NDArray[np.bool_] | None = None
     marks: set[str] = field(default_factory=set)
     ambiguous: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
@@ -86,11 +87,8 @@ def spellings(cells: Any, clean: Callable[[str], str] = tidy) -> Words:
     if not _is_text(cells.type):
         cells = cells.cast(pa.string())
     encoded = cells.cast(pa.large_string()).combine_chunks().dictionary_encode()
-    index: dict[str, int] = {}
-    cleaned = map(clean, encoded.dictionary.to_pylist())
-    moved = [index.setdefault(text, len(index)) if text else -1 for text in cleaned]
-    codes = np.array([*moved, -1], np.int32)[encoded.indices.fill_null(-1).to_numpy()]
-    return Words(codes, list(index))
+    codes = encoded.indices.fill_null(-1).to_numpy()
+    return Words(codes, encoded.dictionary.to_pylist()).cleaned(clean)
 
 
 def _is_text(kind: Any) -> bool:
@@ -136,7 +134,8 @@ def _read_text(name: str, text: Any) -> _Cells:
         plain = pc.match_substring_regex(text, _DIGITS)
         digits = pc.if_else(plain, text, nothing)
         column = _Cells(name, _floats(pc.replace_substring(digits, ",", ".")))
-        column.rest = spellings(pc.if_else(plain, nothing, text), fold)
+        column.spelled = spellings(pc.if_else(plain, nothing, text), as_written)
+        column.rest = column.spelled.cleaned(fold)
     _note_marks(column, digits)
     if column.rest is not None:
         _read_other_spellings(column, column.rest)
@@ -266,4 +265,7 @@ def _finished(column: _Cells, decimal: str | None, order: str | None) -> Column:
         moved = np.full(len(words.values) + 1, -1, np.int32)
         moved[used] = np.arange(len(used))
         words = Words(moved[words.codes], [words.values[i] for i in used]) if len(used) else None
-    return Column(column.name, column.numbers, words, column.dates, column.problem, decimal, order)
+    spelled = None if words is None else column.spelled
+    return Column(
+        column.name, column.numbers, words, column.dates, column.problem, decimal, order, spelled
+    )

@@ -1,6 +1,7 @@
 """A file's cells in named columns, before they are read as values."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from itgen.data import limits
+from itgen.data.config import RULES
 from itgen.data.source import Indices, unnamed
+from itgen.data.tables.spellings import AMBIGUOUS
 from itgen.data.text import counted, fold, quoted, tidy
 from itgen.errors import InputError
 
@@ -30,6 +33,7 @@ class Hints:
     sheet: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    rules: int = RULES
     known_names: Sequence[str] = ()
     known_separator: str = ""
     known_decimals: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +42,12 @@ class Hints:
 
 @dataclass
 class Grid:
-    """`cells` holds one Arrow array a column, and `lines` each row's place in the file."""
+    """`cells` holds one Arrow array a column, and `lines` each row's place in the file.
+
+    Attributes:
+        problems: rows that could not be read and were skipped; whoever reads the rest refuses them.
+        target, nominal: the column of labels, and columns' values, where the format names them.
+    """
 
     name: str
     header: list[str] | None
@@ -48,6 +57,9 @@ class Grid:
     unit: str = "row"
     separator: str = ""
     ends_abruptly: bool = False
+    problems: list[str] = field(default_factory=list)
+    target: str | None = None
+    nominal: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
@@ -115,6 +127,45 @@ def columns_of(rows: Iterable[Record], width: int, name: str) -> tuple[list[Any]
         for chunk, cells in zip(chunks, zip(*(row for _, row in block), strict=True), strict=True):
             chunk.append(pa.array(cells, pa.string()))
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks], np.concatenate(lines)
+
+
+def typed_grid(name: str, titles: Sequence[str], cells: Sequence[Any]) -> Grid:
+    """The grid of Arrow columns of any type."""
+    columns = [part for pair in zip(titles, cells, strict=True) for part in _flattened(*pair, name)]
+    rows = len(cells[0]) if cells else 0
+    check_size(name, rows, len(columns))
+    return Grid(name, [x for x, _ in columns], [x for _, x in columns], np.arange(1, rows + 1))
+
+
+def _flattened(title: str, cells: Any, name: str) -> list[tuple[str, Any]]:
+    """One column, or one for each entry of a column of equally long lists (an embedding)."""
+    kind = cells.type
+    if pa.types.is_dictionary(kind):
+        return [(title, cells.cast(kind.value_type))]
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        lengths = pc.unique(pc.list_value_length(cells)).drop_null().to_pylist()
+        if len(lengths) == 1 and lengths[0]:
+            check_size(name, len(cells), lengths[0])
+            return [(f"{title}_{i}", pc.list_element(cells, i)) for i in range(lengths[0])]
+    return [(title, cells)]
+
+
+def arrow_column(values: Any) -> Any:
+    """Values as a column: in their own type, or as text if they have several."""
+    if isinstance(values, pa.ChunkedArray):
+        return values
+    try:
+        cells = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        cells = pa.array(list(map(_cell_text, values)), pa.string())
+    return cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+
+
+def _cell_text(value: Any) -> str | None:
+    if value is None or (text := str(value)) in ("nan", "<NA>", "NaT"):
+        return None
+    # A further zero keeps 1.234 from being taken for 1234.
+    return text + "0" if isinstance(value, float) and re.match(AMBIGUOUS, text) else text
 
 
 def check_size(name: str, rows: int, columns: int) -> None:

@@ -1,0 +1,102 @@
+"""Rows that belong together, such as a patient's visits. The independent example is the group."""
+
+import re
+
+import numpy as np
+
+from itgen.data.identity import word_hashes
+from itgen.data.source import Column, Indices, Source
+from itgen.data.text import NO_NUMBER, counted, quoted
+from itgen.errors import InputError
+
+_ENTITIES = (
+    "patient|subject|participant|respondent|person|individual|user|customer|client|account|"
+    "household|family|speaker|writer|author|student|player|animal|session|case|device|video|group"
+)
+_NAME = re.compile(
+    rf"(?i:(^|[\W_])(id|uuid|guid|pid|uid|mrn)$|^id[\W_]|^({_ENTITIES})"
+    r"[\W_]?(id|no|nr|nbr|num|number|code|key|name|#)?\.?$)|[a-z](Id|ID)$"
+)
+_CODE = re.compile(r"[a-z]{1,12}[ _-]?[0-9]{2,}|[0-9a-f-]{12,}")
+_FEWEST_NAMED, _FEWEST_UNNAMED = 8, 20
+_NOTABLE_SHARE = 0.05
+
+
+def group_ids(source: Source) -> Indices | None:
+    """Each row's group, as a number that follows from the group's name alone."""
+    if (groups := source.groups) is None:
+        return None
+    nameless = groups.lookup([key in NO_NUMBER for key in groups.keys], True, bool)
+    if len(rows := np.flatnonzero(nameless)):
+        raise InputError(
+            f"{source.where(int(rows[0]))} names no group ({counted(len(rows), 'such row')} in "
+            "all). Give each its group, or a new one if it belongs with no other row"
+        )
+    ids = (word_hashes(groups) >> 1).astype(np.int64)
+    own, held_out = np.split(ids, [len(ids) - source.held_out])
+    if shared := len(np.intersect1d(own, held_out)):
+        raise InputError(
+            f"the test file shares {counted(shared, 'group')} with {source.name}, so it would not "
+            "measure the error on new groups: keep each group in one file, or leave "
+            "data.test_path out"
+        )
+    return ids
+
+
+def rows_of(chosen: Indices, groups: Indices, rows: Indices) -> Indices:
+    """Those of `rows` that are in the `chosen` groups: group after group, in the order given."""
+    rows = rows[np.isin(groups[rows], chosen)]
+    order = np.argsort(chosen)
+    places = order[np.searchsorted(chosen, groups[rows], sorter=order)]
+    return rows[np.argsort(places, kind="stable")]
+
+
+def group_warnings(source: Source) -> list[str]:
+    """About columns that seem to name a group, dropped ones too, where no group is given."""
+    if source.groups is not None or source.classes is not None:
+        return []
+    return [
+        f"Column {quoted(column.name)} looks like an identifier, yet its {len(sizes):,} values "
+        f"repeat over {sizes.sum():,} rows. If rows with one value belong together, as a "
+        "patient's visits do, they are not independent and THE BOUNDS DO NOT HOLD for new ones: "
+        "name the column in data.group."
+        for column in source.columns
+        if (sizes := _group_sizes(column, source)) is not None
+    ][:3]
+
+
+def _group_sizes(column: Column, source: Source) -> Indices | None:
+    present = ~np.isnan(column.numbers)
+    if column.dates is not None or np.any(
+        column.numbers != np.floor(column.numbers), where=present
+    ):
+        return None
+    named = bool(_NAME.search(column.name))
+    if column.words is None and not named and not _in_runs(column.numbers):
+        return None
+    keys = column.all_words().codes.astype(np.float64) + 0.5
+    keys[present] = column.numbers[present]
+    filled = np.union1d(np.flatnonzero(present), column.word_rows())
+    _, codes, sizes = np.unique(keys[filled], return_inverse=True, return_counts=True)
+    fewest = _FEWEST_NAMED if named else _FEWEST_UNNAMED
+    if len(sizes) < fewest or len(filled) - len(sizes) <= _NOTABLE_SHARE * len(keys):
+        return None
+    if named or (column.words is None and sizes.min() == sizes.max()):
+        return sizes
+    if column.words is None:
+        return None
+    coded = np.mean([bool(_CODE.fullmatch(word)) for word in column.words.values]) > 0.9
+    return sizes if coded or _share_labels(codes, source.labels.codes[filled]) else None
+
+
+def _in_runs(numbers: np.ndarray) -> bool:
+    """Whether equal values mostly stand together, as in a file written group by group."""
+    return bool(2 * np.count_nonzero(np.diff(numbers)) <= len(numbers))
+
+
+def _share_labels(codes: Indices, labels: np.ndarray) -> bool:
+    """Whether rows with one value all but always have one label, though many others differ."""
+    order = np.argsort(codes, kind="stable")
+    same, agree = np.diff(codes[order]) == 0, np.diff(labels[order]) == 0
+    by_chance = np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
+    return bool(same.sum() >= 50 and 1 - agree[same].mean() < (1 - by_chance) / 20)
