@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from itgen import pacbayes, schedules, theory
     from itgen.core.evaluated_loss import EvaluatedLoss
     from itgen.sgld.accountant import Accountant, Batch
+    from itgen.sgld.certifier.certifier import Certifier
     from itgen.sgld.optimizer import SGLD
     from itgen.theory import Bound, Report
 
@@ -19,6 +20,7 @@ __all__ = [
     "Accountant",
     "Batch",
     "Bound",
+    "Certifier",
     "EvaluatedLoss",
     "InputError",
     "Report",
@@ -33,6 +35,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         ".sgld.accountant": ["Accountant", "Batch"],
+        ".sgld.certifier.certifier": ["Certifier"],
         ".core.evaluated_loss": ["EvaluatedLoss"],
         ".sgld.optimizer": ["SGLD"],
         ".theory": ["Bound", "Report", "theory"],

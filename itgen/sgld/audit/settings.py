@@ -1,6 +1,7 @@
 """Whether an optimizer's settings were changed by something that may read the data."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -17,7 +18,13 @@ class WatchedGroup(dict[str, Any]):
 
     torch's schedulers leave no trace of who set a value, and ReduceLROnPlateau, which reads the
     loss, sets it just as the others do. So the group looks at its caller.
+
+    Attributes:
+        outside_values: measurements on other rows, which ReduceLROnPlateau may follow. They are
+            known by identity, since a training loss can equal one by chance.
     """
+
+    outside_values: Sequence[Any] = ()
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
@@ -31,7 +38,8 @@ class WatchedGroup(dict[str, Any]):
         return WatchedGroup, (dict(self),), vars(self)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key in self.explained and self[key] == self.explained[key] and _by_step_scheduler():
+        was_explained = key in self.explained and self[key] == self.explained[key]
+        if was_explained and _by_blind_scheduler(self.outside_values):
             self.explained[key] = value
         super().__setitem__(key, value)
 
@@ -39,12 +47,13 @@ class WatchedGroup(dict[str, Any]):
         return all(self[key] == value for key, value in self.explained.items())
 
 
-def _by_step_scheduler() -> bool:
-    frame, found = inspect.currentframe(), False
+def _by_blind_scheduler(outside_values: Sequence[Any]) -> bool:
+    frame, found, reactive = inspect.currentframe(), False, False
     while frame is not None and frame.f_globals is globals():
         frame = frame.f_back
     while frame is not None and frame.f_globals is vars(lr_scheduler):
         if isinstance(frame.f_locals.get("self"), lr_scheduler.ReduceLROnPlateau):
-            return False
+            # The outermost of its frames is `step`, which has the value that it follows.
+            reactive = not any(frame.f_locals.get("metrics") is x for x in outside_values)
         frame, found = frame.f_back, True
-    return found
+    return found and not reactive

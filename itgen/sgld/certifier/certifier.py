@@ -1,0 +1,178 @@
+"""A certificate for a training loop of your own."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from itgen.core.examples import Examples
+from itgen.errors import check_integer
+from itgen.sgld.certifier.guards import stepping, usage
+from itgen.sgld.certifier.plan import Options
+from itgen.sgld.certifier.results import Results
+from itgen.sgld.certifier.run import CertifiedRun
+from itgen.sgld.certifier.setting import Setting
+from itgen.sgld.certifier.state import check_state, load_run, save_run
+from itgen.theory import Report
+
+
+class Certifier:
+    """Certifies the error of a model that you train with your own loss, optimizer and loader.
+
+        certifier = itgen.Certifier(model, optimizer, loader, steps=300, seed=0)
+        for x, y in certifier.batches():
+            F.cross_entropy(model(x), y).backward()
+            certifier.step()
+        print(certifier.report())
+
+    The rows are divided at random into folds, and each batch comes from one of them. The optimizer
+    steps once for each round of the folds, on the noisy mean of their normalized gradients. Under
+    `torch.distributed` every rank makes the same calls on the whole dataset, and they share the
+    folds.
+
+    Args:
+        model: any module. Its rows may interact in training mode, as with batch norm.
+        optimizer: any torch optimizer that reads only the gradients, such as AdamW.
+        loader: an ordinary `DataLoader` of i.i.d. rows. Only its sampler is replaced.
+        steps: the planned steps of the optimizer. The noise is chosen for them, and the
+            certificate is tightest at the last; it holds at every step.
+        seed: of the folds, the batches, the noise and all random draws within a batch; None draws
+            one.
+        noise: a factor on the noise. More noise costs accuracy, and brings the certificate closer
+            to the error.
+        losses: a function of (model, batch) that gives each row's loss in [0, 1]. By default it is
+            the 0-1 loss, of (input, target) pairs or of dicts with `labels`.
+        eval_set: the loader's rows in the same order, without augmentation; a dataset, or a
+            `DataLoader` if they need another `collate_fn`.
+        independent_start: vouch that the initial weights never saw these rows, as is usual for a
+            pretrained model.
+        folds: the batches for each step; by default 16, or fewer for a small dataset.
+        smoothing: the share of its earlier gradients that each fold keeps; by default from the
+            sizes.
+        average_power: predict with the average of the iterates that weights step t by t^power;
+            None predicts with the last iterate.
+        delta: the chance that the certificate may fail.
+        candidates: the number of configurations, fixed in advance, that this one is picked from.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loader: DataLoader,
+        *,
+        steps: int,
+        seed: int | None = None,
+        noise: float = 1.0,
+        losses: Callable[[Any, Any], Any] | None = None,
+        eval_set: Any = None,
+        independent_start: bool = False,
+        folds: int | None = None,
+        smoothing: float | None = None,
+        average_power: float | None = 3,
+        delta: float = 0.05,
+        candidates: int = 1,
+    ) -> None:
+        options = Options(
+            seed=seed,
+            noise=noise,
+            losses=losses,
+            eval_set=eval_set,
+            independent_start=independent_start,
+            folds=folds,
+            smoothing=smoothing,
+            average_power=average_power,
+            delta=delta,
+            candidates=candidates,
+        )
+        self._last_step = check_integer("steps", steps)
+        self._setting = Setting(model, optimizer, loader, self._last_step, options)
+        self._begun: tuple[CertifiedRun, Results] | None = None
+        self._announced = False
+        self._was_read: Callable[[], bool] | None = None
+        self._outside: tuple[Any, Examples] | None = None
+
+    @property
+    def steps(self) -> int:
+        """The number of optimizer steps taken so far."""
+        return self._setting.release.steps
+
+    def batches(self, steps: int | None = None) -> Iterator[Any]:
+        """The batches of all remaining planned steps, or of the next `steps`. Each needs `step`."""
+        last_step = self._last_step
+        if steps is not None:
+            last_step = self.steps + check_integer("steps", steps, at_least=0)
+        if self._begun is None:
+            self._setting.check_start()
+            self._begun = self._current()
+        run, results = self._begun
+        if not self._announced and self._setting.ranks.rank == 0:
+            print(results.summary())
+        self._announced = True
+        with closing(run.batches(last_step)) as batches:
+            for batch in batches:
+                self._was_read = None
+                if run.is_checking:
+                    batch, self._was_read = usage.traced(batch, self._setting.model)
+                yield batch
+
+    def step(self) -> bool:
+        """Take the batch's gradient, in the place of `optimizer.step()` and `zero_grad()`.
+
+        Returns:
+            Whether the optimizer has stepped, so that `if certifier.step(): scheduler.step()`.
+        """
+        run = self._current()[0]
+        if run.open is not None and run.is_checking:
+            if not run.turn and stepping.caller_scales_gradients():
+                run.refuse(stepping.SCALER)
+            has_gradient = any(p.grad is not None for p in run.contributions.parameters)
+            if has_gradient and self._was_read is not None and not self._was_read():
+                run.refuse(usage.ELSEWHERE)
+        return run.step()
+
+    def report(self) -> Report:
+        """The certificate of `predictor()` at this step. It takes one pass over the rows."""
+        return self._current()[1].report()
+
+    def predictor(self) -> nn.Module:
+        """A frozen copy of the model that the certificate speaks of, in evaluation mode."""
+        return self._current()[1].predictor()
+
+    def evaluate(self, validation_set: Any) -> float:
+        """The predictor's mean loss on a dataset or loader of rows that it does not train on.
+
+        `ReduceLROnPlateau` may follow the value that this returns.
+        """
+        results = self._current()[1]
+        if self._outside is None or self._outside[0] is not validation_set:
+            self._setting.check_outside(examples := self._setting.view.examples(validation_set))
+            self._outside = (validation_set, examples)
+        value = float(results.losses(self._outside[1]).mean())
+        self._setting.settings.outside_values.append(value)
+        return value
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that an exact resume needs, the optimizer too; not the model or a scheduler."""
+        optimizer = copy.deepcopy(self._setting.optimizer.state_dict())
+        return save_run(self._current()[0]) | {"optimizer": optimizer}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take up a saved run. The noise and the planned step stay those that it began with."""
+        check_state(self._setting, state_dict)
+        if self._begun is not None:
+            self._begun[0].stop()
+        self._setting.optimizer.load_state_dict(copy.deepcopy(state_dict["optimizer"]))
+        run = load_run(self._setting, state_dict)
+        self._begun = (run, Results(run)) if run.steps or run.turn else None
+
+    def _current(self) -> tuple[CertifiedRun, Results]:
+        """Until the first batch the user may still move, load or freeze the model."""
+        if self._begun is not None:
+            return self._begun
+        run = CertifiedRun(self._setting)
+        return run, Results(run)

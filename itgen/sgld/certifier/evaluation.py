@@ -1,0 +1,225 @@
+"""The evaluated view of a row: in evaluation mode, on its own, and without augmentation.
+
+Every loss that a certifier reports comes from `EvaluatedView.losses`.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
+
+from itgen.core import guards
+from itgen.core.calling import Keywords, scores, split_batch, tensors_in
+from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
+from itgen.core.evaluation import example_losses, fit_zero_one
+from itgen.core.examples import Examples
+from itgen.core.guards.mixing import Layout, check_apart, outputs_of
+from itgen.core.guards.randomness import find_randomness
+from itgen.core.guards.repeats import check_distinct_sources
+from itgen.core.ranks import Ranks
+from itgen.core.streams import stream
+from itgen.core.torch_streams import seeded_globals
+from itgen.errors import InputError
+from itgen.sgld.certifier.guards.rows import check_same_rows
+
+Losses = Callable[[Any, Any], Any]
+
+_ROWS_ALONE = 64
+_LOSSES = "pass losses=, a function of (model, batch) that gives each row's loss in [0, 1]"
+_AS_LOADED = "The certificate speaks of the rows as the training loader's dataset returns them."
+_FROM_EVAL_SET = "The certificate speaks of the rows as eval_set gives them."
+_AUGMENTED = (
+    "The rows are augmented at random, so the certificate speaks of augmented rows, and not of "
+    "the plain ones. Pass eval_set= with the same rows without augmentation."
+)
+
+
+class EvaluatedView:
+    """The loader's rows, or those of `eval_set`, with the loss that is certified on them.
+
+    Attributes:
+        rows: all of them, reserved ones too, in the order of the loader's dataset.
+        notes, warnings: for the report.
+    """
+
+    def __init__(
+        self, model: nn.Module, loader: DataLoader, eval_set: Any, losses: Losses | None, chunk: int
+    ) -> None:
+        self._model, self._losses, self._chunk = model, losses, chunk
+        self._scorer = model if losses is None else _Scorer(model, losses)
+        self._collate_fn = (eval_set if isinstance(eval_set, DataLoader) else loader).collate_fn
+        with self._explaining():
+            self.rows = self.examples(loader.dataset if eval_set is None else eval_set)
+        self.sources = [loader.dataset, self.rows.dataset]
+        self.notes = [_AS_LOADED]
+        if eval_set is not None:
+            check_distinct_sources(loader.dataset)
+            self.notes = [_FROM_EVAL_SET, *check_same_rows(*self.sources)]
+        with self._explaining(), seeded_globals(0, "fingerprint"):
+            self.fingerprint = self.rows.fingerprint()
+            self.loss = self._fit_loss()
+        self.warnings = guards.check_repeats(self.rows) + [_AUGMENTED] * self.rows.augmented
+        weights = [p for p in model.parameters() if p.is_floating_point()]
+        with guards.trial_weights(model, weights), guards.evaluation_mode(self._scorer):
+            guards.check_examples_stay_apart(self._scorer, self.rows, weights[0], batch_size=chunk)
+            self._compare_alone(self.rows)
+
+    def examples(self, rows: Any) -> Examples:
+        """A dataset, or that of a loader with its own `collate_fn`, ready for `losses`."""
+        collate_fn = self._collate_fn
+        if isinstance(rows, DataLoader):
+            picked = getattr(rows.sampler, "indices", None)
+            collate_fn = rows.collate_fn
+            rows = rows.dataset if picked is None else Subset(rows.dataset, picked)
+        if self._losses is not None:
+            collate_fn = functools.partial(_as_pair, collate_fn)
+        return Examples(rows, collate_fn=collate_fn)
+
+    def part(self, indices: np.ndarray) -> Examples:
+        return Examples(Subset(self.rows.dataset, indices), collate_fn=self.rows.collate_fn)  # type: ignore[arg-type]
+
+    def losses(self, examples: Examples, ranks: Ranks) -> np.ndarray:
+        """Each row's loss under the model's present weights. Every rank calls it."""
+        with guards.evaluation_mode(self._scorer):
+            self._compare_alone(examples)
+        return example_losses(self._scorer, examples, self.loss, self._chunk, ranks)
+
+    def outputs(self, indices: np.ndarray) -> list[Tensor]:
+        """Run the model on these rows as one batch, in the modes that it is in."""
+        like = next(self._model.parameters())
+        return tensors_in(outputs_of(self._scorer, self.rows.read(indices, like)))
+
+    def check_start(self) -> list[str]:
+        """A warning if the weights already fit the rows."""
+        if self._losses is None:
+            return guards.check_start(self._model, self.rows, _log_loss, self._chunk)  # type: ignore[arg-type]
+        try:
+            pairs = Examples(self.rows.dataset, collate_fn=self._collate_fn)
+            batch = self._collate_fn([pairs.row(0)])
+            inputs, _ = split_batch(batch)
+        except InputError:
+            return []  # With no target to swap, there is no measure of chance.
+        key = next(iter(set(batch) - set(inputs))) if isinstance(inputs, Keywords) else None
+
+        def loss(inputs: Any, targets: Any) -> Tensor:
+            joined = [inputs, targets] if key is None else type(batch)({**inputs, key: targets})
+            return self._scorer(joined)[0].double()
+
+        return guards.check_start(_Inputs(self._model), pairs, loss, self._chunk)  # type: ignore[arg-type]
+
+    def _fit_loss(self) -> EvaluatedLoss:
+        if isinstance(self._scorer, _Scorer):
+            with torch.no_grad(), guards.evaluation_mode(self._model):
+                self._scorer.find_outputs(self.rows)
+            return EvaluatedLoss(lambda outputs, _: outputs[0], low=0, high=1)
+        try:
+            loss, note = fit_zero_one(self._model, self.rows, _log_loss)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError) as error:
+            raise InputError(
+                f"itgen could not call the model on a batch's inputs ({error}); give it a forward "
+                f"method that returns the scores, or {_LOSSES}"
+            ) from error
+        self.notes += [note] * bool(note)
+        return loss
+
+    @torch.no_grad()
+    def _compare_alone(self, examples: Examples) -> None:
+        """A user's function may mix rows after the model, which only a few of its losses show."""
+        if self._losses is not None and len(examples) > 1:
+            like = next(self._model.parameters())
+            sample = examples.read(examples.drawn_rows(_ROWS_ALONE), like)
+            run = functools.partial(outputs_of, self._scorer)
+            order = stream(0, "rows alone").permutation(len(sample))
+            layout = Layout([order], list(order[:, None]))
+            check_apart(
+                self._scorer, run, sample, layout, find_randomness(run, sample, like.device)
+            )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if isinstance(error, NotClassificationError):
+                raise InputError(
+                    "the default 0-1 loss needs one tensor of scores, and one class label for "
+                    f"each row; for another task {_LOSSES}. If the collate_fn mixes labels, pass "
+                    "as eval_set a DataLoader that does not"
+                ) from None
+            if "must be a pair" in str(error):
+                raise InputError(f"{error}; for batches of another form, {_LOSSES}") from None
+            raise
+
+
+class _Scorer(nn.Module):
+    """A user's `losses` as a model. It also returns the model's outputs, where they run over the
+    rows: they show a dependence on the batch that a 0-1 loss would hide."""
+
+    def __init__(self, model: nn.Module, losses: Losses) -> None:
+        super().__init__()
+        self.model, self._losses, self._width = model, losses, 0
+        self.training = False
+
+    def find_outputs(self, examples: Examples) -> None:
+        like, widths = next(self.model.parameters()), set()
+        for count in (3, 5):
+            sample = examples.read(examples.drawn_rows(count), like)
+            last = self._call(sample.batch()[0])[1]
+            by_row = last is not None and last.ndim in (1, 2) and len(last) == len(sample)
+            widths.add(last.numel() // len(sample) if last is not None and by_row else 0)
+        self._width = widths.pop() if len(widths) == 1 else 0
+
+    def forward(self, batch: Any) -> tuple[Tensor, ...]:
+        losses, last = self._call(batch)
+        if losses.ndim == 0 and not self._width:
+            return (losses.reshape(1),)
+        if not self._width or last is None or last.numel() != losses.numel() * self._width:
+            return (losses,)
+        return losses.reshape(-1), last.reshape(-1, self._width)
+
+    def _call(self, batch: Any) -> tuple[Tensor, Tensor | None]:
+        seen: list[Any] = [None]
+
+        def note(module: nn.Module, inputs: Any, outputs: Any) -> None:
+            if isinstance(found := scores(outputs), Tensor):
+                seen[0] = found
+
+        with ExitStack() as hooks:
+            for module in (self.model, *self.model.children()):
+                has_weights = next(module.parameters(), None) is not None
+                if has_weights and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(note))
+            return torch.as_tensor(self._losses(self.model, batch)), seen[0]
+
+
+class _Inputs(nn.Module):
+    """Holds a model's weights, and returns its inputs for a loss that calls the model itself."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        return inputs[0] if inputs else keywords
+
+
+def _as_pair(collate_fn: Callable[[Any], Any], rows: list[Any]) -> tuple[Any, Tensor]:
+    return collate_fn(rows), torch.zeros(len(rows))
+
+
+def _log_loss(outputs: Any, targets: Tensor) -> Tensor:
+    """Stands in for the training loss, which a certifier never sees."""
+    logits = scores(outputs).reshape(len(targets), -1)
+    if logits.shape[1] == 1:
+        return F.softplus(-logits[:, 0] * (2 * (targets.reshape(-1) > 0) - 1))
+    labels = (
+        targets.int().argmax(1) if targets.shape == logits.shape else targets.reshape(-1).long()
+    )
+    known = labels.clamp(0, logits.shape[1] - 1)
+    return F.cross_entropy(logits, known, reduction="none")

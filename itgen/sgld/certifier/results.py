@@ -1,0 +1,126 @@
+"""What a certified run gives: its predictor, that predictor's losses, and the report."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from itgen.core import guards, provenance
+from itgen.core.examples import Examples
+from itgen.core.torch_streams import seeded_torch
+from itgen.sgld.bounds.records import FOLDS
+from itgen.sgld.bounds.report import build_report
+from itgen.sgld.certifier.plan import describe
+from itgen.sgld.certifier.run import CertifiedRun
+from itgen.sgld.precision import full_precision
+from itgen.theory import Report
+
+_CONDITIONS = (
+    "The certificate is about predictor(). It assumes i.i.d. rows; initial weights, settings and "
+    "preprocessing chosen without them; and training code that carries nothing from one batch to "
+    "another. The bound on the average also assumes that the number of steps was fixed in advance."
+)
+_OTHER_STEP = (
+    "a bound on the average holds only at a step that was fixed in advance, and not for one that "
+    "the results may pick; the certificate holds at every step"
+)
+
+
+class Results:
+    """Under `torch.distributed`, every rank must ask for the same results."""
+
+    def __init__(self, run: CertifiedRun) -> None:
+        self._run, self._setting = run, run.setting
+        self._losses: tuple[int, np.ndarray] | None = None
+        self._report: tuple[Any, Report] | None = None
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """Inside this block the model is the predictor."""
+        run, setting = self._run, self._setting
+        with (
+            run.isolation.pristine(),
+            setting.release.substituted(run.average.values),
+            guards.evaluation_mode(setting.model),
+            full_precision(next(setting.model.parameters()).device),
+        ):
+            setting.statistics.measure(run.steps)
+            yield
+
+    def predictor(self, *, without: Any = None) -> nn.Module:
+        """A frozen copy. A reference to the object `without` becomes None in it."""
+        self.check()
+        with self.predicting():
+            frozen = copy.deepcopy(self._setting.model, {id(without): None})
+        frozen.zero_grad()
+        if self._run.steps:
+            provenance.mark_trained(frozen.parameters())
+        return frozen.requires_grad_(False)
+
+    def predictor_tensors(self) -> dict[Tensor, Tensor]:
+        """For the model's trained parameters and its buffers, the predictor's values."""
+        tensors = [*self._run.contributions.parameters, *self._setting.model.buffers()]
+        with self.predicting():
+            return {tensor: tensor.detach().clone() for tensor in tensors}
+
+    def losses(self, examples: Examples) -> np.ndarray:
+        """The predictor's loss on each row."""
+        setting = self._setting
+        labels = ("evaluation", self._run.steps, setting.ranks.rank)
+        device = next(setting.model.parameters()).device
+        try:
+            with self.predicting(), seeded_torch(setting.release.seed, *labels, device=device):
+                return setting.view.losses(examples, setting.ranks)
+        except guards.MixingError as error:
+            self._run.refuse(str(error))
+
+    def check(self) -> None:
+        """Withdraw the bounds if anything has got around the release."""
+        run = self._run
+        if run.steps and (fault := run.fault() or run.carried()):
+            self._setting.release.void(fault)
+
+    def report(self, *, step_was_fixed: bool = True) -> Report:
+        run, setting = self._run, self._setting
+        self.check()
+        if self._losses is None or self._losses[0] != run.steps:
+            self._losses = (run.steps, self.losses(setting.certified))
+        setting.release.agree(setting.ranks)
+        ledger = setting.release.settle()
+        key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), step_was_fixed)
+        if self._report is None or self._report[0] != key:
+            at_plan = step_was_fixed and ledger.steps == ledger.planned
+            self._report = (key, self._build(self._losses[1], at_plan))
+        return self._report[1]
+
+    def summary(self) -> str:
+        setting = self._setting
+        return describe(setting.sizes, setting.levels, setting.release.recorder.ledger.planned or 0)
+
+    def _build(self, losses: np.ndarray, at_plan: bool) -> Report:
+        setting = self._setting
+        report = build_report(
+            setting.release.tally,
+            n=setting.sizes.n,
+            loss=setting.view.loss,
+            train_error=float(losses.mean()),
+            unevaluated="",
+            delta=setting.options.delta,
+            candidates=setting.release.candidates,
+            losses=losses,
+            seed=setting.release.seed,
+        )
+        # The other bounds on the average rest on SGLD's update, or on each example's gradient.
+        shown = ("certificate", FOLDS.name)
+        bounds = {name: report.bounds[name] for name in shown if name in report.bounds}
+        unavailable = {name: report.unavailable[name] for name in shown if name not in bounds}
+        if not at_plan and bounds.pop(FOLDS.name, None):
+            unavailable[FOLDS.name] = _OTHER_STEP
+        notes = (self.summary(), *setting.view.notes, _CONDITIONS)
+        return dataclasses.replace(
+            report, bounds=bounds, unavailable=unavailable, notes=notes, estimates={}
+        )
