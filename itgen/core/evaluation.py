@@ -114,6 +114,15 @@ def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> Ev
     return dataclasses.replace(loss, function=ExampleLoss(loss.function))
 
 
+def commonest_class_error(examples: Examples, chunk_size: int) -> float:
+    """The error of always predicting the commonest class; of a sample, if rows are read singly."""
+    rows = np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(5000)
+    with seeded_globals(0, "labels"):
+        chunks = np.array_split(rows, 1 + (len(rows) - 1) // chunk_size)
+        labels = torch.cat([examples.gather(chunk)[1] for chunk in chunks]).reshape(len(rows), -1)
+    return 1 - int(labels.unique(dim=0, return_counts=True)[1].max()) / len(rows)
+
+
 def fit_zero_one(
     model: nn.Module, examples: Examples, loss: ExampleLoss
 ) -> tuple[EvaluatedLoss, str]:

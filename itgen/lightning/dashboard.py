@@ -11,13 +11,19 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from itgen.theory.bound import KIND_MEANINGS, Report, format_bound
+from itgen.theory.bound import ESTIMATE_MEANING, KIND_MEANINGS, Report, format_bound
 
 _USEFUL = "(?!pensia$|gradient_norm$).*"
 LAYOUT = {
     "Generalization": {
-        "Certified risk and measured errors": ["Multiline", ["^certificate/risk$", "^error/t.*"]],
-        "Gap bounds and measured gap": ["Multiline", [f"^gap_bound/{_USEFUL}", "^measured_gap$"]],
+        "Certified risk and measured errors": [
+            "Multiline",
+            ["^certificate/risk$", "^error/t.*", "^leave_one_out/risk$"],
+        ],
+        "Gap bounds and measured gap": [
+            "Multiline",
+            [f"^gap_bound/{_USEFUL}", "^measured_gap$", "^leave_one_out/gap$"],
+        ],
         "With the textbook bounds": ["Multiline", ["^gap_bound/.*", "^measured_gap$"]],
         "Information in nats": ["Multiline", [f"^information/{_USEFUL}"]],
     }
@@ -37,10 +43,13 @@ def text_card(report: Report) -> str:
         kind = bound.kind + " (vacuous)" * bound.vacuous
         kind += "" if bound.delta is None else f", δ = {bound.delta:g}"
         table.append(f"| {' | '.join(map(as_markdown_text, [name, kind, *figures]))} |")
+    for name, estimate in report.estimates.items():
+        cells = [name, "no bound", "-", f"{estimate.gap:.4g}", f"{estimate.risk:.4g}"]
+        table.append(f"| {' | '.join(map(as_markdown_text, cells))} |")
     lists = {
         "Conditions": {name: bound.conditions for name, bound in report.bounds.items()},
         "Unavailable": report.unavailable,
-        "Kinds": KIND_MEANINGS,
+        "Kinds": KIND_MEANINGS | ({"no bound": ESTIMATE_MEANING} if report.estimates else {}),
     }
     parts = [*(f"**Warning:** {as_markdown_text(x)}" for x in report.warnings), "\n".join(table)]
     for title, entries in lists.items():

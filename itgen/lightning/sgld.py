@@ -61,7 +61,7 @@ class SGLDHooks(StepHooks):
         return super()._progress() | self._tightest
 
     def _backward(self) -> None:
-        self.accountant.backward(next(self.accountant.batches(steps=1)))
+        self.accountant.backward(next(self.accountant.batches(steps=self.steps - self.steps_done)))
 
     def _new_steps(self) -> Mapping[str, np.ndarray]:
         release = self.accountant.optimizer.release
@@ -91,6 +91,8 @@ class SGLDHooks(StepHooks):
             if bound.risk is not None:
                 tag = "certificate/risk" if bound.kind == "certificate" else f"risk_estimate/{name}"
                 figures[tag] = bound.risk
+        for name, estimate in report.estimates.items():
+            figures |= {f"{name}/risk": estimate.risk, f"{name}/gap": estimate.gap}
         return report, figures
 
     def _distributions(self) -> Mapping[str, Tensor]:

@@ -16,13 +16,14 @@ class Draw:
     indices: np.ndarray  # as the sampler gave them
     by_fold: np.ndarray  # the same, sorted by fold
     fold_ends: list[int]  # in `by_fold`, for the folds that are present
+    present: list[int]
 
 
 class Draws:
     """The batches and folds that follow from a seed."""
 
     def __init__(self, setup: Setup, seed: int) -> None:
-        self.seed = seed
+        self.setup, self.seed = setup, seed
         self._sampler = Sampler(setup.sampling, n=setup.n, batch_size=setup.batch_size, seed=seed)
         folds = deal_folds(setup.n, setup.folds, seed=seed)
         self._folds = folds.astype(np.min_scalar_type(setup.folds))
@@ -38,4 +39,6 @@ class Draws:
         folds = self._folds[indices]
         sizes = np.bincount(folds)
         by_fold = indices[np.argsort(folds, kind="stable")]
-        return Draw(indices, by_fold, np.cumsum(sizes[sizes > 0]).tolist())
+        return Draw(
+            indices, by_fold, np.cumsum(sizes[sizes > 0]).tolist(), np.flatnonzero(sizes).tolist()
+        )

@@ -30,7 +30,7 @@ def can_hold(folds: int, parameters: int) -> bool:
 
 def choose_folds(*, n: int, batch_size: int, parameters: int) -> int:
     """As many folds as add about a quarter to a step's time, up to 256: more are tighter."""
-    step = _PER_STEP + batch_size * (_PER_EXAMPLE + 6 * parameters)
+    step = _PER_STEP + batch_size * (_PER_EXAMPLE + 10 * parameters)
     affordable = [
         folds
         for folds in (8, 16, 32, 64, 128, 256)

@@ -177,7 +177,7 @@ class SGLD(torch.optim.Optimizer):
             declared_bound=release.declared_bound,
         )
         noise = release.noise([r.noise_std for r in rates])
-        batch = release.contributions(statistics.precisions) if release.contributions else []
+        batch = release.contributions(rates, noise) if release.contributions else []
         release.count([*batch, statistics])
 
         for parameters, noises, group_rates in zip(groups, noise, rates, strict=True):

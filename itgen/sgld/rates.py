@@ -26,6 +26,11 @@ class StepRates:
     def precision(self) -> float:
         return precision(self.lr, self.noise_std)
 
+    @property
+    def gain(self) -> float:
+        """−η/σ, which takes the gradient into the release. Without noise there is no release."""
+        return -self.lr / self.noise_std if self.noise_std else 0.0
+
 
 class GroupRates:
     """Takes the schedules out of a parameter group, which then holds plain numbers only.

@@ -57,7 +57,7 @@ class Release:
     """The noise, the ledger and the guards of one run, over the parameters of `optimizer`.
 
     Attributes:
-        contributions: whoever draws the batches; from each group's precision, its part of a row.
+        contributions: whoever draws the batches; from a step's rates and noise, its readers.
         declared_bound: a bound on the gradient's norm that somebody else enforces.
         candidates: the number of configurations that this run is picked from.
     """
@@ -68,13 +68,13 @@ class Release:
         self.seed = (
             secrets.randbits(63) if seed is None else check_integer("seed", seed, at_least=0)
         )
-        self.contributions: Callable[[Sequence[float]], list[Reader]] | None = None
+        self.contributions: Callable[..., list[Reader]] | None = None
         self.declared_bound: float | None = None
         self.candidates = 1
         self.recorder = Recorder(Ledger())
         self.tally = Tally(self.recorder.ledger)
         self._noise_label = ""
-        self._noise: dict[int, NoiseBuffers] = {}
+        self._noise: dict[tuple[int, bool], NoiseBuffers] = {}
         self._checksummer, self._fixed = Checksummer(), FixedState()
         self._checksums: Tensor | None = None
         self._initial_checksums = Tensor()
@@ -115,18 +115,24 @@ class Release:
             self._initial_checksums = self._checksummer(parameters)
         if not self.steps:
             self._check_start(parameters)
-            if self.independent_start:
-                # The earlier run may have used this seed, and its noise is in the weights.
-                self._noise_label = digest(parameters)
         return self._weights()
 
-    def noise(self, stds: Sequence[float]) -> list[list[Tensor]]:
-        """σ·ξ of the open step, shaped like `trainable`; valid until the next call."""
+    def noise(self, stds: Sequence[float] | None = None) -> list[list[Tensor]]:
+        """σ·ξ of the coming step, shaped like `trainable`, and valid until the next such call.
+
+        Without `stds` it is ξ itself, for measuring only: no contribution may depend on it.
+        """
+        if not self.steps and self.independent_start:
+            # The earlier run may have used this seed, and its noise is in the weights.
+            self._noise_label = digest(self.parameters())
         return [
-            self._noise.setdefault(number, NoiseBuffers()).draw(
-                group, std, NoiseKey(self.seed, self._noise_label, number), self.steps + 1
+            self._noise.setdefault((number, stds is None), NoiseBuffers()).draw(
+                group,
+                1.0 if stds is None else stds[number],
+                NoiseKey(self.seed, self._noise_label, number),
+                self.steps + 1,
             )
-            for number, (group, std) in enumerate(zip(self.trainable(), stds, strict=True))
+            for number, group in enumerate(self.trainable())
         ]
 
     def count(self, readers: Sequence[Reader]) -> None:

@@ -65,6 +65,17 @@ def format_bound(value: float | None, digits: int = 4) -> str:
     return f"{rounded:,.0f}" if 10 ** (digits - 1) <= rounded < 1e10 else f"{rounded:.{digits}g}"
 
 
+def no_better_than_constant(certificate: Bound, constant_error: float) -> str:
+    """A note if always predicting the commonest class, which has that error, would do as well."""
+    if certificate.risk is None or certificate.risk < constant_error:
+        return ""
+    return (
+        "The certificate is no better than always predicting the commonest class, which errs on "
+        f"{constant_error:.1%} of the training rows. It holds, but does not show that the model "
+        "has learned anything."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """Every bound that holds after `steps` steps on `n` examples, and why the others don't.

@@ -20,13 +20,13 @@ from itgen.sgld.bounds.records import RECORDS
 from itgen.theory import Report
 from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, run_python, train
 
-NAMES = [record.name for record in RECORDS]
+NAMES = [record.name for record in RECORDS if not record.conditional]
 PACKAGES = {"pytorch_lightning": "itgen.lightning", "lightning.pytorch": "itgen.lightning.unified"}
 
 
-def accountant():
+def accountant(**options):
     model = mlp(dtype=torch.float32)
-    return make_accountant(model, sampling="poisson", batch_size=3, clip_norm=1)
+    return make_accountant(model, sampling="poisson", batch_size=3, clip_norm=1, **options)
 
 
 def module(package="pytorch_lightning", steps=57):
@@ -55,7 +55,7 @@ def test_a_report_does_not_outlive_its_weights(tmp_path):
 
 def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     make_trainer(tmp_path).fit(fitted := module())
-    tags, plain = logged(tmp_path), accountant()
+    tags, plain = logged(tmp_path), accountant(planned_steps=57)
     bounds = [train(plain, 1).bounds() for _ in range(57)]
     for name in NAMES:
         for family in ("information", "information_step", "gap_bound"):
@@ -71,6 +71,9 @@ def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     assert (tags["train/lr"][0][1], tags["train/noise_std"][0][1]) == pytest.approx((0.3, 0.05))
     for tag in ("error/train", "error/test", "measured_gap", "certificate/risk"):
         assert [step for step, _ in tags[tag]] == [1, 20, 40, 57]
+    estimate = plain.report().estimates["leave_one_out"]
+    assert tags["leave_one_out/risk"][-1] == (57, pytest.approx(estimate.risk))
+    assert tags["leave_one_out/gap"][-1] == (57, pytest.approx(estimate.gap))
     assert tags["measured_gap"][-1][1] == pytest.approx(
         plain.evaluate(blobs(seed=1)) - plain.evaluate()
     )
@@ -90,7 +93,7 @@ def test_the_ledger_travels_with_the_weights(route, tmp_path):
     if route == "weights only":
         second.load_state_dict(torch.load(path, weights_only=True)["state_dict"])
     make_trainer(tmp_path).fit(second, ckpt_path=path if route == "ckpt_path" else None)
-    assert second.report == train(accountant(), 57).report()
+    assert second.report == train(accountant(planned_steps=13), 57).report()
     assert second.history.steps.columns()["step"].tolist() == list(range(1, 58))
 
 

@@ -115,8 +115,12 @@ def test_certificate_uses_the_average_and_shares_delta_among_candidates():
     ]
     assert report.train_error == pytest.approx(errors[0]) != errors[1]
     (certificate,) = report.bounds.values()
-    budget = certificate.information + 3 * math.log(2 * math.sqrt(200) * 42 * 70)
-    assert theory.binary_kl(report.train_error, certificate.risk) == pytest.approx(budget / 600)
+    sums = accountant.optimizer.state_dict()["ledger"]["sums"]["folds"][1].numpy()
+    wrong = accountant.predictor()(data.tensors[0]).argmax(1) != data.tensors[1]
+    by_fold = np.bincount(deal_folds(600, 3, seed=0), wrong), [200] * 3
+    delta = 0.1 / 7 * (1 / 2 + 1 / 84)
+    risk = theory.subset_certificate(sums[:-1], sums[-1], *by_fold, delta=delta)
+    assert certificate.risk == pytest.approx(risk, rel=1e-10)
     assert "candidates" in report.unavailable["folds"]
 
 
@@ -139,6 +143,7 @@ def test_gaussian_case_has_its_exact_gap_and_every_estimate_lies_above_its_infor
             TensorDataset(torch.zeros(n, dtype=torch.long), z),
             {"lr": lr, "noise_std": std, "seed": seed},
             loss_fn=lambda w, z: (w - z).square().sum() / 2,
+            folds=2,
         )
         estimates.append({k: b.information for k, b in train(accountant, steps).bounds().items()})
         w = flat(accountant.model.parameters())
@@ -163,7 +168,9 @@ def test_no_certificate_is_below_a_half_on_coin_labels_that_the_model_memorizes(
         data = TensorDataset(inputs, torch.randint(2, (n,), generator=generator))
         model = nn.Linear(1500, 2, bias=False)
         nn.init.zeros_(model.weight)
-        accountant = make_accountant(model, data, {"lr": 20, "noise_std": noise, "seed": seed})
+        accountant = make_accountant(
+            model, data, {"lr": 20, "noise_std": noise, "seed": seed}, delta=0.002, folds=8
+        )
         reports = [train(accountant, 1).report() for _ in range(4)]
         failures += min(report.bounds["certificate"].risk for report in reports) < 0.5
         errors.append(reports[-1].train_error)
@@ -236,7 +243,7 @@ def test_unavailable_bounds_say_why_and_are_not_printed():
 
 def test_buffering_for_an_accelerator_changes_nothing(monkeypatch):
     options = {"sampling": "poisson", "batch_size": 9, "clip_norm": 1}
-    stepwise = make_accountant(**options)
+    stepwise = make_accountant(planned_steps=60, **options)
     for _ in range(60):
         immediate = train(stepwise, 1).report()
     monkeypatch.setattr(release_module, "reads_are_free", lambda device: False)
@@ -269,7 +276,7 @@ def test_a_probability_is_read_at_one_half(loss_fn):
     model, data = Probability(4, 1).double(), TensorDataset(inputs, labels.double())
     report = train(make_accountant(model, data, loss_fn=loss_fn, clip_norm=1), 30).report()
     assert report.train_error == ((model(inputs) > 0.5) != labels).double().mean().item() < 0.25
-    assert "above 0.5" in report.notes[-1]
+    assert "above 0.5" in report.notes[1]
 
 
 def test_a_report_says_when_its_risks_are_about_augmented_examples():

@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import math
 
 import numpy as np
@@ -207,7 +208,10 @@ def resumable(seed):
 
 
 def test_resume_is_exact_through_a_weights_only_file():
-    whole, first, second = train(resumable(5), 9), train(resumable(5), 4), resumable(None)
+    whole, first, second = train(resumable(5), 9), resumable(5), resumable(None)
+    for batch in itertools.islice(first.batches(steps=9), 4):
+        first.backward(batch)
+        first.optimizer.step()
     torch.save([first.model.state_dict(), first.optimizer.state_dict()], file := io.BytesIO())
     weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     second.optimizer.load_state_dict(state)
@@ -257,7 +261,7 @@ def test_a_ledger_without_its_weights_gets_no_bound():
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"clip_norm": 2}, "clip_norm=None"), ({"folds": 3}, "folds=2")]
+    ("change", "cause"), [({"clip_norm": 2}, "clip_norm=None"), ({"folds": 3}, "folds=4")]
 )
 def test_a_ledger_is_refused_under_other_settings(change, cause):
     state = train(make_accountant(), 2).optimizer.state_dict()

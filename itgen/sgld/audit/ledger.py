@@ -54,6 +54,8 @@ class Setup:
     folds: int
     data: str = ""
     smoothing: float = 0.0
+    # Whether `folds` was left to itgen, and so gives way to that of a run that is resumed.
+    any_folds: bool = dataclasses.field(default=False, compare=False)
 
 
 class Ledger:
@@ -143,6 +145,8 @@ class Ledger:
 
     def adopt(self, setup: Setup) -> None:
         """Record `setup`, unless steps were already counted under another."""
+        if self.steps and self.setup is not None and setup.any_folds:
+            setup = dataclasses.replace(setup, folds=self.setup.folds)
         if self.steps and self.setup is not None and self.setup != setup:
             old, new = dataclasses.asdict(self.setup), dataclasses.asdict(setup)
             key = next(key for key in old if old[key] != new[key])

@@ -40,7 +40,7 @@ class Entry:
 class Reader(Protocol):
     """Writes part of a row, from tensors that it holds and has not read yet."""
 
-    def __call__(self, row: Entry) -> None: ...
+    def __call__(self, entry: Entry, /) -> None: ...
 
     def is_fatal(self) -> bool:
         """Whether it would stop the run; far quicker to tell than its row is to write."""

@@ -19,8 +19,10 @@ def _increments(record: BoundRecord, rows: Columns, ledger: Ledger) -> np.ndarra
 
 def unit_gaps(rows: Columns, totals: Columns, setup: Setup | None, n: int) -> dict[str, np.ndarray]:
     """Each bound on the expected gap, for a sub-Gaussian constant of 1."""
-    gaps = {name: np.sqrt(2 * total / n) for name, total in totals.items()}
+    gaps = {}
     for record in RECORDS:
+        gap = np.sqrt(2 * np.maximum(totals[record.name], 0) / n)
+        gaps[record.name] = 2 * gap if record.conditional else gap
         if record.unit_gap is not None and setup is not None:
             direct = record.unit_gap(rows, setup)
             gaps[record.name] = np.where(np.isnan(totals[record.name]), np.nan, direct)

@@ -27,6 +27,14 @@ def _independent_draws(setup: Setup) -> str | None:
     return f"needs Poisson or full batches; this run's sampling is {setup.sampling!r}"
 
 
+def _no_smoothing(setup: Setup) -> str | None:
+    return "needs a run without smoothing" if setup.smoothing else None
+
+
+def _no_partners(ledger: Ledger) -> str:
+    return "needs partners from the first step on: examples that the run never trains on"
+
+
 def _no_norms(ledger: Ledger) -> str:
     return "needs per-example norms, which are slow for this model; set clip_norm to have them"
 
@@ -41,6 +49,8 @@ class BoundRecord:
         unmeasured: why the sum is NaN although all needs are met.
         unit_gap: the gap for a sub-Gaussian constant of 1, where that is not √(2·I/n).
         follows_batches: whether it depends on the batches that happened to be drawn.
+        conditional: whether it is about which of two examples was trained on, and not about the
+            sample itself. The gap is then twice as large, and needs a loss in a known range.
     """
 
     name: str
@@ -52,6 +62,7 @@ class BoundRecord:
     unmeasured: Callable[[Ledger], str] = _no_norms
     unit_gap: Callable[[Columns, Setup], np.ndarray] | None = None
     follows_batches: bool = False
+    conditional: bool = False
 
     def unmet_need(self, setup: Setup | None) -> str | None:
         if self.scope == "all":
@@ -152,7 +163,7 @@ RECORDS = (
         kind="a_priori",
         conditions="each example's gradient is clipped",
         increment=_on_batches(_per_example),
-        needs=(_clipping,),
+        needs=(_no_smoothing, _clipping),
     ),
     BoundRecord(
         name="individual",
@@ -160,7 +171,7 @@ RECORDS = (
         conditions="Bu, Zou and Veeravalli (2020); each example's gradient is clipped; "
         "given the batch order",
         increment=_on_batches(lambda rows, s: _squared_shift(rows, s) * rows["batch_size"] / 2),
-        needs=(_clipping,),
+        needs=(_no_smoothing, _clipping),
         unit_gap=_individual_gap,
         follows_batches=True,
     ),
@@ -169,20 +180,42 @@ RECORDS = (
         kind="estimate",
         conditions="after Negrea et al. (2019); measured per-example norms",
         increment=_on_batches(_incoherence),
+        needs=(_no_smoothing,),
     ),
     BoundRecord(
         name="subsampled",
         kind="a_priori",
         conditions="each example's gradient is clipped; Poisson or full batches",
         increment=_on_batches(_subsampled),
-        needs=(_independent_draws, _clipping),
+        needs=(_no_smoothing, _independent_draws, _clipping),
     ),
     BoundRecord(
         name="subsampled_measured",
         kind="estimate",
         conditions="measured per-example norms; Poisson or full batches",
         increment=_on_batches(lambda rows, s: rows["subsampled_sum"] * s.n / s.batch_size),
-        needs=(_independent_draws,),
+        needs=(
+            _no_smoothing,
+            _independent_draws,
+        ),
     ),
     FOLDS,
+    BoundRecord(
+        name="trajectory_cmi",
+        kind="estimate",
+        conditions="what the trajectory tells of which member of a pair was trained on",
+        increment=_on_batches(lambda rows, setup: rows["trajectory_cmi"] * setup.n),
+        needs=(_no_smoothing,),
+        unmeasured=_no_partners,
+        conditional=True,
+    ),
+    BoundRecord(
+        name="haghifam",
+        kind="estimate",
+        conditions="Haghifam et al. (2020); gradients of the training examples and their partners",
+        increment=_on_batches(lambda rows, setup: rows["haghifam"] * setup.n),
+        needs=(_no_smoothing,),
+        unmeasured=_no_partners,
+        conditional=True,
+    ),
 )

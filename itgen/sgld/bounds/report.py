@@ -3,7 +3,7 @@
 import numpy as np
 
 from itgen.core.evaluated_loss import EvaluatedLoss
-from itgen.sgld.bounds import certificate
+from itgen.sgld.bounds import certificate, estimates
 from itgen.sgld.bounds.information import Tally, unit_gaps
 from itgen.sgld.bounds.records import FOLDS, RECORDS, BoundRecord
 from itgen.theory import Bound, Report, kl_risk
@@ -13,6 +13,7 @@ COMMON_CONDITIONS = (
     "without them; and a model that learns only through the optimizer. All but the certificate "
     "also assume that the number of steps was fixed in advance."
 )
+_NEEDS_A_RANGE = "needs an evaluated loss with a known range, low and high"
 PICKED = (
     "this run is one of {:,} candidates, and a bound on the average does not hold for one picked "
     "by its results; the certificate does"
@@ -47,6 +48,8 @@ def build_report(
     bounds, unavailable = {}, {}
     for record in RECORDS:
         name, need = record.name, tally.why_unavailable(record)
+        if need is None and record.conditional and loss is not None and not loss.bounded:
+            need = _NEEDS_A_RANGE
         if need is None and candidates > 1:
             need = PICKED.format(candidates)
         if need is None:
@@ -56,16 +59,13 @@ def build_report(
 
     if need := tally.why_unavailable(FOLDS):
         unavailable["certificate"] = need
-    elif loss is None or train_error is None or delta is None:
+    elif loss is None or losses is None or delta is None:
         unavailable["certificate"] = unevaluated
     elif not loss.bounded:
-        unavailable["certificate"] = "needs an evaluated loss with a known range, low and high"
+        unavailable["certificate"] = _NEEDS_A_RANGE
     elif not ledger.steps:
         unavailable["certificate"] = "needs at least one step"
     else:
-        if losses is None:
-            assert ledger.total("folds") is None
-            losses = np.full(n, train_error)
         unit_losses = np.clip((losses - (loss.low or 0)) / loss.span, 0, 1)
         risk = certificate.unit_risk(tally, unit_losses, seed=seed, delta=delta / candidates)
         shared = f"; delta is shared among {candidates:,} candidates" if candidates > 1 else ""
@@ -77,7 +77,15 @@ def build_report(
             vacuous=risk >= 1,
             conditions=certificate.conditions(tally) + shared,
         )
+    guesses = {}
+    if losses is not None and loss is not None:
+        guess = estimates.leave_one_out(ledger, losses, loss)
+        if isinstance(guess, str):
+            unavailable["leave_one_out"] = guess
+        else:
+            guesses["leave_one_out"] = guess
     return Report(
+        estimates=guesses,
         n=n,
         steps=ledger.steps,
         train_error=train_error,
@@ -101,7 +109,7 @@ def _expected_bound(
         return Bound(kind=kind, information=information, conditions=conditions)
     gap = unit_gap * loss.constant
     risk = None if train_error is None else train_error + gap
-    if train_error is not None and loss.bounded:
+    if train_error is not None and loss.bounded and not record.conditional:
         kl_form = kl_risk(_to_unit(loss, train_error), information, n=n)
         risk = min(train_error + gap, _from_unit(loss, kl_form))
     return Bound(

@@ -3,8 +3,9 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.statistics import BatchSums, clip_factors
 from itgen.sgld.gradients.agreement import Agreement, DisagreementError, Path, group_norms
-from itgen.sgld.gradients.fold_sums import FoldSums
+from itgen.sgld.gradients.fold_sums import FoldRows, FoldSums
 from itgen.sgld.gradients.general import Looped, Vectorized, plain_gradients
-from itgen.sgld.gradients.layers import UnsupportedError
+from itgen.sgld.gradients.layers import Clipped, UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
 from itgen.sgld.precision import full_precision
 
@@ -35,6 +36,8 @@ from itgen.sgld.precision import full_precision
 _CPU_CHUNK, _LARGEST_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**23, 2**26, 2**28
 # A spot check costs about as much as three chunks, and more where chunks are tiny.
 _CHUNKS_FOR_EACH_CHECK = 128
+# Sees each chunk's gradients, with the chunk's position in the batch.
+Observer = Callable[[int, Clipped], None]
 
 
 class WrongGradientsError(InputError):
@@ -54,6 +57,7 @@ class GradientEngine:
         setup: Setup,
         example_norms: bool | None,
         chunk_size: int | None,
+        hold_folds: bool,
     ) -> None:
         self._model, self._examples, self._loss = model, examples, loss
         self._setup, self._chunk_size = setup, chunk_size
@@ -78,7 +82,8 @@ class GradientEngine:
         # Fixed now, since a later fallback on one rank changes the size of its chunks.
         chunks = math.ceil(setup.batch_size / self.chunk_size)
         self._check_interval = math.ceil(_CHUNKS_FOR_EACH_CHECK / chunks)
-        self._fold_sums = FoldSums(groups)
+        self.fold_rows = FoldRows(groups, setup.folds, setup.smoothing) if hold_folds else None
+        self._fold_sums = self.fold_rows or FoldSums(groups)
         self.gradient = self._fold_sums.gradient
 
     @property
@@ -221,7 +226,9 @@ class GradientEngine:
         self.fallback_reason = self.fallback_reason or str(error)
         self._choose_path()
 
-    def sums(self, indices: np.ndarray, ends: list[int], ranks: Ranks) -> BatchSums:
+    def sums(
+        self, indices: np.ndarray, ends: list[int], ranks: Ranks, observe: Observer | None = None
+    ) -> BatchSums:
         """Leave G/b in `gradient`, for a batch whose folds stop at `ends`. Ranks share it out."""
         norms, loss = self._fold_sums.begin(len(ends), len(indices), ranks)
         share = ranks.share(len(indices))
@@ -237,7 +244,9 @@ class GradientEngine:
                 runs = [b - a for a, b in itertools.pairwise(edges)]
                 sample = self._examples.read(indices[start:stop], self._like)
                 try:
-                    loss += self._add_chunk(sample, first, runs, norms[start:stop])
+                    loss += self._add_chunk(
+                        sample, first, runs, norms[start:stop], observe and partial(observe, start)
+                    )
                     start = stop
                 except UnsupportedError as error:
                     # Control flow can take a batch where the trial did not go.
@@ -245,7 +254,25 @@ class GradientEngine:
             scatter = self._fold_sums.finish(self._setup.folds, self._setup.batch_size)
         return BatchSums(scatter, norms.clone(), loss / max(1, len(indices)))
 
-    def _add_chunk(self, sample: Sample, first: int, runs: list[int], norms: Tensor) -> Tensor:
+    def differentiate(self, sample: Sample) -> tuple[Tensor, Clipped]:
+        """Each example's loss and clipped gradient."""
+        assert self._path is not None
+        with torch.enable_grad():
+            losses, gradients = self._path(sample)
+        norms, factors = group_norms(self._groups, losses, gradients), None
+        if self._setup.clip_norm is not None:
+            joint = torch.linalg.vector_norm(norms, dim=1)
+            factors = clip_factors(joint, self._setup.clip_norm).to(self._like)
+        return losses, Clipped(gradients, norms, factors)
+
+    def _add_chunk(
+        self,
+        sample: Sample,
+        first: int,
+        runs: list[int],
+        norms: Tensor,
+        observe: Callable[[Clipped], None] | None,
+    ) -> Tensor:
         """For examples of the folds from `first` on, `runs` of them in each."""
         if self._path is None:
             with torch.enable_grad():
@@ -255,17 +282,14 @@ class GradientEngine:
                 total += grad
             norms.fill_(torch.nan)
             return loss.detach()
-        with torch.enable_grad():
-            losses, gradients = self._path(sample)
-        norms.copy_(measured := group_norms(self._groups, losses, gradients))
-        factors = None
-        if self._setup.clip_norm is not None:
-            joint = torch.linalg.vector_norm(measured, dim=1)
-            factors = clip_factors(joint, self._setup.clip_norm).to(norms)
+        losses, chunk = self.differentiate(sample)
+        norms.copy_(chunk.norms)
+        if observe is not None:
+            observe(chunk)
         adders = {
-            number: gradient.adders(factors, runs)
+            number: gradient.adders(chunk.factors, runs)
             for number, parameter in enumerate(self.parameters)
-            if (gradient := gradients.get(parameter))
+            if (gradient := chunk.gradients.get(parameter))
         }
         for run in range(len(runs)):
             totals = self._fold_sums.target(first + run)

@@ -1,9 +1,9 @@
-"""A batch's gradient G, and the scatter Σ_k ‖G_k − G/K‖² of its folds, for each parameter group.
+"""A batch's gradient G, and its parts G_k from the folds, for each parameter group.
 
-The caller adds each fold's examples to `target(k)`, fold after fold, and closes it.
+The caller adds the examples of the j-th fold that is present to `target(j)`, fold after fold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from itgen.core.ranks import Ranks
 from itgen.errors import InputError
 
 _SHARED_LIMIT = 2**30
+_SMOOTHED = "smoothed_folds"
 
 
 class _Flat:
@@ -34,7 +35,9 @@ class _Flat:
 
 
 class FoldSums:
-    """Welford's recursion over the folds: two vectors for any K, and no cancellation.
+    """The scatter Σ_k ‖G_k − G/K‖² alone, for folds that are too many to hold.
+
+    Welford's recursion takes two vectors for any K, and has no cancellation.
 
     Attributes:
         gradient: after `finish`, G/b; overwritten by the next batch.
@@ -89,3 +92,59 @@ class FoldSums:
         if closed := self._open:
             self._scatter.add_(self._deviation.squares(), alpha=closed / (closed + 1))
             self.gradient.values.add_(self._deviation.values, alpha=1 / (closed + 1))
+
+
+class FoldRows:
+    """Every fold's G_k as a row, with the calls of `FoldSums`.
+
+    With `smoothing` = β a row holds M_k = β·M_k + (1 − β)·G_k instead, and `gradient` their sum.
+
+    Attributes:
+        gradient: after `finish`, the rows' sum over b; overwritten by the next batch.
+        groups: the rows of each parameter group.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[Tensor]], folds: int, smoothing: float) -> None:
+        self._parameters, self._smoothing = [p for group in groups for p in group], smoothing
+        sizes = [p.numel() for p in self._parameters]
+        self._rows = self._parameters[0].new_zeros(folds, sum(sizes))
+        self.gradient = _Flat(self._rows.new_empty(sum(sizes)), groups)
+        self.groups = self._rows.split([len(part) for part in self.gradient.groups], 1)
+        pieces = zip(self._parameters, self._rows.split(sizes, 1), strict=True)
+        self._stacks = [piece.view(folds, *p.shape) for p, piece in pieces]
+        self._targets = [list(views) for views in zip(*self._stacks, strict=True)]
+        self._present: Sequence[int] = ()
+        self._state: Mapping[Tensor, dict[str, Tensor]] = {}
+
+    def expect(self, present: Sequence[int], state: Mapping[Tensor, dict[str, Tensor]]) -> None:
+        """Before `begin`: the folds of the batch, and the optimizer's state, which holds M."""
+        self._present, self._state = present, state
+
+    def begin(self, present: int, examples: int, ranks: Ranks) -> tuple[Tensor, Tensor]:
+        self._ranks = ranks
+        self._rows.zero_()
+        self._shared = self._rows.new_zeros(examples * len(self.groups) + 1)
+        return self._shared[:-1].view(examples, len(self.groups)), self._shared[-1]
+
+    def target(self, fold: int) -> list[Tensor]:
+        return self._targets[self._present[fold]]
+
+    def finish(self, folds: int, divisor: int) -> Tensor:
+        """The scatter that is returned is NaN, since it follows from the rows at the step."""
+        self._ranks.sum_(self._shared)
+        self._ranks.sum_(self._rows)
+        if self._smoothing:
+            self._rows.mul_(1 - self._smoothing)
+            for parameter, stack in zip(self._parameters, self._stacks, strict=True):
+                if (before := self._state[parameter].get(_SMOOTHED)) is not None:
+                    stack.add_(before, alpha=self._smoothing)
+        torch.sum(self._rows, 0, out=self.gradient.values).div_(divisor)
+        return self._rows.new_full((len(self.groups),), torch.nan, dtype=torch.float64)
+
+    def keep(self) -> None:
+        """At the step: the rows become M. A backward pass that gets no step leaves M alone."""
+        for parameter, stack in zip(self._parameters, self._stacks, strict=True):
+            if self._smoothing and _SMOOTHED in self._state[parameter]:
+                self._state[parameter][_SMOOTHED].copy_(stack)
+            elif self._smoothing:
+                self._state[parameter][_SMOOTHED] = stack.clone()

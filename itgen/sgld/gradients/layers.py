@@ -1,7 +1,8 @@
 """Per-example gradients of stock layers, from each layer's input and its output's gradient.
 
-A gradient is held in whichever form is smallest. Each form gives the examples' norms, and adds
-their scaled sum to a total, run by run of examples; the unscaled sum is never formed.
+A gradient is held in whichever form is smallest. Each form gives the examples' norms and their
+projections on a direction, and adds their scaled sum to a total, run by run of examples; the
+unscaled sum is never formed.
 """
 
 import functools
@@ -47,6 +48,12 @@ class Dense:
     def norms(self) -> Tensor:
         return torch.linalg.vector_norm(self.grads, dim=1)
 
+    def projections(self, direction: Tensor) -> Tensor:
+        return self.grads @ direction.ravel()
+
+    def written_out(self, rows: Tensor | slice, parameter: Tensor) -> Tensor:
+        return self.grads[rows]
+
     def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
         if factors is None:
             factors = self.grads.new_ones(len(self.grads))
@@ -72,6 +79,12 @@ class Outer:
         norm = torch.linalg.vector_norm
         return norm(self.inputs, dim=(1, 2)) * norm(self.grads, dim=(1, 2))
 
+    def projections(self, direction: Tensor) -> Tensor:
+        return F.linear(self.inputs, direction.flatten(1)).mul_(self.grads).sum((1, 2))
+
+    def written_out(self, rows: Tensor | slice, parameter: Tensor) -> Tensor:
+        return (self.grads[rows].mT @ self.inputs[rows]).flatten(1)
+
     def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
         rows = [run * self.inputs.shape[1] for run in runs]
         grads = _scaled(self.grads, factors).flatten(0, 1).T.split_with_sizes(rows, 1)
@@ -92,6 +105,15 @@ class Lookups:
     def norms(self) -> Tensor:
         return _gram_norms(self.ids[:, :, None] == self.ids[:, None, :], self.grads)
 
+    def projections(self, direction: Tensor) -> Tensor:
+        return direction[self.ids].mul_(self.grads).sum((1, 2))
+
+    def written_out(self, rows: Tensor | slice, parameter: Tensor) -> Tensor:
+        grads = self.grads[rows]
+        places = self.ids[rows].long()[:, :, None].expand_as(grads)
+        tables = grads.new_zeros(len(grads), *parameter.shape)
+        return tables.scatter_add_(1, places, grads).flatten(1)
+
     def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
         scaled = _scaled(self.grads, factors)
         pairs = zip(self.ids.split_with_sizes(runs), scaled.split_with_sizes(runs), strict=True)
@@ -111,6 +133,24 @@ def _add_rows(ids: Tensor, grads: Tensor, total: Tensor) -> None:
 
 
 Gradient = Dense | Outer | Lookups
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """Some examples' gradients, their norms by group, and the factors that clip them, if any."""
+
+    gradients: dict[Tensor, Gradient]
+    norms: Tensor
+    factors: Tensor | None
+
+    def written_out(self, parameter: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The clipped gradients of `parameter`, shaped (rows, its size)."""
+        if (gradient := self.gradients.get(parameter)) is None:
+            return parameter.new_zeros(len(self.norms[rows]), parameter.numel())
+        grads = gradient.written_out(rows, parameter)
+        return grads if self.factors is None else grads * self.factors[rows, None]
+
+
 SUPPORTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.GroupNorm)
 
 
