@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from itgen.core.evaluated_loss import EvaluatedLoss
     from itgen.sgld.accountant import Accountant, Batch
     from itgen.sgld.certifier.certifier import Certifier
+    from itgen.sgld.defaults import default_settings
     from itgen.sgld.optimizer import SGLD
     from itgen.theory import Bound, Report
 
@@ -24,6 +25,7 @@ __all__ = [
     "EvaluatedLoss",
     "InputError",
     "Report",
+    "default_settings",
     "pacbayes",
     "schedules",
     "theory",
@@ -37,6 +39,7 @@ __getattr__ = lazy_exports(
         ".sgld.accountant": ["Accountant", "Batch"],
         ".sgld.certifier.certifier": ["Certifier"],
         ".core.evaluated_loss": ["EvaluatedLoss"],
+        ".sgld.defaults": ["default_settings"],
         ".sgld.optimizer": ["SGLD"],
         ".theory": ["Bound", "Report", "theory"],
         **{f".{name}": [name] for name in _SUBPACKAGES},

@@ -40,7 +40,7 @@ class Budget:
 
 @dataclass(frozen=True, kw_only=True)
 class SGLDConfig:
-    """An SGLD run. Unless its help says otherwise, None follows from the sizes of the data."""
+    """An SGLD run. Unless its help says otherwise, None follows from sizes and reserved rows."""
 
     steps: int | None = option(None, "steps in all")
     sampling: str | None = option(
@@ -54,12 +54,20 @@ class SGLDConfig:
         None, "noise on the weights: a number, a schedule, or {kind: budget, gap: 0.05}"
     )
     inverse_temperature: float | None = option(None, "beta, for noise_std = sqrt(2 lr / beta)")
-    momentum: float = option(0.0, "momentum, applied to the noisy step")
+    momentum: float | None = option(
+        None, "momentum, applied to the noisy step; by default 0.8, or 0 if lr is given"
+    )
+    smoothing: float = option(
+        0.0, "average each fold's gradients over the steps, such as by 0.9; for small batches"
+    )
     weight_decay: float = option(0.0, "weight decay")
     clip_norm: float | None = option(1.0, "clip each example's gradient; null turns it off")
     folds: int | None = option(None, "K, the folds of the certificate")
     average_power: float | None = option(
         3.0, "predict with the average that weights step t by t^power; null: the last iterate"
+    )
+    leave_one_out: bool | None = option(
+        None, "estimate the risk without a test set; by default where that costs little time"
     )
     evaluate_every: int | None = option(None, "steps between certificates")
     independent_start: bool = option(
@@ -84,7 +92,13 @@ class SGLDConfig:
             raise InputError(
                 f"sgld.independent_start must be true or false; got {self.independent_start!r}"
             )
-        check_number("sgld.momentum", self.momentum, at_least=0, below=1)
+        if self.momentum is not None:
+            check_number("sgld.momentum", self.momentum, at_least=0, below=1)
+        check_number("sgld.smoothing", self.smoothing, at_least=0, below=1)
+        if not isinstance(self.leave_one_out, bool | None):
+            raise InputError(
+                f"sgld.leave_one_out must be true, false or null; got {self.leave_one_out!r}"
+            )
         check_number("sgld.weight_decay", self.weight_decay, at_least=0)
         if self.clip_norm is not None:
             check_number("sgld.clip_norm", self.clip_norm, above=0)

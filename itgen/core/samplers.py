@@ -58,8 +58,3 @@ class Sampler:
 def deal_folds(n: int, folds: int, *, seed: int) -> np.ndarray:
     """Each example's fold: at random, blind to the data, with sizes that differ by at most one."""
     return stream(seed, "folds").permutation(n) % folds
-
-
-def default_folds(n: int) -> int:
-    """More folds shrink the divergence, and each costs a confidence term."""
-    return 2 if n < 10_000 else 4

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from itgen.config.schema import Config
-from itgen.data import Split
+from itgen.data import Rows, Split
 from itgen.methods.problem import Prepared, Problem
 from itgen.tasks import Task
 from itgen.theory import Report
@@ -121,8 +121,10 @@ class SteppedMethod(Method):
 
     @classmethod
     @abstractmethod
-    def resolve(cls, config: Config, task: Task, shape: Shape, n: int) -> Config:
-        """`config` with its defaults filled in, from sizes alone."""
+    def resolve(
+        cls, config: Config, task: Task, shape: Shape, n: int, reserved: Rows | None = None
+    ) -> Config:
+        """`config` with its defaults filled in, from sizes and the reserved rows alone."""
 
     @classmethod
     @abstractmethod

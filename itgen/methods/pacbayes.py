@@ -14,7 +14,7 @@ from torch import Tensor
 from itgen.config.limits import check_weights_fit
 from itgen.config.schema import Config
 from itgen.core.streams import stream
-from itgen.data import Split
+from itgen.data import Rows, Split
 from itgen.errors import InputError
 from itgen.methods.method import Shape, SteppedMethod, Stored, Words
 from itgen.methods.network import weights_dtype
@@ -82,7 +82,9 @@ class PacBayes(SteppedMethod):
         return cls(config, problem, train_prior=False)
 
     @classmethod
-    def resolve(cls, config: Config, task: Task, shape: Shape, n: int) -> Config:
+    def resolve(
+        cls, config: Config, task: Task, shape: Shape, n: int, reserved: Rows | None = None
+    ) -> Config:
         filled = with_defaults(config.pacbayes, rows=n, classes=task.outputs)
         inputs = 1 if filled.extractor else math.prod(shape)
         check_weights_fit("pacbayes.hidden", [inputs, *(filled.hidden or ()), 1])

@@ -18,12 +18,14 @@ class Problem:
     """A task and its rows, as the model reads them.
 
     Attributes:
+        reserved: rows that no bound counts, which may therefore shape the settings.
         start: the model to continue from, which has seen none of these rows.
     """
 
     task: Task
     train: Rows
     test: Rows | None = None
+    reserved: Rows | None = None
     start: Any = None
 
     @property
@@ -46,12 +48,18 @@ class Prepared:
     unseen: tuple[Rows, Rows] | None = None
 
     @functools.cached_property
+    def reserved(self) -> Rows | None:
+        return self._mapped(self.split.reserved) or None
+
+    @functools.cached_property
     def problem(self) -> Problem:
-        train, test = (
-            dataclasses.replace(rows, inputs=self.features.transform(rows.inputs).numpy())
-            for rows in self.unseen or (self.split.train, self.split.test)
+        train, test = map(self._mapped, self.unseen or (self.split.train, self.split.test))
+        return Problem(
+            task=self.task, train=train, test=test or None, reserved=self.reserved, start=self.start
         )
-        return Problem(task=self.task, train=train, test=test or None, start=self.start)
+
+    def _mapped(self, rows: Rows) -> Rows:
+        return dataclasses.replace(rows, inputs=self.features.transform(rows.inputs).numpy())
 
 
 def as_dataset(rows: Rows) -> TensorDataset:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from itgen.config.schema import Config
 from itgen.core.guards import evaluation_mode
-from itgen.data import Split
+from itgen.data import Rows, Split
 from itgen.errors import InputError
 from itgen.methods.method import Shape, SteppedMethod, Words
 from itgen.methods.network import NetworkMethod, count_parameters, network_for, weights_dtype
 from itgen.methods.problem import Problem, as_dataset
-from itgen.methods.sgld_settings import resolve_sgld, scaled, sgld_plan, sgld_rates
+from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, scaled, sgld_plan, sgld_rates
 from itgen.sgld.accountant import Accountant
 from itgen.sgld.optimizer import SGLD
 from itgen.sgld.update import smallest_noise
@@ -40,10 +40,11 @@ class Langevin(NetworkMethod, SteppedMethod):
         task, n = problem.task, len(problem.train)
         network = network_for(config, task, problem.shape)
         self.parameters = count_parameters(network.to(device, weights_dtype(config)))
-        self.config = resolve_sgld(config, n=n, classes=task.outputs, parameters=self.parameters)
+        difficulty = difficulty_of(task, problem.reserved)
+        self.config = resolve_sgld(config, n=n, difficulty=difficulty, parameters=self.parameters)
         _check_noise(self.config, network, n)
         sgld, (lr, noise_std) = self.config.sgld, sgld_rates(self.config)
-        assert sgld.sampling is not None
+        assert sgld.sampling is not None and sgld.momentum is not None
         optimizer = SGLD(
             network.parameters(),
             lr=lr,
@@ -64,6 +65,9 @@ class Langevin(NetworkMethod, SteppedMethod):
             batch_size=sgld.batch_size,
             clip_norm=sgld.clip_norm,
             folds=sgld.folds,
+            smoothing=sgld.smoothing,
+            planned_steps=sgld.steps,
+            leave_one_out=sgld.leave_one_out,
             delta=config.delta,
             candidates=config.candidates,
         )
@@ -71,9 +75,13 @@ class Langevin(NetworkMethod, SteppedMethod):
         self._problem, self.seen = problem, np.zeros(0, np.int64)
 
     @classmethod
-    def resolve(cls, config: Config, task: Task, shape: Shape, n: int) -> Config:
+    def resolve(
+        cls, config: Config, task: Task, shape: Shape, n: int, reserved: Rows | None = None
+    ) -> Config:
         parameters = count_parameters(network_for(config, task, shape))
-        return resolve_sgld(config, n=n, classes=task.outputs, parameters=parameters)
+        return resolve_sgld(
+            config, n=n, difficulty=difficulty_of(task, reserved), parameters=parameters
+        )
 
     @classmethod
     def default_grid(cls, config: Config, resolved: Callable[[], Config]) -> dict[str, list[Any]]:

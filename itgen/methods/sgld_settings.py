@@ -1,4 +1,4 @@
-"""Filling in an SGLD config. Each default follows from sizes alone, never from the rows."""
+"""Filling in an SGLD config, from its sizes and its reserved rows. No other row has a say."""
 
 import dataclasses
 import math
@@ -6,42 +6,49 @@ from typing import Any
 
 from itgen import schedules
 from itgen.config.schema import Budget, Config
-from itgen.core.samplers import check_batch_size, default_folds
+from itgen.core.samplers import check_batch_size
+from itgen.data import Rows
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.bounds.planning import Plan
+from itgen.sgld.defaults import NOISE_DECAY, Difficulty, Rule
+from itgen.sgld.folds import choose_folds
+from itgen.tasks import Task
 
-_NOISE_DECAY = 0.3
-
-
-def _full_batch_steps(n: int) -> int:
-    return min(150, max(30, round(1.6 * math.sqrt(n))))
-
-
-def _default_steps(n: int, batch_size: int) -> int:
-    return min(2000, round(_full_batch_steps(n) * math.sqrt(n / batch_size)))
+# The scale of a user's own network is unknown, so its steps are cautious.
+_FACTORY_LR = 0.5
 
 
-def _default_lr(config: Config, n: int, classes: int, steps: int) -> float:
-    """On rows of norm 1 the softmax's curvature is about 1/classes, which limits the step.
-
-    More steps are made shorter, since the noise would otherwise carry the weights away.
-    """
-    largest = min(classes, 30) * min(4, max(2, n**0.25 / 3)) * (1 - config.sgld.momentum)
-    if config.model.factory is not None:
-        largest = 0.5
-    return float(f"{largest * min(1, _full_batch_steps(n) / steps):.3g}")
+def difficulty_of(task: Task, reserved: Rows | None) -> Difficulty:
+    if reserved is None:
+        return Difficulty(outputs=task.outputs)
+    return Difficulty.measure(reserved.inputs, reserved.targets, outputs=task.outputs)
 
 
-def _default_noise(config: Config, lr: Any, n: int, classes: int, steps: int) -> dict[str, Any]:
-    """A `subsampled` information that grows far more slowly than n.
+def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
+    """The steps, the step size and the momentum. None of them follows the noise."""
+    sgld = config.sgld
+    if sgld.lr is None and config.model.factory is None:
+        # A temperature speaks of plain Langevin dynamics.
+        usual = rule.momentum() if sgld.inverse_temperature is None else 0.0
+        momentum = usual if sgld.momentum is None else sgld.momentum
+        steps = sgld.steps or rule.steps(momentum)
+        return steps, rule.lr(steps, momentum), momentum
+    # Momentum would lengthen steps that the user chose. Sizes alone decide, as a plan needs.
+    full_steps = round(1.6 * math.sqrt(rule.n))
+    steps = sgld.steps or rule.small_steps(full_steps)
+    share = min(1, dataclasses.replace(rule, batch_size=rule.n).small_steps(full_steps) / steps)
+    lr = float(f"{_FACTORY_LR * share:.3g}") if sgld.lr is None else sgld.lr
+    return steps, lr, sgld.momentum or 0.0
 
-    The noise falls with the step, since late gradients are small and cost less than their bound.
-    """
-    information = 28 * n**0.3 * (classes / 10) ** 0.5
+
+def _default_noise(config: Config, rule: Rule, lr: Any, steps: int) -> dict[str, Any]:
     rate = schedules.from_config("sgld.lr", lr, steps=steps)
-    spent = sum((schedules.value_at(rate, t) * t**_NOISE_DECAY) ** 2 for t in range(1, steps + 1))
-    scale = (config.sgld.clip_norm or 1.0) * math.sqrt(spent / (2 * n * information))
-    return {"kind": "polynomial", "scale": float(f"{scale:.3g}"), "power": _NOISE_DECAY}
+    rates = [schedules.value_at(rate, step) for step in range(1, steps + 1)]
+    norm = config.sgld.clip_norm or 1.0
+    if config.model.factory is None:
+        # A built-in network's gradients are about as long as its rows, however high the limit.
+        norm = min(norm, 1.5 * rule.difficulty.norm)
+    return {"kind": "polynomial", "scale": rule.noise_scale(rates, norm), "power": NOISE_DECAY}
 
 
 def _with_horizon(setting: Any, steps: int) -> Any:
@@ -73,7 +80,7 @@ def _with(config: Config, **settings: Any) -> Config:
     return dataclasses.replace(config, sgld=dataclasses.replace(config.sgld, **settings))
 
 
-def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Config:
+def resolve_sgld(config: Config, *, n: int, difficulty: Difficulty, parameters: int) -> Config:
     """`config` with every SGLD setting explicit, and a budget turned into its noise."""
     sgld = config.sgld
     sampling = sgld.sampling or ("full" if sgld.batch_size is None else "poisson")
@@ -81,11 +88,17 @@ def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Co
     if batch_size is None and sampling != "full":
         batch_size = min(n, max(32, n // 10))
     nominal = check_batch_size(sampling, batch_size, n)
-    steps = sgld.steps or _default_steps(n, nominal)
-    lr = _default_lr(config, n, classes, steps) if sgld.lr is None else sgld.lr
+    rule = Rule(
+        difficulty=difficulty,
+        n=n,
+        batch_size=nominal,
+        smoothing=sgld.smoothing,
+        hidden_layers=config.model.kind != "linear",
+    )
+    steps, lr, momentum = _pace(config, rule)
     noise = sgld.noise_std
     if noise is None and sgld.inverse_temperature is None:
-        noise = _default_noise(config, lr, n, classes, steps)
+        noise = _default_noise(config, rule, lr, steps)
     config = _with(
         config,
         steps=steps,
@@ -93,7 +106,8 @@ def resolve_sgld(config: Config, *, n: int, classes: int, parameters: int) -> Co
         batch_size=batch_size,
         lr=_with_horizon(lr, steps),
         noise_std=_with_horizon(noise, steps),
-        folds=sgld.folds or default_folds(n),
+        momentum=momentum,
+        folds=sgld.folds or choose_folds(n=n, batch_size=nominal, parameters=parameters),
         evaluate_every=sgld.evaluate_every or max(1, steps // 20),
     )
     if (budget := Budget.from_setting(config.sgld.noise_std)) is None:
@@ -124,6 +138,7 @@ def sgld_plan(config: Config, *, n: int, parameters: int) -> Plan:
         batch_size=sgld.batch_size or n,
         clip_norm=sgld.clip_norm,
         folds=sgld.folds,
+        smoothing=sgld.smoothing,
     )
     noises = [schedules.noise_at(noise, step, rate) for step, rate in enumerate(rates, start=1)]
     return Plan(setup=setup, parameters=parameters, seed=config.seed, lr=rates, noise_std=noises)

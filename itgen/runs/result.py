@@ -16,7 +16,7 @@ from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.methods import METHODS, Method
 from itgen.methods.problem import Prepared
 from itgen.runs import folder, schema
-from itgen.theory import Bound, Report
+from itgen.theory import Bound, Estimate, Report
 
 TUNED = (
     "This is a built-in set, and itgen's default settings were tuned on the built-in sets. No "
@@ -69,6 +69,7 @@ class Result:
     unavailable: Mapping[str, str]
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    estimates: Mapping[str, Estimate] = field(default_factory=dict)
     seed: int
     data: DataFacts | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -179,6 +180,7 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
         train_error=report.train_error,
         bounds=report.bounds,
         unavailable=report.unavailable,
+        estimates=report.estimates,
         notes=(*report.notes, *tuning_notes(config, prepared.split)),
         warnings=distinct(prepared.split.warnings, report.warnings),
         seed=config.seed,

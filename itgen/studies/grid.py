@@ -32,11 +32,11 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 def _resolved(config: Config, prepared: Prepared) -> Config:
     shape, n = prepared.features.output_shape, len(prepared.split.train)
-    return STEPPED[config.sweep.method].resolve(config, prepared.task, shape, n)
+    return STEPPED[config.sweep.method].resolve(config, prepared.task, shape, n, prepared.reserved)
 
 
 def with_grid(config: Config) -> Config:
-    """`config`, with a grid if it has none. That grid follows from sizes alone."""
+    """`config`, with a grid if it has none. No training or test row shapes that grid."""
     if config.sweep.grid:
         return config
     method = STEPPED[config.sweep.method]

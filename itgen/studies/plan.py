@@ -13,11 +13,12 @@ from itgen.config.schema import Budget, Config
 from itgen.core.evaluated_loss import ZERO_ONE
 from itgen.errors import InputError
 from itgen.methods.network import count_parameters, network_for
-from itgen.methods.sgld_settings import resolve_sgld, sgld_plan
+from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, sgld_plan
 from itgen.runs.prepare import prepare
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.bounds.records import RECORDS
 from itgen.sgld.bounds.report import build_report
+from itgen.sgld.defaults import Difficulty
 from itgen.theory import ConvexSchedule, Report, convex_schedule
 
 MOST_STEPS = 100_000
@@ -53,12 +54,13 @@ class TrainingPlan:
     convex: ConvexSchedule | None
 
 
-def _sizes(config: Config) -> tuple[int, int, int]:
-    """n, the classes and the parameters."""
+def _sizes(config: Config) -> tuple[int, Difficulty, int]:
+    """n, what the defaults follow, and the parameters."""
     if config.plan.parameters is None:
         prepared = prepare(config)
         network = network_for(config, prepared.task, prepared.features.output_shape)
-        return len(prepared.split.train), prepared.task.outputs, count_parameters(network)
+        difficulty = difficulty_of(prepared.task, prepared.reserved)
+        return len(prepared.split.train), difficulty, count_parameters(network)
     sgld = config.sgld
     solved = config.plan.solve == "noise" and (config.plan.gap or config.plan.information)
     noise = sgld.noise_std is not None or sgld.inverse_temperature is not None or solved
@@ -67,8 +69,8 @@ def _sizes(config: Config) -> tuple[int, int, int]:
             "with plan.parameters no data is read, so also give data.train_size, sgld.lr, and "
             "sgld.noise_std or a budget to solve for it"
         )
-    # The classes enter only the defaults that were just ruled out.
-    return config.data.train_size, 2, config.plan.parameters
+    # The difficulty enters only the defaults that were just ruled out.
+    return config.data.train_size, Difficulty(outputs=2), config.plan.parameters
 
 
 def _noise_shape(config: Config) -> Any:
@@ -128,19 +130,19 @@ def _report(config: Config, n: int, parameters: int) -> Report:
 
 
 def plan_training(config: Config) -> TrainingPlan:
-    """The a priori bounds of a config's SGLD run, from its sizes alone.
+    """The a priori bounds of a config's SGLD run, without training.
 
     With `plan.gap` or `plan.information`, first solve for the least multiple of the noise or, with
     `plan.solve` set to steps, for the most steps that stay within that budget.
     """
-    plan, (n, classes, parameters) = config.plan, _sizes(config)
+    plan, (n, difficulty, parameters) = config.plan, _sizes(config)
     quantity: Literal["gap", "information"] = "gap" if plan.gap is not None else "information"
     amount = plan.gap or plan.information
     changes: dict[str, Any] = {}
 
     def resolved(*settings: Mapping[str, Any]) -> Config:
         given = load_config(config, *settings)
-        return resolve_sgld(given, n=n, classes=classes, parameters=parameters)
+        return resolve_sgld(given, n=n, difficulty=difficulty, parameters=parameters)
 
     if amount is not None and plan.solve == "noise":
         budget = {"kind": "budget", quantity: amount, "shape": _noise_shape(config)}
@@ -156,6 +158,8 @@ def plan_training(config: Config) -> TrainingPlan:
             value, given = getattr(start.sgld, key), getattr(config.sgld, key)
             if value != given:
                 changes[f"sgld.{key}"] = value
+        if start.sgld.momentum != (config.sgld.momentum or 0):
+            changes["sgld.momentum"] = start.sgld.momentum
     final = resolved(changes)
     convex = None
     if plan.radius and plan.lipschitz and plan.sub_gaussian and final.sgld.steps:
