@@ -16,7 +16,8 @@ from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.methods import METHODS, Method
 from itgen.methods.problem import Prepared
 from itgen.runs import folder, schema
-from itgen.theory import Bound, Estimate, Report
+from itgen.theory import Bound, Report
+from itgen.theory.bound import Estimate
 
 TUNED = (
     "This is a built-in set, and itgen's default settings were tuned on the built-in sets. No "
