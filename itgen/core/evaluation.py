@@ -22,6 +22,7 @@ from itgen.core.training_loss import ExampleLoss, align_targets, graph_nodes, re
 from itgen.errors import InputError
 
 _CHUNKS_FOR_EACH_CHECK = 32
+_DRAWS_AT_A_TIME = 2**23
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 
 
@@ -78,11 +79,25 @@ def _chunk_losses(
     like = next(model.parameters())
     seed = torch.initial_seed()
 
+    def score(outputs: Any, targets: Any, count: int) -> Tensor:
+        safe = _without_broadcasting(loss, outputs, targets)
+        return checked_losses(safe, outputs, targets, count)
+
     def run(sample: Sample) -> tuple[Any, Tensor]:
         inputs, targets = sample.batch()
         outputs = restore_batch(call_model(model, inputs), targets)
-        safe = _without_broadcasting(loss, outputs, targets)
-        return outputs, checked_losses(safe, outputs, targets, len(sample))
+        return outputs, score(outputs, targets, len(sample))
+
+    def run_alone(sample: Sample, vectorize: bool) -> Tensor:
+        if vectorize and examples.collate_fn is None:
+            inputs, targets = sample.batch()
+            outputs = _outputs_with_own_draws(model, inputs)
+            if outputs is not None:
+                before = generator_states(like.device)
+                losses = score(outputs, targets, len(sample))
+                if generator_states(like.device) == before:
+                    return losses
+        return torch.cat([run(single)[1] for single in sample.singles()])
 
     starts = range(0, len(share), chunk_size)
     spots = stream(seed, "evaluation checks", rank)
@@ -102,8 +117,27 @@ def _chunk_losses(
                 layout = Layout.spot(len(sample), int(spots.integers(2**62)))
                 known = None if alone or randomness.draws else result
                 check_apart(model, run, sample, layout, randomness, known)
-            results = map(run, sample.singles()) if alone or result is None else [result]
-            yield torch.cat([losses for _, losses in results]).cpu().numpy()
+            if alone or result is None:
+                yield run_alone(sample, randomness.shared and randomness.steadies).cpu().numpy()
+            else:
+                yield result[1].cpu().numpy()
+
+
+def _outputs_with_own_draws(model: nn.Module, inputs: Any) -> Tensor | None:
+    """Batches of one through `vmap`, which is far faster than a loop; None where it fails."""
+    if not isinstance(inputs, Tensor):
+        return None
+    # Each example may draw a whole set of weights.
+    at_a_time = max(1, _DRAWS_AT_A_TIME // sum(p.numel() for p in model.parameters()))
+    vectorized = torch.vmap(model, randomness="different")
+    python_states = generator_states(inputs.device)[1]
+    try:
+        outputs = torch.cat([vectorized(part[:, None]) for part in inputs.split(at_a_time)])
+    except (RuntimeError, ValueError, TypeError):
+        return None
+    # vmap repeats only torch's draws for each example.
+    own = generator_states(inputs.device)[1] == python_states
+    return outputs[:, 0] if own and outputs.shape[1:2] == (1,) else None
 
 
 def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> EvaluatedLoss:

@@ -211,3 +211,18 @@ def test_a_spot_check_that_fails_on_one_rank_stops_both(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(start, range(2))) == ["refused 0\n" * 2] * 2
+
+
+def test_a_loss_that_is_fitted_down_to_rounding_is_not_taken_for_mixing(frequent_checks):
+    torch.manual_seed(0)
+    inputs = torch.randn(100, 5)
+    data = TensorDataset(inputs, 1000 * inputs @ torch.randn(5, 1))
+    accountant = make_accountant(nn.Linear(5, 1), data, {"noise_std": 1e-2}, loss_fn=F.mse_loss)
+    assert train(accountant, 50).optimizer.steps == 50
+
+
+def test_outputs_may_have_another_form_in_training():
+    heads = Apply(lambda x: (x, 2 * x), only_training=True)
+    model = nn.Sequential(mlp(), heads)
+    accountant = make_accountant(model, loss_fn=lambda o, t: F.cross_entropy(o[1], t), clip_norm=1)
+    assert "certificate" in train(accountant, 1).bounds()

@@ -71,9 +71,9 @@ def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     assert (tags["train/lr"][0][1], tags["train/noise_std"][0][1]) == pytest.approx((0.3, 0.05))
     for tag in ("error/train", "error/test", "measured_gap", "certificate/risk"):
         assert [step for step, _ in tags[tag]] == [1, 20, 40, 57]
-    estimate = plain.report().estimates["leave_one_out"]
-    assert tags["leave_one_out/risk"][-1] == (57, pytest.approx(estimate.risk))
-    assert tags["leave_one_out/gap"][-1] == (57, pytest.approx(estimate.gap))
+    estimate = train(accountant(), 1).report().estimates["leave_one_out"]
+    assert tags["leave_one_out/risk"][0] == (1, pytest.approx(estimate.risk))
+    assert tags["leave_one_out/gap"][0] == (1, pytest.approx(estimate.gap))
     assert tags["measured_gap"][-1][1] == pytest.approx(
         plain.evaluate(blobs(seed=1)) - plain.evaluate()
     )

@@ -35,18 +35,13 @@ def check_layers(model: nn.Module) -> None:
 
 
 @contextmanager
-def evaluation_mode(model: nn.Module, *, differentiable: bool = False) -> Iterator[None]:
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Puts back each module's own mode; `model.train()` would unfreeze a batch normalization."""
     modes = {module: module.training for module in model.modules()}
-    recurrent = {m: m.dropout for m in modes if isinstance(m, nn.RNNBase) and differentiable}
     try:
         model.eval()
-        for layer in recurrent:  # cuDNN differentiates these in training mode only.
-            layer.training, layer.dropout = True, 0.0
         yield
     finally:
-        for layer, dropout in recurrent.items():
-            layer.dropout = dropout
         for module, training in modes.items():
             module.training = training
 

@@ -17,7 +17,7 @@ from itgen.core.calling import call_model, eagerly, tensors_in
 from itgen.core.examples import Examples, Sample
 from itgen.core.guards.mixing import TRIAL_ROWS, Layout, check_apart
 from itgen.core.guards.objective import check_differentiable
-from itgen.core.guards.randomness import find_randomness, generator_states
+from itgen.core.guards.randomness import find_randomness, generator_states, steadied
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream, stream_seed
 from itgen.core.torch_streams import seeded_globals
@@ -79,6 +79,11 @@ class GradientEngine:
             with torch.no_grad():
                 self._randomness = find_randomness(self._forward, few, self._like.device)
         self._choose_path()
+        with self._trial():
+            many = self._full_chunk()
+            check_apart(
+                self._model, self._forward, many, Layout.spot(len(many), 1), self._randomness
+            )
         # Fixed now, since a later fallback on one rank changes the size of its chunks.
         chunks = math.ceil(setup.batch_size / self.chunk_size)
         self._check_interval = math.ceil(_CHUNKS_FOR_EACH_CHECK / chunks)
@@ -134,10 +139,6 @@ class GradientEngine:
                 except UnsupportedError as error:
                     self.fallback_reason = self.fallback_reason or str(error)
                     self._size_chunks(activations)
-            many = self._full_chunk()
-            check_apart(
-                self._model, self._forward, many, Layout.spot(len(many), 1), self._randomness
-            )
 
     def _full_chunk(self) -> Sample:
         largest = self._setup.batch_size + 4 * math.isqrt(self._setup.batch_size)  # if Poisson
@@ -174,12 +175,13 @@ class GradientEngine:
         if isinstance(path, OnePass):
             path.find_shared_embeddings([few.take([0] * size).batch()[0] for size in (3, 5)])
         self._agreement.check(path, few, Layout.trial(len(few)), self._randomness)
-        with guards.evaluation_mode(self._model, differentiable=True):
+        with guards.evaluation_mode(self._model):
             five = few.take(np.arange(5) % len(few))
             inputs, before = five.batch()[0], generator_states(self._like.device)
             call_model(self._model, inputs)
             if generator_states(self._like.device) != before:
                 raise UnsupportedError("it is random in evaluation mode")
+        with steadied(0, self._like.device):
             losses, gradients = path(five)
         return sum(gradient.size() for gradient in gradients.values()) // len(losses)
 
