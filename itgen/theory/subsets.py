@@ -12,7 +12,6 @@ import math
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from itgen.errors import InputError, check_integer, check_number
 from itgen.theory.subset_sampling import sampled_terms
@@ -106,7 +105,9 @@ def checked_folds(*given: ArrayLike) -> Folds:
 def log_evidence(evidence: Evidence, risk: float) -> float:
     """ln E(L)."""
     growth = -np.log1p(risk * np.expm1(-evidence.rates))
-    return float(special.logsumexp(evidence.logs + evidence.sizes * growth))
+    exponents = evidence.logs + evidence.sizes * growth
+    top = exponents.max()  # By hand, as SciPy's logsumexp would take most of a small run's time.
+    return float(top + np.log(np.exp(exponents - top).sum()))
 
 
 def _crossing(evidence: Evidence, level: float) -> float:
