@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test format
+.PHONY: run test quick format
 
 # Both methods on the bundled digits, then the report. ARGS="--data.path=my.csv ..." uses your data.
 run: .venv/.run
@@ -13,6 +13,10 @@ test: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# The tests that are not marked slow.
+quick: .venv/.test
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
 format: .venv/.test
 	$(BIN)/ruff format .
