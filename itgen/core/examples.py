@@ -70,6 +70,19 @@ class Survey:
     extremes: np.ndarray  # the indices of the longest, shortest, sparsest and largest rows
 
 
+class BatchedDataset:
+    """Inputs and targets that are read a batch at a time, as arrays on disk are best read."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: int | np.ndarray) -> list[Tensor]:
+        return [torch.as_tensor(array[index]) for array in self.arrays]
+
+
 class Examples:
     """A dataset's rows by index. Tensors in memory are gathered without a loop over examples."""
 
@@ -95,6 +108,7 @@ class Examples:
         self._source = dataset
         self.augmented = False  # found out by `fingerprint`
         self.in_memory = type(dataset) is TensorDataset and self.collate_fn is None
+        self._batched = isinstance(dataset, BatchedDataset) and self.collate_fn is None
         if self.collate_fn is None:
             split_batch(self.row(0))
 
@@ -105,7 +119,7 @@ class Examples:
         return self._source[int(self._rows[index])]
 
     def read(self, indices: np.ndarray, like: Tensor | None = None) -> Sample:
-        if self.in_memory:
+        if self.in_memory or self._batched:
             return Sample(self._rows[indices], self._select, like)
         rows = np.fromiter(map(self.row, indices), dtype=object, count=len(indices))
         return Sample(rows, self._collate, like)
@@ -115,6 +129,8 @@ class Examples:
         return self.read(indices, like).batch()
 
     def _select(self, rows: np.ndarray) -> list[Tensor]:
+        if self._batched:
+            return self._source[rows]
         index = torch.from_numpy(rows).long()
         return [t.index_select(0, to_device(index, t.device)) for t in self._source.tensors]
 
@@ -138,15 +154,15 @@ class Examples:
     @functools.cached_property
     def survey(self) -> Survey:
         indices = np.arange(len(self))
-        if self.in_memory:
-            width = sum(t[0].numel() for t in self._source.tensors)
+        if len(self) > _SURVEYED_ROWS and not self.in_memory:
+            indices = np.sort(self.drawn_rows(_SURVEYED_ROWS))
+        if self.in_memory or self._batched:
+            count, width = len(indices), sum(t.numel() for t in self.row(0))
             blocks = np.array_split(
-                self._rows, min(len(self), 1 + len(self) * width // _SURVEY_BLOCK)
+                self._rows[indices], min(count, 1 + count * width // _SURVEY_BLOCK)
             )
             described = [_describe([_table(t) for t in self._select(rows)]) for rows in blocks]
         else:
-            if len(self) > _SURVEYED_ROWS:
-                indices = np.sort(self.drawn_rows(_SURVEYED_ROWS))
             with seeded_globals(0, "survey"):
                 described = [_describe(_row_tables(self.row(i))) for i in indices.tolist()]
         hashes, measures = (np.concatenate(part) for part in zip(*described, strict=True))

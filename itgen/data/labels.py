@@ -97,24 +97,27 @@ def _missing_grades(counts: Mapping[str, int]) -> list[str]:
     Looking them up in the other rows would let those shape the model. A wrong guess costs only an
     output that is never right.
     """
-    if len(counts) < 4 or not all(re.fullmatch(r"-?[0-9]{1,4}", key) for key in counts):
+    if not all(re.fullmatch(r"-?[0-9]{1,4}", key) for key in counts):
         return []
     met = {int(key): count for key, count in counts.items()}
+    gaps = [grade for grade in range(min(met), max(met)) if grade not in met]
+    if gaps and (len(met) < 4 or min(met.values()) > _RARE or 2 * len(gaps) > len(met)):
+        return []
+    return list(map(str, gaps + _beyond(met)))
+
+
+def _beyond(met: Mapping[int, int]) -> list[int]:
+    """The next grades at each end, if the counts rise to a clear peak and fall away from it."""
     low, high, peak = min(met), max(met), max(met, key=lambda grade: (met[grade], grade))
-    gaps = [grade for grade in range(low, high) if grade not in met]
-    if gaps and (min(met.values()) > _RARE or 2 * len(gaps) > len(met)):
+    # Classes are numbered from 0 or 1, so a scale that starts at 3 has more below.
+    open_below = low >= 3
+    if not 4 - open_below <= len(met) <= MOST_NUMBERED_CLASSES or met[peak] < _CLEAR_PEAK:
         return []
-    return list(map(str, gaps + _beyond(met, low, high, peak)))
-
-
-def _beyond(met: Mapping[int, int], low: int, high: int, peak: int) -> list[int]:
-    """The next grade at each end, if the counts fall away on both sides of a clear peak."""
-    if met[peak] < _CLEAR_PEAK or 2 * max(met[low], met[high]) > met[peak]:
+    tapers_below, tapers_above = (2 * met[end] <= met[peak] for end in (low, high))
+    near = met.get(peak - 1, 0) + met.get(peak + 1, 0)
+    if 2 * near < met[peak] or not (tapers_above and (tapers_below or open_below)):
         return []
-    near = sum(met.get(peak + step, 0) for step in (-1, 1))
-    if near < met[peak] / 2 or len(met) > MOST_NUMBERED_CLASSES:
-        return []
-    return [low - 1] * (low not in (0, 1)) + [high + 1]
+    return [low - 2] * (not tapers_below) + [low - 1] * (low not in (0, 1)) + [high + 1]
 
 
 def encode_labels(labels: Words, classes: Sequence[str]) -> Indices:

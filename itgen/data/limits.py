@@ -8,6 +8,7 @@ CLASSES = 1_000
 CATEGORIES = 10_000  # distinct values of one column, among the reserved rows
 FEATURES = 50_000
 VALUES = 2_000_000_000  # rows × columns as read, and rows × features as encoded
+VALUES_IN_MEMORY = 2**25  # an npy file with more stays on disk, and has no limit
 
 
 def check_limit(count: int, limit: int, what: str, fix: str) -> None:

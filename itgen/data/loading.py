@@ -15,7 +15,6 @@ from itgen.data import identity, labels, summary
 from itgen.data.config import RULES, DataConfig
 from itgen.data.encoding.fitting import LEAST_RESERVED, fit_encoder
 from itgen.data.groups import group_ids, group_warnings, rows_of
-from itgen.data.readers.arrays import array_source
 from itgen.data.readers.builtin import built_in_source
 from itgen.data.readers.formats import file_format
 from itgen.data.source import Indices, Source
@@ -130,18 +129,18 @@ def _read(config: DataConfig) -> Source:
             raise InputError("data.group applies to your own file: give data.path, or remove it")
         return built_in_source(config.name or "digits", config.root)
     path = Path(config.path).expanduser()
-    arrays = file_format(path).arrays
+    kind = file_format(path)
     if config.test_path is not None:
         test = Path(config.test_path).expanduser()
-        if file_format(test).arrays != arrays:
+        if file_format(test).arrays != kind.arrays:
             raise InputError("data.path and data.test_path must both be tables, or both arrays")
         if test.samefile(path):
             raise InputError(
                 "data.test_path is the same file as data.path: remove it, and the test rows are "
                 "drawn from the file"
             )
-    if arrays:
-        return array_source(path, config)
+    if kind.arrays:
+        return kind.reader().source(path, config)
     from itgen.data.readers.tables import table_source  # Arrow is slow to import
 
     return table_source(path, config)

@@ -28,7 +28,7 @@ class Rows:
             are then in uniformly random order, each with its rows together.
     """
 
-    inputs: NDArray[np.float32]
+    inputs: Any
     targets: NDArray[Any]
     ids: NDArray[np.int64]
     groups: NDArray[np.int64] | None = field(default=None, kw_only=True)

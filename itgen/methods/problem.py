@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
+from itgen.core.examples import BatchedDataset
 from itgen.data import Rows, Split
+from itgen.data.lazy import LazyRows
 from itgen.models import Features
 from itgen.tasks import Task
 
@@ -49,7 +51,9 @@ class Prepared:
 
     @functools.cached_property
     def reserved(self) -> Rows | None:
-        return self._mapped(self.split.reserved) or None
+        rows = self.split.reserved
+        mapped = self.features.transform(rows.inputs).numpy()
+        return dataclasses.replace(rows, inputs=mapped) or None
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -59,8 +63,14 @@ class Prepared:
         )
 
     def _mapped(self, rows: Rows) -> Rows:
+        if isinstance(rows.inputs, LazyRows):
+            return dataclasses.replace(rows, inputs=rows.inputs.map(self.features.transform))
         return dataclasses.replace(rows, inputs=self.features.transform(rows.inputs).numpy())
 
 
-def as_dataset(rows: Rows) -> TensorDataset:
-    return TensorDataset(torch.from_numpy(rows.inputs), torch.from_numpy(rows.targets))
+def as_dataset(rows: Rows) -> Any:
+    dataset: Any = BatchedDataset(rows.inputs, rows.targets)
+    if not isinstance(rows.inputs, LazyRows):
+        dataset = TensorDataset(*map(torch.from_numpy, dataset.arrays))
+    dataset.checked_for_repeats = True
+    return dataset

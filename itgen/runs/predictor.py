@@ -7,6 +7,8 @@ import torch
 
 from itgen.core.torch_streams import seeded_torch
 from itgen.data import Encoder
+from itgen.data.encoding.raw_rows import check_encoded
+from itgen.data.lazy import LazyRows
 from itgen.errors import InputError, check_integer
 from itgen.methods import METHODS
 from itgen.models import Features
@@ -54,12 +56,22 @@ class Predictor:
         )
 
     def predict_file(self, path: str | os.PathLike[str]) -> list[str]:
-        """The label for each data row of a table or an npz file, in the file's order."""
-        return self._task.original(self.predict_encoded(self.encoder.encode_file(path)))
+        """The label for each data row of a table or a file of arrays, in the file's order."""
+        return self._task.original(
+            self.predict_encoded(self.encoder.encode_file(path), check=False)
+        )
 
     @torch.no_grad()
-    def predict_encoded(self, inputs: np.ndarray) -> np.ndarray:
-        """Positions in `classes`, for rows that `encoder` has produced."""
+    def predict_encoded(self, inputs: np.ndarray, *, check: bool = True) -> np.ndarray:
+        """Positions in `classes`, for rows that `encoder` has produced.
+
+        Args:
+            check: refuse rows that look as if they were still in their original units.
+        """
+        if check:
+            check_encoded(self.encoder, inputs)
+        if isinstance(inputs, LazyRows):
+            return np.concatenate([self.predict_encoded(x, check=False) for x in inputs.blocks()])
         features = self._features.transform(inputs)
         with seeded_torch(int(self._draws.integers(2**63)), "predictions"):
             parts = [self._predict(part) for part in features.split(_CHUNK_ROWS) if len(part)]

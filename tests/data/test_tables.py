@@ -245,7 +245,7 @@ REFUSALS = {
     "no rows of data": lambda t, text: t[:1],
     "is empty": lambda t, text: "",
     "not a text file": lambda t, text: np.random.default_rng(0).bytes(5000),
-    "looks like JSON": lambda t, text: '{"a": 1}\n' * 50,
+    "looks like JSON": lambda t, text: '[{"a": 1}]\n' * 50,
     "corrupt data file": lambda t, text: workbook(data=t)[:-100],
     "corrupt Parquet file": lambda t, text: parquet(by_name(t))[:-100],
     "no column to learn from": lambda t, text: [[row[-1]] for row in t],

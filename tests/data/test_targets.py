@@ -73,6 +73,10 @@ def test_rare_grades_at_the_ends_of_a_scale_get_a_class(load):
     assert (sum(lost[0]) >= 4, sum(lost[1])) == (True, 0)
 
 
+def test_a_scale_that_starts_abruptly_above_two_goes_on_below(load):
+    assert load(graded({5: 700, 6: 600, 7: 200})).classes == tuple("345678")
+
+
 @pytest.mark.parametrize(
     "counts",
     [

@@ -22,6 +22,9 @@ _FIX = (
 
 def check_repeats(examples: Examples) -> list[str]:
     """Refuse rows that are certain to be repeated, and return a warning about equal ones."""
+    # A file's rows are compared when it is read, in the columns that are no features too.
+    if getattr(examples.dataset, "checked_for_repeats", False):
+        return []
     check_distinct_sources(examples.dataset)
     survey = examples.survey
     _, first, counts = np.unique(survey.hashes, return_index=True, return_counts=True)

@@ -61,13 +61,20 @@ class Encoder:
         numeric = [feature for feature in self.features if isinstance(feature, NumberFeature)]
         return np.stack([f.original(points[..., i]) for i, f in enumerate(numeric)], axis=-1)
 
-    def encode_file(self, path: str | os.PathLike[str]) -> NDArray[np.float32]:
+    def encode_file(self, path: str | os.PathLike[str]) -> Any:
         """The inputs for every data row of a file, in the file's order.
 
         Columns are matched by name in any order, or by position if there is no header. The target
         may be absent. Images come from an npz file, or from a table with one pixel a column.
+        The rows of a large npy file stay on disk: index the result, or call `np.asarray`.
         """
-        return self._encode(Path(path).expanduser())
+        from itgen.data.encoding.new_rows import on_disk  # Arrow is slow to import
+
+        file = Path(path).expanduser()
+        if (rows := on_disk(file, self.layout, self.target)) is None:
+            return self._encode(file)
+        self._encode(rows[:1])  # Refuses another shape.
+        return rows.map(self._encode if self.image_shape else MatrixEncoder(self))
 
     def encode(self, rows: Any) -> NDArray[np.float32]:
         """The inputs for the rows of an array or a data frame, in their original units.
@@ -79,7 +86,7 @@ class Encoder:
         return self._encode(as_rows(rows))
 
     def _encode(self, rows: Any) -> NDArray[np.float32]:
-        from itgen.data.encoding.new_rows import read_images, read_table  # Arrow is slow to import
+        from itgen.data.encoding.new_rows import read_images, read_table
 
         if self.image_shape:
             images = read_images(rows, self.image_shape, self.darkest, self.brightest, self.target)

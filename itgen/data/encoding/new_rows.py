@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from itgen.data.encoding.features import CategoryFeature, Feature, cell_problems
-from itgen.data.readers.arrays import check_same_scale, read_inputs
+from itgen.data.lazy import LazyRows
+from itgen.data.readers import npy
+from itgen.data.readers.arrays import check_same_scale
 from itgen.data.readers.formats import file_format, shown_name
 from itgen.data.readers.memory import NAME
 from itgen.data.readers.tables import match_columns, read_grid, read_values
@@ -42,7 +45,8 @@ def _grid(path: Path, hints: Hints) -> Grid:
 def _opened(rows: Path | Grid | NDArray[Any], hints: Hints) -> tuple[Grid | NDArray[Any], str]:
     if not isinstance(rows, Path):
         return rows, NAME
-    return read_inputs(rows) if file_format(rows).arrays else _grid(rows, hints), shown_name(rows)
+    kind = file_format(rows)
+    return kind.reader().read_inputs(rows) if kind.arrays else _grid(rows, hints), shown_name(rows)
 
 
 def read_table(
@@ -59,11 +63,7 @@ def read_table(
     rows, name = _opened(given, hints)
     names = [column for column in layout if column != target]
     if not isinstance(rows, Grid):
-        rows = (
-            rows
-            if rows.shape[1:] != (len(layout),) or name == NAME
-            else _less(rows, layout, target)
-        )
+        rows = rows if rows is given else _without_target(rows, layout, target)
         _check_width(rows.shape[1:], names, name)
         columns = [column.without(missing) for column in array_columns(rows, names)]
         with Problems(name) as problems:
@@ -78,10 +78,17 @@ def read_table(
         return _checked(features, columns, mixed, rows.where, problems)
 
 
-def _less(array: NDArray[Any], layout: Sequence[str], target: str) -> NDArray[Any]:
-    """A matrix without its target, if that was one of its columns."""
-    position = layout.index(target)
-    return np.delete(array, position, axis=1) if target == unnamed(len(layout))[position] else array
+def on_disk(path: Path, layout: Sequence[str], target: str) -> LazyRows | None:
+    """The rows of an npy file that is too large for memory."""
+    rows = npy.checked_on_disk(path) if file_format(path).name == "npy" else None
+    return rows and rows.map(partial(_without_target, layout=layout, target=target))
+
+
+def _without_target(array: NDArray[Any], layout: Sequence[str], target: str) -> NDArray[Any]:
+    """A matrix without its target, if that was one of its columns and still is."""
+    if array.shape[1:] != (len(layout),) or target not in unnamed(len(layout)):
+        return array
+    return np.delete(array, layout.index(target), axis=1)
 
 
 def _check_width(shape: tuple[int, ...], names: Sequence[str], name: str) -> None:

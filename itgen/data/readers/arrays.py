@@ -14,7 +14,7 @@ from itgen.data.config import DataConfig
 from itgen.data.identity import image_hashes, table_hashes
 from itgen.data.labels import labelled
 from itgen.data.lazy import LazyRows, select
-from itgen.data.readers.formats import refusing_damage, shown_name
+from itgen.data.readers.formats import file_format, refusing_damage, shown_name
 from itgen.data.source import Column, Source, Words, array_columns, unnamed
 from itgen.data.text import counted, find_name, listed, number_key, quoted, tidy
 from itgen.errors import InputError
@@ -52,13 +52,15 @@ class Labelled(NamedTuple):
         )
 
 
-def array_source(path: Path, config: DataConfig) -> Source:
+def source(path: Path, config: DataConfig) -> Source:
     """An archive, followed by the one of `config.test_path` or by its own x_test and y_test."""
     name, shapes = shown_name(path), _shapes(path)
     data, target = _examples(path, config.target, config.group)
     keys = {key.lower(): key for key in shapes}
     if config.test_path is not None:
         test_path = Path(config.test_path).expanduser()
+        if file_format(test_path).name != "npz":
+            raise InputError(f"{name} is an npz file, so data.test_path must be one too")
         test = _examples(test_path, target if target in _shapes(test_path) else None, config.group)
         return labelled_source(data, target, config, [name, shown_name(test_path)], test[0])
     if target.lower() == "y_train" and {"x_test", "y_test"} <= set(keys):
@@ -167,10 +169,14 @@ def _load(path: Path, key: str) -> Array:
         except ValueError as error:
             if "allow_pickle" not in str(error):
                 raise
-            raise InputError(
-                f"{name}: {quoted(key)} holds Python objects, which could run code when loaded. "
-                "Save it as numbers or text, with .astype(float) or .astype(str)"
-            ) from None
+            raise pickled(key, name) from None
+
+
+def pickled(key: str, name: str) -> InputError:
+    return InputError(
+        f"{name}: {quoted(key)} holds Python objects, which could run code when loaded. Save it as "
+        "numbers or text, with .astype(float) or .astype(str)"
+    )
 
 
 def _choose(shapes: Shapes, fitting: Sequence[str], usual: Sequence[str]) -> str | None:
@@ -236,24 +242,35 @@ def _label(value: Any) -> str:
     return tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
 
 
-def checked_inputs(array: Array, key: str, name: str) -> Array:
+def check_shape(array: Array, key: str, name: str) -> None:
     if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or not array.size:
         raise InputError(
             f"{name}: {quoted(key)} is {array.dtype} of shape {array.shape}, where the inputs must "
             "be numbers shaped (rows, features), (rows, height, width) or (rows, channels, height, "
             "width). Save text and categories as a table"
         )
-    if array.ndim <= 2:
-        array = array.reshape(len(array), -1)
+    if array.ndim == 2:
         limits.check_limit(array.shape[1], limits.COLUMNS, f"columns in {name}", "Save fewer")
-        return array
-    if array.dtype.kind == "f" and not np.abs([array.min(), array.max()]).max() < 1e37:
+
+
+def checked_inputs(array: Array, key: str, name: str) -> Array:
+    check_shape(array, key, name)
+    if (
+        array.ndim > 2
+        and array.dtype.kind == "f"
+        and not np.abs([array.min(), array.max()]).max() < 1e37
+    ):
         row = np.flatnonzero(~(np.abs(array).max(axis=tuple(range(1, array.ndim))) < 1e37))[0]
         raise InputError(
             f"{name}, index {row}: the image holds NaN or an infinite value. Replace it, or "
             "remove the image"
         )
-    if array.ndim == 3:
-        return array[:, None]
+    return channels_first(array)
+
+
+def channels_first(array: Array) -> Array:
+    """Shaped (rows, features) or (rows, channels, height, width)."""
+    if array.ndim < 4:
+        return array if array.ndim == 2 else array[:, None]
     channels_last = array.shape[3] <= 4 < array.shape[1]
     return array.transpose(0, 3, 1, 2) if channels_last else array

@@ -1,6 +1,5 @@
 """CSV, TSV and their kin."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -15,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from itgen.data.readers.opening import Opener, find_encoding, open_bytes
 from itgen.data.source import Indices
 from itgen.data.tables.grid import (
     Grid,
@@ -29,24 +29,16 @@ from itgen.data.tables.layout import HEAD_ROWS, find_layout
 from itgen.data.text import counted, quoted, tidy
 from itgen.errors import InputError
 
-Opener = Callable[[], IO[bytes]]
-
 _SEPARATORS = ("\t", ";", "|", ",")  # a comma is the likeliest to be part of a value
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BLOCK_BYTES = 2**22
 
 
 def read(path: Path, name: str, hints: Hints) -> Grid:
-    return read_delimited(lambda: path.open("rb"), name, hints)
+    return read_delimited(lambda: open_bytes(path), name, hints)
 
 
 def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
-    encoding, ends_abruptly = _encoding(opener, name, hints.encoding)
+    encoding, ends_abruptly = find_encoding(opener, name, hints.encoding)
 
     def records(separator: str, *, strict: bool = True) -> Iterator[Record]:
         with io.TextIOWrapper(opener(), encoding, newline="") as lines:
@@ -58,9 +50,15 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     data = head[layout.start :]
     widths = {width}
     header = None
-    if layout.header is not None:
-        header, width, widths = _header(layout.header, data, width, name)
     notes = layout.notes
+    row_names = False
+    if layout.header is not None:
+        line, names = layout.header
+        if len(names) == width - 1 and data:
+            with io.TextIOWrapper(opener(), encoding) as file:
+                first = next(itertools.islice(file, data[0][0] - 1, None))
+            row_names = _are_row_names(data, first, separator)
+        header, width, widths = _header((line, [""] * row_names + names), data, width, name)
     if not encoding.startswith("utf") and hints.encoding is None:
         notes.append(f"{name} is not Unicode; it is read as {encoding} (see data.encoding).")
 
@@ -74,36 +72,10 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
         rows = (record for record in records(separator) if record[0] >= data[0][0])
         table = columns_of(_full_rows(rows, width, widths, name, notes, problems), width, name)
     grid = Grid(name, header, *table, notes, "line", separator, ends_abruptly, problems)
+    if row_names:
+        grid.keep_columns(range(1, width))
+        notes.append(f"{name}: left out the first field of each row, as R's row names.")
     return grid.without_other_rows()
-
-
-def _encoding(opener: Opener, name: str, legacy: str | None) -> tuple[str, bool]:
-    """The file's encoding, and whether its last line has no line end."""
-    with opener() as file:
-        start = file.read(4096)
-    candidates = [encoding for mark, encoding in _BYTE_ORDER_MARKS if start.startswith(mark)][:1]
-    if not candidates and start.count(0) > len(start) // 3:
-        candidates = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    for encoding in candidates or ["utf-8-sig", *([legacy] if legacy else ["cp1252", "latin-1"])]:
-        decoder, last = codecs.getincrementaldecoder(encoding)(), "\n"
-        try:
-            with opener() as file:
-                while block := file.read(_BLOCK_BYTES):
-                    last = decoder.decode(block)[-64:] or last
-        except UnicodeError:
-            continue
-        shown = start.decode(encoding, "ignore")
-        if len(re.findall(r"[\x00-\x08\x0e-\x19]", shown)) > len(shown) // 20 + 2:
-            break
-        if decoder.getstate()[0] and encoding == "utf-8-sig" and start.isascii():
-            continue  # a last letter in a legacy encoding
-        if decoder.getstate()[0] or last.endswith("\0" * 64):
-            raise InputError(f"{name} is truncated or corrupt at its end: save or copy it again")
-        return encoding, not last.endswith(("\n", "\r"))
-    raise InputError(
-        f"{name} is not a text file{f' in {legacy}' if legacy else ''}, or it is corrupt. Save it "
-        "as CSV in UTF-8, xlsx, Parquet or npz, or set data.encoding"
-    )
 
 
 def _records(lines: Iterable[str], separator: str, name: str, strict: bool) -> Iterator[Record]:
@@ -148,9 +120,25 @@ def _dialect(records: Callable[..., Iterator[Record]], name: str) -> tuple[str, 
         raise InputError(f"{name} is empty: export it again")
     if head[0][1][0].lstrip().startswith(("{", "[{", "<!", "<?xml", "<html")):
         raise InputError(
-            f"{name} looks like JSON or a web page, not a table: save it as CSV, xlsx or Parquet"
+            f"{name} looks like JSON or a web page, not a table: save it as CSV, or as "
+            "JSON Lines with one object on each line"
         )
     return separator, width, head
+
+
+def _are_row_names(data: list[Record], first_line: str, separator: str) -> bool:
+    """Whether rows one field longer than the header begin with their names, as R writes them.
+
+    A separator inside each row's last value would make them as long, so it takes more to tell.
+    """
+    names = [cells[0] for _, cells in data]
+    if len(set(names)) < len(names) or not any(cells[-1].strip() for _, cells in data):
+        return False
+    numbered = names == [str(row) for row in range(1, len(names) + 1)]
+    quoted_number = bool(re.match(r'"[0-9]+"', first_line))
+    if separator in ",;":
+        return quoted_number or (separator == ";" and first_line.startswith('"'))
+    return numbered or first_line.startswith('"') or separator == "\t"
 
 
 def _header(

@@ -1,6 +1,5 @@
 """A table and its optional test file, as labelled rows."""
 
-import importlib
 import io
 import re
 from collections.abc import Collection, Sequence
@@ -18,7 +17,7 @@ from itgen.data.readers.delimited import read_delimited
 from itgen.data.readers.formats import file_format, refusing_damage, shown_name
 from itgen.data.source import Column, Source, Words, unnamed
 from itgen.data.tables.cells import read_columns, spellings
-from itgen.data.tables.grid import Grid, Hints, check_names
+from itgen.data.tables.grid import USUAL_TARGETS, Grid, Hints, check_names
 from itgen.data.tables.spellings import read_numeral
 from itgen.data.text import (
     Problems,
@@ -33,14 +32,11 @@ from itgen.data.text import (
 )
 from itgen.errors import InputError
 
-_USUAL_TARGETS = ("label", "target", "class")
-
 
 def read_grid(path: Path, hints: Hints) -> Grid:
     name, kind = shown_name(path), file_format(path)
-    reader = importlib.import_module(f"{__package__}.{kind.module}")
     with refusing_damage(name, kind.name):
-        grid: Grid = reader.read(path, name, hints)
+        grid: Grid = kind.reader().read(path, name, hints)
     if not len(grid.lines) or not grid.cells:
         raise InputError("; ".join(grid.problems) or f"{name} has no rows of data: export it again")
     return grid
@@ -98,16 +94,20 @@ def _grid_source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
         text = find_names(config.categorical, names, "data.categorical")
     if group == target:
         raise InputError(f"data.group and data.target both name {quoted(target)}: change one")
-    # Words are categories anyway, but numbers must be kept from being read as such.
-    coded = {x for x, values in grid.nominal.items() if any(map(read_numeral, values))} - {target}
+    coded = {name for name, values in grid.nominal.items() if _are_codes(values)} - {target}
     source = _labelled_rows(grid, target, group, text | coded, config, hints)
     return replace(source, categorical=coded, listed_classes=grid.nominal.get(target, ()))
+
+
+def _are_codes(values: Sequence[str]) -> bool:
+    """Whether these categories would otherwise be read as numbers, or be merged."""
+    return any(map(read_numeral, values)) or len(set(map(fold, values))) < len(values)
 
 
 def _find_target(target: str | int | None, names: Sequence[str], file: str) -> int:
     if target is not None:
         return find_name(target, names, "data.target")
-    usual = [position for position, name in enumerate(names) if fold(name) in _USUAL_TARGETS]
+    usual = [position for position, name in enumerate(names) if fold(name) in USUAL_TARGETS]
     if len(usual) != 1:
         raise InputError(
             f"data.target must name the column of {file} that holds the labels: one of "

@@ -4,7 +4,7 @@ import datetime
 import itertools
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +72,17 @@ def _head(sheet: Any) -> list[Record]:
 def _records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # some programs state a size that is too small
     for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = list(map(_text, values))
+        # A formatted cell far to the right pads its row with thousands of empty ones.
+        cells = list(map(_text, values[: _filled_width(values)]))
         if not is_blank(cells):
             while not cells[-1].strip():
                 cells.pop()
             yield line, cells
+
+
+def _filled_width(values: Sequence[Any]) -> int:
+    filled = (k for k, value in enumerate(values, 1) if value is not None)
+    return max(itertools.islice(filled, len(values) - values.count(None)), default=0)
 
 
 def _padded(records: Iterable[Record], width: int, name: str) -> Iterator[Record]:

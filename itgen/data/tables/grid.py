@@ -19,6 +19,7 @@ from itgen.errors import InputError
 
 Record = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
+USUAL_TARGETS = ("label", "target", "class")
 _BLOCK_CELLS = 500_000
 _TOTALS = frozenset({"total", "totals", "grand total", "sum", "summe", "gesamt"})
 

@@ -46,7 +46,7 @@ def sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
             notes.append(f"{run.label} is not drawn: {error}.")
             continue
         plane = read_plane(run, predictor.encoder)
-        decisions = predictor.predict_encoded(plane.grid).reshape(plane.shape)
+        decisions = predictor.predict_encoded(plane.grid, check=False).reshape(plane.shape)
         title = as_label(run.label, 26) + ", majority vote" * voting
         figure = regions_figure(plane, decisions, predictor.classes, title)
         plots.append(
