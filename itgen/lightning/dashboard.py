@@ -58,6 +58,11 @@ def text_card(report: Report) -> str:
     return "\n\n".join([*parts, *map(as_markdown_text, report.notes)])
 
 
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
+    return {k: v for k, v in plain.items() if settings[k] is not None and v != "[]"}
+
+
 class Dashboard:
     """Writes with explicit step numbers; `self.log` would skip steps and average running totals.
 
@@ -76,7 +81,7 @@ class Dashboard:
             else:
                 self._others.append(logger)
 
-    def scalars(self, columns: Mapping[str, np.ndarray]) -> None:
+    def scalars(self, columns: Mapping[str, Any]) -> None:
         if not (self._writers or self._others):
             return
         tags = [tag for tag in columns if tag != "step"]
@@ -92,6 +97,11 @@ class Dashboard:
             for logger in self._others:
                 logger.log_metrics(row, step=int(step))
 
+    def hyperparameters(self, settings: Mapping[str, Any]) -> None:
+        """TensorBoard gets them from `conclude`, beside the final figures."""
+        for logger in self._others if settings else ():
+            logger.log_hyperparams(_plain(settings))
+
     def histograms(self, histograms: Sequence[tuple[int, str, torch.Tensor]]) -> None:
         for writer in self._writers:
             for step, tag, values in histograms:
@@ -105,11 +115,9 @@ class Dashboard:
         final |= {
             f"final/gap_bound/{k}": b.gap for k, b in report.bounds.items() if b.gap is not None
         }
-        given = {k: v for k, v in settings.items() if v is not None and v != []}
-        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in given.items()}
         for writer in self._writers:
             writer.add_text("bounds", text_card(report), report.steps)
-            for summary in hparams(plain, final):
+            for summary in hparams(_plain(settings), final):
                 writer._get_file_writer().add_summary(summary)
             for tag, value in final.items():
                 writer.add_scalar(tag, value, report.steps)

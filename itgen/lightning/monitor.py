@@ -21,7 +21,7 @@ from itgen.sgld.optimizer import SGLD
 from itgen.theory import Report
 
 # Beside the checkpoints: checksums by which a later process knows their weights as trained.
-_TRAINED_FILE = ".itgen-trained-weights"
+TRAINED_FILE = ".itgen-trained-weights"
 _SKIPPED = (
     "the gradient scaler skipped a step because of what the batch held; use precision='bf16-mixed' "
     "or '32-true'"
@@ -67,7 +67,7 @@ class Monitor(pl.Callback):
         self._n = self._given_n or _dataset_size(trainer.train_dataloader)
         ranks, release = Ranks.current(), optimizer.release
         release.join(ranks)
-        provenance.share_through(Path(trainer.default_root_dir) / _TRAINED_FILE, pl_module)
+        provenance.share_through(Path(trainer.default_root_dir) / TRAINED_FILE, pl_module)
 
         self._tally = Tally(release.settle(pl_module))
         if len(trainer.optimizers) > 1:

@@ -2,11 +2,12 @@
 
 from lightning.pytorch import LightningModule
 
+from itgen.lightning.certify.callback import Certify
 from itgen.lightning.monitor import Monitor
 from itgen.lightning.pacbayes import PacBayesHooks
 from itgen.lightning.sgld import SGLDHooks
 
-__all__ = ["Monitor", "PacBayesModule", "SGLDModule"]
+__all__ = ["Certify", "Monitor", "PacBayesModule", "SGLDModule"]
 
 
 class SGLDModule(SGLDHooks, LightningModule):  # type: ignore[misc]

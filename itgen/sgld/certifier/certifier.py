@@ -109,9 +109,9 @@ class Certifier:
         if self._begun is None:
             self._setting.check_start()
             self._begun = self._current()
-        run, results = self._begun
+        run = self._begun[0]
         if not self._announced and self._setting.ranks.rank == 0:
-            print(results.summary())
+            print(self._setting.summary())
         self._announced = True
         with closing(run.batches(last_step)) as batches:
             for batch in batches:

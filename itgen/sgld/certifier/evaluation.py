@@ -170,17 +170,20 @@ class _Scorer(nn.Module):
         like, widths = next(self.model.parameters()), set()
         for count in (3, 5):
             sample = examples.read(examples.drawn_rows(count), like)
-            last = self._call(sample.batch()[0])[1]
+            losses, last = self._call(sample.batch()[0])
+            if losses.numel() != len(sample):
+                raise InputError(
+                    f"losses must give one value for each row, but for {len(sample)} rows it gave "
+                    f"shape {tuple(losses.shape)}; use reduction='none'"
+                )
             by_row = last is not None and last.ndim in (1, 2) and len(last) == len(sample)
             widths.add(last.numel() // len(sample) if last is not None and by_row else 0)
         self._width = widths.pop() if len(widths) == 1 else 0
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:
         losses, last = self._call(batch)
-        if losses.ndim == 0 and not self._width:
-            return (losses.reshape(1),)
         if not self._width or last is None or last.numel() != losses.numel() * self._width:
-            return (losses,)
+            return (losses.reshape(-1),)
         return losses.reshape(-1), last.reshape(-1, self._width)
 
     def _call(self, batch: Any) -> tuple[Tensor, Tensor | None]:

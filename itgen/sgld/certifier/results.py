@@ -14,7 +14,6 @@ from itgen.core.examples import Examples
 from itgen.core.torch_streams import seeded_torch
 from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import build_report
-from itgen.sgld.certifier.plan import describe
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.precision import full_precision
 from itgen.theory import Report
@@ -97,10 +96,6 @@ class Results:
             self._report = (key, self._build(self._losses[1], at_plan))
         return self._report[1]
 
-    def summary(self) -> str:
-        setting = self._setting
-        return describe(setting.sizes, setting.levels, setting.release.recorder.ledger.planned or 0)
-
     def _build(self, losses: np.ndarray, at_plan: bool) -> Report:
         setting = self._setting
         report = build_report(
@@ -120,7 +115,7 @@ class Results:
         unavailable = {name: report.unavailable[name] for name in shown if name not in bounds}
         if not at_plan and bounds.pop(FOLDS.name, None):
             unavailable[FOLDS.name] = _OTHER_STEP
-        notes = (self.summary(), *setting.view.notes, _CONDITIONS)
+        notes = (setting.summary(), *setting.view.notes, _CONDITIONS)
         return dataclasses.replace(
             report, bounds=bounds, unavailable=unavailable, notes=notes, estimates={}
         )

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from itgen.core.checksums import digest
 from itgen.core.examples import Examples
 from itgen.core.ranks import Ranks
+from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Ledger, Setup
 from itgen.sgld.certifier.evaluation import EvaluatedView
@@ -18,7 +19,7 @@ from itgen.sgld.certifier.guards import attributes, stepping
 from itgen.sgld.certifier.guards.buffers import check_layers
 from itgen.sgld.certifier.guards.rows import overlap
 from itgen.sgld.certifier.loading import FoldBatches, batching
-from itgen.sgld.certifier.plan import Levels, Options, Sizes
+from itgen.sgld.certifier.plan import Levels, Options, Sizes, describe
 from itgen.sgld.certifier.predictor import NormStatistics
 from itgen.sgld.release import Release
 
@@ -82,6 +83,17 @@ class Setting:
         self._divide_rows()
         self.keep_gradients_local()
         self.warn(self.view.warnings)
+
+    def summary(self) -> str:
+        return describe(self.sizes, self.levels, self.release.recorder.ledger.planned or 0)
+
+    def has_rows_of(self, loader: DataLoader) -> bool:
+        """Whether another loader holds the same rows, as far as a sample of them shows."""
+        if loader.dataset is self._loader.dataset:
+            return True
+        with seeded_globals(0, "fingerprint"):
+            own, other = (self.view.examples(x).fingerprint() for x in (self._loader, loader))
+        return own == other and len(loader.dataset) == len(self.view.rows)  # type: ignore[arg-type]
 
     def warn(self, messages: Iterable[str]) -> None:
         for message in messages:

@@ -1,0 +1,1 @@
+"""The callback that certifies a LightningModule of your own."""

@@ -1,0 +1,278 @@
+"""A certificate for a LightningModule of your own."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import nn
+from torch.utils.data import DataLoader
+
+from itgen.core import provenance
+from itgen.errors import InputError, check_integer, warn
+from itgen.lightning import metrics
+from itgen.lightning.certify import trainers
+from itgen.lightning.certify.data import CertifiedLoader, Source, certified_datamodule
+from itgen.lightning.certify.fitting import Fitting
+from itgen.lightning.certify.outcome import Mailbox, Outcome, marks
+from itgen.lightning.certify.pacing import Pacing
+from itgen.lightning.certify.reporting import ABOUT, TAGS, Reporting
+from itgen.lightning.monitor import TRAINED_FILE
+from itgen.sgld.certifier.plan import Options
+from itgen.sgld.certifier.setting import choose_sizes
+from itgen.theory import Report
+
+_ELSEWHERE = (
+    "Certify must draw the training batches itself, since batches from elsewhere mix the folds; "
+    "call trainer.fit(module, certify.loader(train_loader)), or pass "
+    "datamodule=certify.datamodule(dm), with one loader"
+)
+_NO_CALLBACK = "certify.loader(...) works only in trainer.fit, with Trainer(callbacks=[certify])"
+_NO_LEDGER = (
+    "this checkpoint was not saved under Certify, so its weights have seen data without noise; "
+    "start from fresh weights, or if they saw none of these rows, load them into the module and "
+    "pass independent_start=True"
+)
+_NO_END = "the noise depends on the run's length; set max_epochs or max_steps, or Certify(steps=)"
+
+
+class Certify(pl.Callback):
+    """Certifies the error of your own module, with its own training step, optimizer and loader.
+
+        certify = itgen.lightning.Certify(seed=0)
+        trainer = Trainer(max_epochs=8, callbacks=[certify])
+        trainer.fit(module, certify.loader(train_loader), val_loader)
+        print(certify.report())
+
+    It works with the Trainers of `pytorch_lightning` and `lightning.pytorch`. An epoch is still
+    one pass, and the optimizer steps once for each round of the folds. Validation, checkpoints and
+    the module after the fit all have the certified weights. `certificate/risk`, `error/train` and
+    `information/folds` go to `callback_metrics` and to the loggers.
+
+    Args:
+        steps: the planned steps of the optimizer, for which the noise is chosen; by default those
+            of `max_epochs` or `max_steps`. Give it if you expect to stop much earlier.
+        evaluate_every: epochs between certificates, each of which costs a pass over the rows.
+        seed, noise, losses, eval_set, independent_start, folds, smoothing, average_power, delta,
+            candidates: as for `itgen.Certifier`. The model that `losses` gets is the module.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int | None = None,
+        noise: float = 1.0,
+        losses: Callable[[Any, Any], Any] | None = None,
+        eval_set: Any = None,
+        independent_start: bool = False,
+        folds: int | None = None,
+        smoothing: float | None = None,
+        average_power: float | None = 3,
+        delta: float = 0.05,
+        candidates: int = 1,
+        steps: int | None = None,
+        evaluate_every: int = 1,
+    ) -> None:
+        self._options = Options(
+            seed=seed,
+            noise=noise,
+            losses=losses,
+            eval_set=eval_set,
+            independent_start=independent_start,
+            folds=folds,
+            smoothing=smoothing,
+            average_power=average_power,
+            delta=delta,
+            candidates=candidates,
+        )
+        self._steps = None if steps is None else check_integer("steps", steps)
+        self._evaluate_every = check_integer("evaluate_every", evaluate_every)
+        self._mailbox = Mailbox()
+        self._outcome: Outcome | None = None
+        self._trainer: Any = None  # during a fit
+        self._fit: tuple[Fitting, Reporting, Pacing] | None = None
+        self._resumed: dict[str, Any] | None = None
+        self._own_accumulation, self._turns, self._steps_before = 1, 1, 0
+        self._estimated = self._failed = False
+
+    def loader(self, loader: DataLoader) -> CertifiedLoader:
+        """The training loader with only its sampler replaced, for `trainer.fit`."""
+        return CertifiedLoader(loader, Source(self._epoch_length, self._epoch))
+
+    def datamodule(self, datamodule: Any) -> Any:
+        """The same data module with its training loader wrapped, for `trainer.fit`."""
+        return certified_datamodule(datamodule, Source(self._epoch_length, self._epoch))
+
+    def report(self) -> Report:
+        """The certificate of `predictor()`. During a fit, every rank must ask for it."""
+        return self._fit[1].report() if self._fit else self._finished().report
+
+    def predictor(self) -> nn.Module:
+        """A frozen copy of the module that the certificate speaks of, in evaluation mode."""
+        if self._fit is None:
+            return self._finished().predictor()
+        with self._fit[0].holding(predictor=False):
+            return self._fit[0].results.predictor(without=self)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close()
+        if stage == "fit":
+            trainers.check_trainer(trainer)
+            self._trainer, self._own_accumulation = trainer, trainer.accumulate_grad_batches
+            self._resumed, self._failed = None, False
+            self._outcome = self._mailbox.collect() or self._outcome
+            # Lightning tells no callback of a checkpoint that has only weights.
+            trainer.strategy.save_checkpoint = functools.partial(self._save, trainer)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None:
+            self._resumed = checkpoint.get("itgen")
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._estimated = trainer.train_dataloader is not None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        wrapped = trainer.train_dataloader
+        if not isinstance(wrapped, CertifiedLoader) or wrapped.source.epoch != self._epoch:
+            raise InputError(_ELSEWHERE)
+        if trainer.ckpt_path is not None and self._resumed is None:
+            raise InputError(_NO_LEDGER)
+        provenance.share_through(Path(trainer.default_root_dir) / TRAINED_FILE, pl_module)
+        planned = trainer.estimated_stepping_batches
+        if not (self._steps or 0 < planned < math.inf):
+            raise InputError(_NO_END)
+        if not pl_module.automatic_optimization:
+            planned = max(1, planned // self._turns)
+        earlier, self._outcome = self._outcome, None
+        self._mailbox.empty()
+        fitting = Fitting(trainer, wrapped.loader, self._steps or int(planned), self._options)
+        try:
+            if self._resumed is not None:
+                fitting.load_state_dict(self._resumed, new_optimizer=False)
+            elif earlier is not None and earlier.marks == marks(pl_module):
+                fitting.load_state_dict(earlier.state, new_optimizer=True)
+            reporting = Reporting(trainer, fitting, every=self._evaluate_every)
+        except InputError:
+            self._outcome = earlier
+            fitting.close()
+            raise
+        former = len(wrapped.loader) / self._own_accumulation / fitting.setting.sizes.steps_per_pass
+        pacing = Pacing(trainer, planned, former, estimated=self._estimated)
+        self._fit, self._resumed = (fitting, reporting, pacing), None
+        if trainer.is_global_zero:
+            print(fitting.setting.summary() + pacing.note())
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._fit is None or self._fit[0].run.open is None:
+            raise InputError(_ELSEWHERE)
+        self._steps_before = self._fit[0].run.steps
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        assert self._fit is not None
+        fitting, reporting, pacing = self._fit
+        fitting.end_batch()
+        if fitting.run.steps > self._steps_before:
+            pacing.advance()
+        if fitting.run.steps and metrics.checkpoint_is_due(trainer, TAGS):
+            reporting.show()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None and self._fit[0].has_begun:
+            fitting, reporting, _ = self._fit
+            reporting.show() if reporting.is_due else fitting.results.check()
+            fitting.validation.begin()
+            fitting.hold_predictor()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None and self._fit[0].has_begun:
+            self._fit[0].hold_iterate()
+            self._fit[0].validation.end()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._fit is not None
+        fitting, reporting, _ = self._fit
+        if fault := fitting.validation.reactive_scheduler():
+            fitting.run.refuse(fault)
+        if reporting.is_due:
+            reporting.show()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._stamp(trainer, checkpoint, resumable=True)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._fit is not None
+        fitting, reporting, _ = self._fit
+        fitting.close()
+        report, state = reporting.conclude(), fitting.state_dict()
+        frozen: nn.Module | str
+        try:
+            frozen = self.predictor().cpu()
+        except (TypeError, RuntimeError) as error:  # The training must not be lost for a copy.
+            frozen = str(error)
+        fitting.hold_predictor()
+        self._outcome = Outcome(report=report, frozen=frozen, state=state, marks=marks(pl_module))
+        self._fit = None
+        if trainer.is_global_zero:
+            self._mailbox.post(self._outcome)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._resumed is not None:  # The checkpoint had nothing left to train.
+            self.on_train_start(trainer, pl_module)
+            self.on_train_end(trainer, pl_module)
+        if self._outcome is not None and self._outcome.marks != marks(pl_module):
+            warn("The module was changed after training. The certificate is about predictor().")
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """The run stays, so that it can still be saved and reported."""
+        self._failed = True
+        if self._fit is not None:
+            self._fit[0].close()
+            self._fit[0].hold_iterate()
+        if self._trainer is not None:
+            trainer.accumulate_grad_batches, self._trainer = self._own_accumulation, None
+
+    def _close(self) -> None:
+        if self._trainer is not None:
+            self._trainer.accumulate_grad_batches = self._own_accumulation
+        if self._fit is not None:
+            self._fit[0].close()
+        self._trainer = self._fit = None
+
+    def _finished(self) -> Outcome:
+        self._outcome = self._mailbox.collect() or self._outcome
+        self._mailbox.empty()
+        if self._outcome is None:
+            raise InputError("Certify has seen no training; call trainer.fit first")
+        return self._outcome
+
+    def _epoch_length(self, loader: DataLoader) -> int:
+        """Lightning asks just before it reads `accumulate_grad_batches` to count the steps."""
+        if (trainer := self._trainer) is None:
+            return len(loader)
+        sizes = choose_sizes(trainer.lightning_module, loader, self._options)
+        self._turns = sizes.turns(trainer.world_size)
+        if trainer.lightning_module.automatic_optimization:
+            trainer.accumulate_grad_batches = self._turns
+        return sizes.steps_per_pass * self._turns
+
+    def _epoch(self, loader: DataLoader) -> Iterator[Any]:
+        if self._fit is None or self._trainer is None:
+            raise InputError(_NO_CALLBACK)
+        return self._fit[0].epoch(loader)
+
+    def _save(self, trainer: Any, checkpoint: dict[str, Any], *args: Any, **options: Any) -> None:
+        if "callbacks" not in checkpoint:
+            self._stamp(trainer, checkpoint, resumable=False)
+        type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **options)
+
+    def _stamp(self, trainer: Any, checkpoint: dict[str, Any], *, resumable: bool) -> None:
+        if self._fit is not None and self._fit[0].has_begun:
+            fitting, reporting, _ = self._fit
+            reporting.stamp(checkpoint, evaluate=reporting.is_due and not self._failed)
+            checkpoint.update({"itgen": fitting.state_dict()} if resumable else {})
+        elif self._outcome is not None and self._outcome.marks == marks(trainer.lightning_module):
+            checkpoint["certificate"] = metrics.checkpoint_entry(self._outcome.report, ABOUT)
+            checkpoint.update({"itgen": self._outcome.state} if resumable else {})

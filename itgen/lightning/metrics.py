@@ -1,0 +1,64 @@
+"""A report's figures, where Lightning's callbacks and checkpoints find them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from itgen.theory import Report
+
+CERTIFICATE = "certificate/risk"
+
+
+def report_figures(report: Report) -> dict[str, float]:
+    """The training error and each bound's risk, by tag."""
+    figures = {} if report.train_error is None else {"error/train": report.train_error}
+    for name, bound in report.bounds.items():
+        if bound.risk is not None:
+            tag = CERTIFICATE if bound.kind == "certificate" else f"risk_estimate/{name}"
+            figures[tag] = bound.risk
+    return figures
+
+
+def followers(trainer: Any) -> list[Any]:
+    """The callbacks that stop a run, or pick its checkpoint, by a metric."""
+    callbacks = [*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks]
+    return [c for c in callbacks if getattr(c, "monitor", None) not in (None, "step", "epoch")]
+
+
+def checkpoint_is_due(trainer: Any, tags: Any) -> bool:
+    """Whether a checkpoint that follows one of `tags` is saved at this very step."""
+    periods = (
+        vars(callback).get("_every_n_train_steps")
+        for callback in followers(trainer)
+        if callback.monitor in tags
+    )
+    return any(period and trainer.global_step % period == 0 for period in periods)
+
+
+def publish(trainer: Any, figures: Mapping[str, float], before: Mapping[str, float]) -> None:
+    """Replace the figures of `before` in `callback_metrics`. `self.log` would round and average."""
+    followed = {callback.monitor for callback in followers(trainer)}
+    for tag in {*before, CERTIFICATE} - set(figures):
+        trainer.callback_metrics.pop(tag, None)
+        if tag in followed:  # A withdrawn figure stops EarlyStopping, and is never the best.
+            trainer.callback_metrics[tag] = torch.tensor(math.nan, dtype=torch.float64)
+    for tag, value in figures.items():
+        trainer.callback_metrics[tag] = torch.tensor(value, dtype=torch.float64)
+
+
+def checkpoint_entry(report: Report, about: str) -> dict[str, Any]:
+    """The certificate in plain values, which `torch.load(weights_only=True)` accepts."""
+    bound = report.bounds.get("certificate")
+    entry = {
+        "risk": None if bound is None or bound.risk is None else float(bound.risk),
+        "about": about,
+        "n": int(report.n),
+        "steps": int(report.steps),
+        "train_error": None if report.train_error is None else float(report.train_error),
+        "warnings": list(report.warnings),
+    }
+    if bound is None or bound.delta is None:
+        return entry | {"unavailable": report.unavailable.get("certificate", "")}
+    return entry | {"delta": float(bound.delta), "conditions": bound.conditions}
