@@ -31,7 +31,7 @@ def test_batches_from_elsewhere():
 
 def test_a_batch_without_a_step_and_a_direct_step_are_refused_before_any_harm():
     model, optimizer, certifier = make()
-    with pytest.raises(InputError, match="got no certifier.step"):
+    with pytest.raises(InputError, match="drawn but got no"):
         list(certifier.batches())
     with pytest.raises(InputError, match="in its place"):
         for x, y in certifier.batches():
