@@ -133,3 +133,10 @@ def test_a_run_neither_predicts_on_raw_rows_nor_counts_repeats_without_their_ide
     with pytest.raises(InputError, match="not encoded"):
         Predictor(fitted).predict_encoded(np.array([[31.0]]))
     assert len(Predictor(fitted).predict_encoded(np.array([[31.0]]), check=False)) == 1
+
+
+@pytest.mark.parametrize(("name", "dropped"), [("passengerid", True), ("paid", False)])
+def test_an_identifier_is_known_in_any_letter_case(name, dropped, load):
+    rows = with_column(range(0, 3000, 10), name)
+    assert (name not in load(rows).feature_names) == dropped
+    assert name in load(rows, rules=1).feature_names

@@ -3,13 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from itgen.data import limits
+from itgen.data.config import RULES
 from itgen.data.source import Column, Indices
 from itgen.data.text import NO_NUMBER, listed, natural_order, number_key, quoted
 from itgen.errors import InputError
@@ -29,6 +30,9 @@ _IDENTIFIER_NAME = re.compile(
 _CASED = re.compile(r"[^\W\d_]{1,2}|(([^\W\d_])[/|]?\2[ _;,-]?)+")
 _ANSWERS = NO_NUMBER | {"y", "n", "t", "f", "m", "w", "no", "ja", "ok", "on"}
 _FEWEST_MIXED_WORDS = 3  # fewer are taken for slips
+_JOINED_NAME = re.compile(
+    r"(?i)(passenger|patient|subject|customer|user|employee|student|member|order|item|product)id$"
+)
 _WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]* ?([^\s0-9][^0-9]{0,7}[23]?)")
 
 
@@ -99,8 +103,11 @@ class CategoryFeature:
 Feature = NumberFeature | CategoryFeature
 
 
-def fit_feature(reserved: Column, *, categorical: bool) -> Feature | str:
+def fit_feature(reserved: Column, *, categorical: bool, rules: int = RULES) -> Feature | str:
     """The feature for a column of which `reserved` holds the reserved rows, or why it has none."""
+    names = [_IDENTIFIER_NAME, _JOINED_NAME]
+    if rules == 1:
+        reserved, names = replace(reserved, spelled=None), names[:1]
     numbers = reserved.numbers[np.isfinite(reserved.numbers)].astype(np.float64)
     words = Counter(reserved.all_words().codes[reserved.word_rows()].tolist())
     distinct = len(np.unique(numbers))
@@ -110,7 +117,7 @@ def fit_feature(reserved: Column, *, categorical: bool) -> Feature | str:
         return _fit_categories(reserved, categorical)
     dated = reserved.dates is not None and 2 * reserved.dates.sum() > len(numbers)
     if not dated and np.all(numbers == np.floor(numbers)):
-        named = distinct == len(numbers) >= 5 and _IDENTIFIER_NAME.search(reserved.name)
+        named = distinct == len(numbers) >= 5 and any(x.search(reserved.name) for x in names)
         # Such as ticket numbers, some with a prefix.
         coded = len(words) >= max(2, 0.75 * words.total()) and distinct >= 0.75 * len(numbers)
         if named or (coded and not _one_unit(_real_words(reserved))):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from itgen.data import limits
-from itgen.data.config import DataConfig
+from itgen.data.config import RULES, DataConfig
 from itgen.data.encoding.encoder import Encoder, MatrixEncoder, encode_columns, encode_images
 from itgen.data.encoding.features import Feature, cell_problems, fit_feature, mixes_in_words
 from itgen.data.lazy import LazyRows, blocks, select
@@ -77,9 +77,11 @@ def _fit_table(source: Source, config: DataConfig, reserved: Indices) -> Fitted:
             with problems.noting():
                 if column.problem is not None:
                     raise InputError(column.problem)
-                own = column.take(reserved)
-                own = replace(own, spelled=None) if config.rules == 1 else own
-                fitted = fit_feature(own, categorical=column.name in declared)
+                fitted = fit_feature(
+                    column.take(reserved),
+                    categorical=column.name in declared,
+                    rules=config.rules or RULES,
+                )
                 if isinstance(fitted, str):
                     dropped[column.name] = fitted
                     continue
