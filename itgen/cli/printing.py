@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from itgen.errors import collected_warnings
-from itgen.runs.folder import RunFolder
+from itgen.runs.folder import MEMORIZED, RunFolder
 
 if TYPE_CHECKING:
     from itgen.runs.result import Result, RunResult
@@ -65,11 +65,11 @@ def plain_warnings() -> Iterator[None]:
                     print(textwrap.fill(f"Warning: {warning}", 88), file=sys.stderr)
 
 
-def without_cautions(report: T) -> T:
-    """A report or a study, less what `print_cautions` says."""
+def without_cautions(report: T, *later: str) -> T:
+    """A report or a study, less what `print_cautions` says, and the notes that come `later`."""
     from itgen.runs.result import TUNED
 
-    notes = tuple(note for note in report.notes if note != TUNED)
+    notes = tuple(note for note in report.notes if note not in (TUNED, *later))
     return dataclasses.replace(report, notes=notes, warnings=())
 
 
@@ -88,13 +88,17 @@ def print_run(run: RunFolder) -> None:
     from itgen.runs.result import RunResult
 
     result = RunResult.read(run)
-    print(f"\n{without_cautions(result.report)}\n")
-    say(verdict(result))
+    print(f"\n{without_cautions(result.report, result.weakness)}\n")
+    say(f"{verdict(result)} {result.weakness}".rstrip())
     print_cautions(result)
     if result.test_error is not None:
         count = result.test_rows or result.data.test_size
         rows = "one test row" if count == 1 else f"{count:,} test rows"
         print(f"Measured: {result.test_error:.2%} errors on {rows}.")
+    for name, estimate in result.estimates.items():
+        print(f"Estimated without test rows: {estimate.risk:.2%} errors ({name}, no bound).")
+    if (run.path / MEMORIZED).is_file():
+        print(f"The rows that it memorized most: {run.path / MEMORIZED}")
     if result.gradient_path is not None:
         say(f"Per-example gradients: {result.gradient_path}.")
     print(f"Saved in {run.path}. Curves: tensorboard --logdir {shlex.quote(str(run.path))}")
@@ -120,6 +124,8 @@ def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
     for result in results:
         if reason := result.unavailable.get("certificate"):
             say(f"{result.trained_by.words.label} has no certificate: {reason}.")
+        if result.weakness:
+            say(f"{result.trained_by.words.label}: {result.weakness}")
     say(
         f"Each certified risk bounds that method's error on new examples with probability "
         f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "

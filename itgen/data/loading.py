@@ -119,6 +119,7 @@ def split_source(
         summary=summary.describe(source, config, sizes, fitted, classes, targets, warnings),
         warnings=tuple(warnings),
         config=config,
+        train_lines=train + 1 if source.lines is None else source.lines[train],
         kind=REGRESSION if source.regression else CLASSIFICATION,
     )
 

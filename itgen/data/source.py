@@ -138,6 +138,7 @@ class Source:
         numbers: the target again, read as numbers.
         classes: of a built-in set. `listed_classes` and `categorical` are from a file's header.
         group, groups: the name of the column of groups, which is not in `columns`, and its cells.
+        lines: the number by which `where` names each row of the first file; by default from 1.
         problems: what reading found wrong and skipped. A split refuses these with its own.
         resolved: settings as they must be stored.
     """
@@ -163,6 +164,7 @@ class Source:
     reserved: int | None = None
     test_size: int | None = None
     where: Callable[[int], str] = numbered
+    lines: Indices | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

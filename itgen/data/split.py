@@ -58,6 +58,8 @@ class Split:
         summary: what was read, dropped and found suspect, safe to print.
         warnings: the summary's warnings by themselves.
         config: the config with its sizes filled in; with the same seed it gives this split.
+        train_lines: where each training row stands in its file: its row in a table, as a
+            spreadsheet numbers it, or its index in an array.
     """
 
     name: str
@@ -73,6 +75,7 @@ class Split:
     warnings: tuple[str, ...] = ()
     config: DataConfig
     kind: str = "classification"
+    train_lines: NDArray[np.int64] | None = None
 
 
 def default_reserved(rows: int) -> int:

@@ -85,6 +85,10 @@ class Method(ABC):
     ) -> Callable[[Tensor], Tensor]:
         """From features to decoded predictions. Any draws come from torch's global generator."""
 
+    def memorized(self) -> list[tuple[int, float]]:
+        """Positions in the training rows with the nats held of each, the most first, if known."""
+        return []
+
     @classmethod
     def stored_factory(cls, stored: Stored) -> str | None:
         """The user's function that `load` needs, if any."""

@@ -1,5 +1,6 @@
 """SGLD: noisy steps on an ordinary network, certified by what they reveal."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,8 @@ from itgen.methods.network import NetworkMethod, count_parameters, network_for, 
 from itgen.methods.problem import Problem, as_dataset
 from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, scaled, sgld_plan, sgld_rates
 from itgen.sgld.accountant import Accountant
+from itgen.sgld.bounds.records import CONDITIONAL
+from itgen.sgld.gradients.tracing import SharedRowsError, affordable_partners
 from itgen.sgld.optimizer import SGLD
 from itgen.sgld.update import smallest_noise
 from itgen.tasks import Task
@@ -25,6 +28,11 @@ if TYPE_CHECKING:
     from itgen.lightning.loop import StepHooks
 
 _NOISE_FACTORS = (0.25, 0.5, 1, 2, 4)
+_SMALL_BATCHES = (
+    "Small batches loosen the certificate. sgld.smoothing=0.9 tightens it, at the price of "
+    "leave_one_out and of the bounds that follow single examples, such as subsampled."
+)
+_PARTNERS = "{} pair training rows with {:,} test rows, and take those to be from the same source."
 
 
 class Langevin(NetworkMethod, SteppedMethod):
@@ -34,6 +42,10 @@ class Langevin(NetworkMethod, SteppedMethod):
         label="SGLD",
         subject="the classifier trained with SGLD",
         evidence="information-theoretic certificate from {n:,} training examples, with no test set",
+        on_errors="SGLD's margin is read from the noise that the run drew, so it varies from seed "
+        "to seed.",
+        on_curves="Half of δ is kept for the step that the run planned to end at, so the "
+        "certificate may drop there.",
     )
 
     def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
@@ -55,7 +67,8 @@ class Langevin(NetworkMethod, SteppedMethod):
             seed=config.seed,
             independent_start=sgld.independent_start,
         )
-        self.accountant = Accountant(
+        accountant = functools.partial(
+            Accountant,
             network,
             optimizer,
             as_dataset(problem.train),
@@ -71,6 +84,11 @@ class Langevin(NetworkMethod, SteppedMethod):
             delta=config.delta,
             candidates=config.candidates,
         )
+        self._partners = _partners(self.config, problem, self.parameters)
+        try:
+            self.accountant = accountant(partners=self._partners and as_dataset(self._partners))
+        except SharedRowsError:  # A test file that repeats the training rows costs two estimates.
+            self.accountant = accountant()
         _ = self.accountant.gradient_path  # Refuses a model that cannot be accounted.
         self._problem, self.seen = problem, np.zeros(0, np.int64)
 
@@ -113,7 +131,19 @@ class Langevin(NetworkMethod, SteppedMethod):
 
     def evaluate(self) -> tuple[Report, dict[str, Any]]:
         report, path = self.module.report, self.accountant.gradient_path
-        return report, {"test_error": self.module.figures.get("error/test"), "gradient_path": path}
+        sgld, notes = self.config.sgld, list(report.notes)
+        if self._partners and (paired := [name for name in report.bounds if name in CONDITIONAL]):
+            notes.append(_PARTNERS.format(" and ".join(paired), len(self._partners)))
+        if not sgld.smoothing and 4 * (sgld.batch_size or report.n) <= report.n:
+            notes.append(_SMALL_BATCHES)
+        own = {"test_error": self.module.figures.get("error/test"), "gradient_path": path}
+        return dataclasses.replace(report, notes=tuple(notes)), own
+
+    def memorized(self) -> list[tuple[int, float]]:
+        try:
+            return self.accountant.memorized()
+        except InputError:  # The report gives the reason, under leave_one_out.
+            return []
 
     def predict(self, features: Tensor) -> Tensor:
         network = self.accountant.model
@@ -124,10 +154,23 @@ class Langevin(NetworkMethod, SteppedMethod):
         return self._problem.task.decode(outputs)
 
     def template(self) -> tuple[Config, Any]:
-        return self.config, None
+        # A study measures the gap itself.
+        sgld = dataclasses.replace(self.config.sgld, leave_one_out=False)
+        return dataclasses.replace(self.config, sgld=sgld), None
 
     def store(self, split: Split) -> dict[str, Any]:
         return self._stored(self.accountant.predictor(), self._problem.shape)
+
+
+def _partners(config: Config, problem: Problem, parameters: int) -> Rows | None:
+    """The first of the test rows, which are in random order and have no say in the run."""
+    sgld, n = config.sgld, len(problem.train)
+    # Without clipping, a user's network may have no cheap way to per-example gradients.
+    slow = sgld.clip_norm is None and config.model.factory is not None
+    if problem.test is None or sgld.smoothing or slow or config.candidates > 1:
+        return None
+    count = affordable_partners(n=n, batch_size=sgld.batch_size or n, parameters=parameters)
+    return problem.test.take(slice(count))
 
 
 def _check_noise(config: Config, network: nn.Module, n: int) -> None:

@@ -16,7 +16,19 @@ from itgen.report.parts import Plot
 from itgen.report.text import code_point, visible
 
 CERTIFIED, CERTIFIED_LIGHT, MEASURED, MUTED = "#1b4f8a", "#a3c4e8", "#1a1a1a", "#6b7078"
-EXPECTED = ("#c2410c", "#15803d", "#a21caf", "#ca8a04", "#7c4a21", "#e0529c", "#84a611", "#991b1b")
+EXPECTED = (
+    "#c2410c",
+    "#15803d",
+    "#a21caf",
+    "#ca8a04",
+    "#7c4a21",
+    "#e0529c",
+    "#84a611",
+    "#991b1b",
+    "#6d28d9",
+    "#64748b",
+)
+GUESSED = "#0891b2"
 HALF = 3.7  # inches: the width of a plot that stands beside another
 MOST_RUNS = 12  # that get figures of their own
 

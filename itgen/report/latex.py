@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from itgen.report.rows import BoundRow
+from itgen.report.rows import NO_BOUND, BoundRow
 from itgen.report.text import as_latex
 from itgen.theory.bound import format_bound
 
@@ -22,11 +22,19 @@ _VACUOUS = r"$^\dagger$Vacuous: it says no more than the range of the loss does.
 def latex_tables(rows: Sequence[BoundRow], notes: Sequence[str]) -> str:
     """Certificates and bounds on the expected gap, each in a table of their own."""
     certificates = [row for row in rows if row.kind == "certificate"]
-    gaps = [row for row in rows if row.kind not in ("certificate", None)]
+    gaps = [row for row in rows if row.kind not in ("certificate", NO_BOUND, None)]
     remarks = [
         as_latex(f"Unavailable: {row.run}, {row.bound}: {row.unavailable}.")
         for row in rows
         if row.kind is None
+    ]
+    remarks += [
+        as_latex(
+            f"No bound: {row.run}, {row.bound} estimates a risk of {_error(row.estimated_risk)} "
+            f"and a gap of {_error(row.estimated_gap)}."
+        )
+        for row in rows
+        if row.kind == NO_BOUND
     ]
     remarks += map(as_latex, notes)
     parts = ["% Written by itgen. Needs \\usepackage{booktabs}."]

@@ -6,6 +6,9 @@ from typing import Any
 
 from itgen.report.reading import Finished
 from itgen.runs.result import RunResult
+from itgen.theory.bound import ESTIMATE_MEANING
+
+NO_BOUND = "no_bound"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +16,8 @@ class BoundRow:
     """The fields are the columns of `bounds.csv`, and the keys in `bounds.json`.
 
     A certificate fills `certified_risk` and `delta`; any other bound fills `expected_gap` and
-    `estimated_risk`. So no column holds both a guarantee and an estimate of the risk.
+    `estimated_risk`. So no column holds both a guarantee and an estimate of the risk. A guess that
+    is no bound fills `estimated_gap` and `estimated_risk`.
     """
 
     run: str
@@ -32,6 +36,7 @@ class BoundRow:
     conditions: str | None = None
     unavailable: str | None = None
     data_sha256: str | None = None
+    estimated_gap: float | None = None
 
 
 def rows_of(run: Finished) -> Iterator[BoundRow]:
@@ -57,6 +62,18 @@ def rows_of(run: Finished) -> Iterator[BoundRow]:
             vacuous=bool(bound.vacuous),
             conditions=bound.conditions,
             **shared | values,
+        )
+    for name, estimate in result.estimates.items():
+        yield BoundRow(
+            bound=name,
+            kind=NO_BOUND,
+            estimated_gap=estimate.gap,
+            estimated_risk=estimate.risk,
+            n=n,
+            train_error=result.train_error,
+            test_error=result.test_error,
+            conditions=ESTIMATE_MEANING,
+            **shared,
         )
     for name, reason in result.unavailable.items():
         yield BoundRow(bound=name, unavailable=reason, **shared)

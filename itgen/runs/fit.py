@@ -1,5 +1,6 @@
 """A fit in memory, with no file, no folder and no Trainer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,11 +20,13 @@ class Fit:
     Attributes:
         config: with every default filled in.
         stored: the predictor, as the plain values and tensors of `model.pt`.
+        memorized: positions in the training rows with the nats held of each, the most first.
     """
 
     config: Config
     result: RunResult
     stored: dict[str, Any]
+    memorized: Sequence[tuple[int, float]] = ()
 
     @classmethod
     def of(cls, trained: Method, prepared: Prepared) -> "Fit":
@@ -46,7 +49,9 @@ class Fit:
             except InputError as error:
                 warning = warn(f"itgen predict will refuse this run: {error}.")
                 result = replace(result, warnings=(*result.warnings, warning))
-        return cls(config=trained.config, result=result, stored=stored)
+        return cls(
+            config=trained.config, result=result, stored=stored, memorized=trained.memorized()
+        )
 
 
 def prepare_arrays(config: Config, inputs: Any, targets: Any, **options: Any) -> Prepared:

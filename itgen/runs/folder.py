@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 CONFIG, RESULT, CHECKPOINT, MODEL = "config.yaml", "result.json", "checkpoint.pt", "model.pt"
 STEPS, EVALUATIONS, POINTS, EVENTS = "steps.npz", "evaluations.npz", "points.npz", "tensorboard"
+MEMORIZED = "memorized.csv"
 _LOCK = ".lock"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 

@@ -23,6 +23,7 @@ from itgen.runs.callbacks import Keeper, ProgressBar
 from itgen.runs.fit import Fit
 from itgen.runs.folder import RunFolder
 from itgen.runs.launch import make_trainer, quiet_lightning
+from itgen.runs.memorized import write_memorized
 from itgen.runs.prepare import prepare, print_summary, ready_for, with_sizes
 from itgen.runs.signals import StoppedError, ending_with_first_rank, leading_ranks
 
@@ -147,6 +148,7 @@ def write_fit(path: Path, fit: Fit, split: Split) -> None:
     if split.encoder.axes is not None:
         rows = split.train.take(slice(_DRAWN_POINTS))
         folder.write_arrays(path / folder.POINTS, {"inputs": rows.inputs, "targets": rows.targets})
+    write_memorized(path / folder.MEMORIZED, fit.memorized, split)
     digest = folder.write_tensors(path / folder.MODEL, fit.stored)
     result = dataclasses.replace(fit.result, model_sha256=digest)
     folder.write_json(path / folder.RESULT, result.to_dict())

@@ -17,7 +17,7 @@ from itgen.methods import METHODS, Method
 from itgen.methods.problem import Prepared
 from itgen.runs import folder, schema
 from itgen.theory import Bound, Report
-from itgen.theory.bound import Estimate
+from itgen.theory.bound import Estimate, no_better_than_constant
 
 TUNED = (
     "This is a built-in set, and itgen's default settings were tuned on the built-in sets. No "
@@ -110,6 +110,7 @@ class RunResult(Result):
     candidates: int
     data: DataFacts = field()
     model_sha256: str = ""
+    commonest_class_error: float | None = None
     gradient_path: str | None = None
     posterior: str | None = None
     prior_rows: int | None = None
@@ -132,6 +133,13 @@ class RunResult(Result):
     @property
     def certificate(self) -> Bound | None:
         return self.bounds.get("certificate")
+
+    @property
+    def weakness(self) -> str:
+        """The note that the certificate is no better than a constant prediction, if it is not."""
+        if self.certificate is None or self.commonest_class_error is None:
+            return ""
+        return no_better_than_constant(self.certificate, self.commonest_class_error)
 
     @property
     def certified_rows(self) -> int:
@@ -173,7 +181,7 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
     config, (report, own) = trained.config, trained.evaluate()
     report = finite(report)
     assert report.train_error is not None
-    return RunResult(
+    result = RunResult(
         method=trained.name,
         n=report.n,
         steps=report.steps,
@@ -189,5 +197,9 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
         candidates=config.candidates,
         data=DataFacts.of(prepared.split),
         versions=versions(),
+        commonest_class_error=prepared.task.commonest_class_error(prepared.problem.train.targets),
         **own,
+    )
+    return dataclasses.replace(
+        result, notes=distinct(result.notes, filter(None, [result.weakness]))
     )

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import special
 
 from itgen.errors import InputError, warn
+from itgen.sgld.bounds.records import CONDITIONAL
 from itgen.studies.gap_result import CONFIDENCE, GapStudy, Interval
 from itgen.studies.learners import Record, tally_warnings
 from itgen.studies.supersamples import Design
@@ -114,7 +115,9 @@ def _averaged_gap(name: str, n: int, means: Means) -> float:
     # Given the batch order, which is blind to the data, `individual` bounds the gap itself.
     if math.isfinite(direct := means.get(f"gap/{name}", math.nan)):
         return float(direct)
-    return xu_raginsky_gap(means[f"information/{name}"], n=n)
+    # Information about the coins bounds the difference of two losses, whose range is twice theirs.
+    factor = 2 if name in CONDITIONAL else 1
+    return factor * xu_raginsky_gap(max(0.0, means[f"information/{name}"]), n=n)
 
 
 def _floor(train: float, gap: Interval, n: int) -> Interval:
@@ -167,7 +170,8 @@ def _bounds(
         if f"gap_bound/{name}" not in last:
             continue
         information, gap = last[f"information/{name}"], last[f"gap_bound/{name}"]
-        limit = 1.0 if name in CMI_CONDITIONS else kl_risk(train, information, n=n)
+        conditional = name in CMI_CONDITIONS or name in CONDITIONAL
+        limit = 1.0 if conditional else kl_risk(train, information, n=n)
         bounds[name] = Bound(
             kind=kind,
             information=information,

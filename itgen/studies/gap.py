@@ -194,7 +194,9 @@ def measure_gap(
 
     Args:
         train: called as `train(inputs, targets, seed)`. It returns a predictor, or yields a
-            `Snapshot` at each step of interest; see there for what a predictor is.
+            `Snapshot` at each step of interest; see there for what a predictor is. If it has an
+            argument `partners`, that gets the inputs and targets of the pairs' other members, for
+            the `partners` of an `Accountant` and for nothing else.
         inputs, targets: the pool to draw from: arrays, tensors, tables or lists.
         n: rows in a training set; by default the most that keep the supersamples disjoint.
         splits: runs on each supersample.

@@ -121,7 +121,7 @@ def _layout(study: GapStudy) -> dict[str, Any]:
         "Gap bounds and measured gap": ["^gap_bound/(?!pensia$|gradient_norm$)", "^measured_gap$"],
         "CMI estimates and their bias floors": ["^gap_bound/.*cmi", "^bias_floor/"],
         "Information and its floor": [
-            "^information/(?!pensia$|gradient_norm$|.*cmi)",
+            "^information/(?!pensia$|gradient_norm$|haghifam$|.*cmi)",
             "^information_floor$",
         ],
     }

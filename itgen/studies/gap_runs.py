@@ -46,11 +46,16 @@ def _train(
     targets: Tensor,
     seed: int,
     device: str,
+    partners: tuple[Tensor, Tensor],
 ) -> Iterator[Snapshot]:
     # The start's rows have left the pool, and no true id is negative.
-    rows = Rows(inputs.numpy(), targets.numpy(), -1 - np.arange(len(targets)))
+    ids = -1 - np.arange(len(targets))
+    rows = Rows(inputs.numpy(), targets.numpy(), ids)
+    unused = Rows(partners[0].numpy(), partners[1].numpy(), ids - len(ids))
     config = dataclasses.replace(config, seed=seed, candidates=1)
-    training = method(config, Problem(task=task, train=rows, start=start), device=device)
+    training = method(
+        config, Problem(task=task, train=rows, test=unused, start=start), device=device
+    )
     for step in training.checked_steps():
         training.advance(step)
         yield Snapshot(step=step, predictor=training.predict, report=training.information())

@@ -174,7 +174,8 @@ def takes_device(train: Callable[..., Any]) -> bool:
     try:
         signature = inspect.signature(train)
         options = {"device": "cpu"} if "device" in signature.parameters else {}
-        signature.bind("inputs", "targets", "seed", **options)
+        partners = {"partners": None} if "partners" in signature.parameters else {}
+        signature.bind("inputs", "targets", "seed", **options, **partners)
     except (TypeError, ValueError):
         raise InputError(
             "train must be a function of (inputs, targets, seed), such as "
@@ -195,11 +196,14 @@ def record_run(
 ) -> Record:
     """Train on the member of each pair that its coin chooses, and predict both members.
 
-    Rows 2i and 2i + 1 of `inputs` are pair i. The learner never sees the other members.
+    Rows 2i and 2i + 1 of `inputs` are pair i. Only a `train` with an argument `partners` sees
+    the other members, and it must not learn from them.
     """
     n = len(coins)
     used = 2 * np.arange(n) + coins
-    options = {"device": device} if takes_device(train) else {}
+    options: dict[str, Any] = {"device": device} if takes_device(train) else {}
+    if "partners" in inspect.signature(train).parameters:
+        options["partners"] = take(inputs, used ^ 1), take(targets, used ^ 1)
     steps: list[int] = []
     predictions, figures, report = [], [], None
     with isolated(seed, device), collected_warnings() as warnings:

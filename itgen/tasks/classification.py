@@ -27,6 +27,9 @@ class Classification(Task):
     def original(self, predictions: np.ndarray) -> list[str]:
         return [self.classes[position] for position in predictions]
 
+    def commonest_class_error(self, targets: np.ndarray) -> float:
+        return 1 - int(np.unique(targets, return_counts=True)[1].max()) / len(targets)
+
     def to_state(self) -> dict[str, Any]:
         return {"classes": list(self.classes)}
 

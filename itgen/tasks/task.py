@@ -32,6 +32,10 @@ class Task(ABC):
     def original(self, predictions: np.ndarray) -> list[Any]:
         """Decoded predictions, as the user's data writes its targets."""
 
+    def commonest_class_error(self, targets: np.ndarray) -> float | None:
+        """The error of always predicting the commonest of these targets, if they are classes."""
+        return None
+
     @abstractmethod
     def to_state(self) -> dict[str, Any]:
         """The plain values that `from_state` reads from a stored predictor."""

@@ -24,11 +24,25 @@ def styled():
 
 def test_each_bar_splits_at_the_training_error_and_ends_at_the_certificate(edited):
     changes = {"train_error": 0.1, "test_error": 0.15, "bounds.certificate.risk": 0.35}
-    runs = read_runs([edited("sgld", changes), edited("held-out", changes)])
+    estimates = {"estimates": {"leave_one_out": {"risk": 0.13, "gap": 0.03}}}
+    runs = read_runs([edited("sgld", changes | estimates), edited("held-out", changes)])
     (axes,) = bars.risk_figure(runs).axes
     spans = [(bar.get_x(), bar.get_x() + bar.get_width()) for bar in axes.patches]
     assert np.allclose(spans, [(0, 0.1), (0.1, 0.35), (0, 0.35)])
-    assert [line.get_xydata().tolist() for line in axes.lines] == [[[0.15, 0]], [[0.15, 1]]]
+    marks = [line.get_xydata().tolist() for line in axes.lines]
+    assert marks == [[[0.15, 0]], [[0.13, -0.3]], [[0.15, 1]]]
+
+
+def test_leave_one_out_is_drawn_or_withheld_with_its_reason(edited, monkeypatch):
+    monkeypatch.setattr(curves, "curve_figure", lambda lines, **_: lines)
+    monkeypatch.setattr(drawing, "finish", lambda lines, *_: {x.label: x.values[-1] for x in lines})
+    (run,) = read_runs([edited("sgld")])
+    gaps, risks = (section.exhibits[0].plots[0] for section in curves.sections([run]))
+    estimate = run.result.estimates["leave_one_out"]
+    assert (gaps["leave_one_out"], risks["leave_one_out"]) == (estimate.gap, estimate.risk)
+    withheld = {"estimates": ..., "unavailable.leave_one_out": "needs more noise"}
+    for section in curves.sections(read_runs([edited("sgld", withheld, name="withheld")])):
+        assert "withheld: it needs more noise" in section.exhibits[0].caption
 
 
 def test_information_bars_tell_certificates_apart(comparison):
@@ -37,7 +51,8 @@ def test_information_bars_tell_certificates_apart(comparison):
     blue = matplotlib.colors.to_rgba(drawing.CERTIFIED)
     widths = [bar.get_width() for bar in axes.patches if bar.get_facecolor() == blue]
     assert widths == [sgld.result.certificate.information, pacbayes.result.certificate.information]
-    assert len(axes.patches) == len(sgld.result.bounds) + len(pacbayes.result.bounds) - 1
+    names = [*sgld.result.bounds, *pacbayes.result.bounds]
+    assert len(axes.patches) == len(names) - len(["vote", "trajectory_cmi", "haghifam"])
 
 
 def test_gap_curves_show_every_gap_bound_and_no_certificate(comparison):

@@ -24,15 +24,16 @@ def test_csv_and_json_hold_every_bound_exactly_and_keep_the_kinds_apart(report):
     stored = {}
     for part in ("sgld", "pacbayes", "held-out"):
         result = json.loads((report.out / part / "result.json").read_text())
-        for name in (*result["bounds"], *result["unavailable"]):
-            stored[result["method"], name] = result["bounds"].get(name, {})
+        for name in (*result["bounds"], *result["estimates"], *result["unavailable"]):
+            stored[result["method"], name] = (result["bounds"] | result["estimates"]).get(name, {})
     assert [(row["method"], row["bound"]) for row in rows] == list(stored)
     for row, line, bound in zip(rows, flat, stored.values(), strict=True):
         certified = bound.get("kind") == "certificate"
         expected = {
             "certified_risk": bound.get("risk") if certified else None,
             "estimated_risk": None if certified else bound.get("risk"),
-            "expected_gap": bound.get("gap"),
+            "expected_gap": bound.get("gap") if "kind" in bound else None,
+            "estimated_gap": None if "kind" in bound else bound.get("gap"),
             "information_nats": bound.get("information"),
             "delta": bound.get("delta"),
         }

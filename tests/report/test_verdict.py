@@ -73,7 +73,7 @@ def test_one_run_keeps_its_own_confidence_even_if_named_twice(edited, words):
 def test_runs_that_differ_are_not_ranked(edited, words, changes, what):
     page = words(edited("sgld", changes), edited("pacbayes"))
     assert f"not comparable: they differ in their {what}." in page.text
-    assert "tightest" not in page.text and "card best" not in page.html
+    assert "the tightest" not in page.text.lower() and "card best" not in page.html
     assert len(quotes(page)) == 2
     assert f"together with probability {75 if what == 'δ' else 90}%" in page.text
     assert json.loads(page.files["bounds.json"])["comparable"] is False
@@ -83,7 +83,7 @@ def test_no_winner_once_the_deltas_reach_one(edited, words):
     changes = {"delta": 0.5, "bounds.certificate.delta": 0.5}
     page = words(edited("sgld", changes), edited("pacbayes", changes))
     assert "No winner can be named" in page.text
-    assert "tightest" not in page.text and "together" not in page.text
+    assert "the tightest" not in page.text.lower() and "together" not in page.text
 
 
 def test_a_vacuous_certificate_is_not_for_quoting(edited, words):
@@ -92,9 +92,18 @@ def test_a_vacuous_certificate_is_not_for_quoting(edited, words):
     assert not quotes(page)
 
 
-def test_a_certificate_above_chance_says_so(edited, words):
-    assert "No better than guessing" in words(edited("sgld", {RISK: 0.5})).text
-    assert "guessing" not in words(edited("held-out", {RISK: 0.49})).text
+def test_a_certificate_that_a_constant_would_match_says_so(edited, words):
+    constant = {"commonest_class_error": 0.2}
+    page = words(edited("sgld", constant | {RISK: 0.2}))
+    assert "No better than always predicting the commonest class, which errs on 20" in page.text
+    assert "commonest" in page.cards["verdict"]
+    assert "No better than" not in words(edited("held-out", constant | {RISK: 0.19})).text
+
+
+def test_an_older_result_is_compared_with_guessing(edited, words):
+    older = {"commonest_class_error": ...}
+    assert "No better than guessing" in words(edited("sgld", older | {RISK: 0.5})).text
+    assert "guessing" not in words(edited("held-out", older | {RISK: 0.49})).text
 
 
 def test_a_run_without_a_certificate_still_counts_in_the_pick(edited, words):

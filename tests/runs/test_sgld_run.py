@@ -34,7 +34,7 @@ def test_the_defaults_certify_digits(tmp_path):
     result = run_sgld(load_config({"trainer.progress": False}), tmp_path).result()
     assert (result["n"], result["parameters"]) == (1450, 650)
     assert result["test_error"] <= 0.10
-    assert result["test_error"] < result["bounds"]["certificate"]["risk"] <= 0.20
+    assert result["test_error"] < result["bounds"]["certificate"]["risk"] <= 0.125
 
 
 def test_the_folder_holds_a_consistent_run(finished):

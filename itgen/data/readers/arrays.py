@@ -127,6 +127,7 @@ def labelled_source(
         layout=layout,
         held_out=int(np.sum(rows >= own)),
         where=where,
+        lines=rows,
         warnings=warnings,
     )
 

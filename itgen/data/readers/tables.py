@@ -65,7 +65,8 @@ def published_table(name: str, files: Sequence[bytes]) -> Source:
     """A built-in table: a training and a test file without headers, the label last."""
     config, hints = DataConfig(path=name, target=-1), Hints(header=False)
     train, test = (read_delimited(partial(io.BytesIO, f), name, hints) for f in files)
-    return replace(_with_test(grid_source(train, config, hints), test, config, hints), notes=[])
+    both = _with_test(grid_source(train, config, hints), test, config, hints)
+    return replace(both, notes=[], lines=None)
 
 
 def grid_source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
@@ -156,6 +157,7 @@ def _labelled_rows(
         layout=tuple(names),
         separator=grid.separator,
         where=grid.where,
+        lines=grid.lines,
         notes=grid.notes,
         warnings=warnings,
     )

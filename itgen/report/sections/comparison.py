@@ -7,12 +7,13 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from itgen.report import drawing
-from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, EXPECTED, MEASURED, as_label
+from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, EXPECTED, GUESSED, MEASURED, as_label
 from itgen.report.parts import Exhibit, Section
 from itgen.report.reading import Finished, Trained, of_kind
 from itgen.report.sections.verdict import differences, methods_of
 from itgen.report.text import percent_bound
 from itgen.runs.result import RunResult
+from itgen.sgld.bounds.records import CONDITIONAL
 from itgen.theory.bound import format_bound
 
 _WIDTH = 5.4
@@ -28,10 +29,12 @@ def risk_sections(runs: Sequence[Finished]) -> list[Section]:
     if not certified:
         return []
     caption = (
-        "Each bar ends at the certified risk. Complexity is all that the certificate adds to the "
-        "training error: the price of the information taken from the data, and of the confidence. "
+        "Each bar ends at the certified risk. The margin is all that the certificate adds to the "
+        "training error: it covers what the model may have fitted by chance, and the confidence. "
         "The test error is a measurement, not a guarantee."
     )
+    if any(run.result.estimates for run in certified):
+        caption += " Nor is leave_one_out, which estimates it without test rows."
     remarks = (method.words.on_errors for method in methods_of(certified))
     caption = " ".join([caption, *filter(None, remarks)])
     if differences(certified):
@@ -39,7 +42,7 @@ def risk_sections(runs: Sequence[Finished]) -> list[Section]:
     plot = drawing.finish(
         risk_figure(certified),
         "certified-risk",
-        "Bars of each run's certified risk, split into training error and complexity",
+        "Bars of each run's certified risk, split into training error and margin",
     )
     exhibit = Exhibit(plots=[plot], caption=caption)
     return [Section(anchor="risk", title="What makes up the certified risk", exhibits=[exhibit])]
@@ -48,7 +51,7 @@ def risk_sections(runs: Sequence[Finished]) -> list[Section]:
 def risk_figure(runs: Sequence[Trained]) -> Figure:
     figure, axes = drawing.canvas(_WIDTH, 1.05 + 0.45 * len(runs))
     entries: dict[str, Artist] = {}
-    markers = []
+    markers: dict[str, Artist] = {}
     for place, run in enumerate(runs):
         assert run.result.certificate is not None and run.result.certificate.risk is not None
         risk, train = run.result.certificate.risk, run.result.train_error
@@ -56,11 +59,17 @@ def risk_figure(runs: Sequence[Trained]) -> Figure:
             bars = axes.barh(place, risk, 0.56, color="white", edgecolor=CERTIFIED, hatch="////")
             entries["held-out bound"] = bars[0]
         else:
+            train = min(train, risk)  # By rare luck in its noise, a run is certified below it.
             entries["training error"] = axes.barh(place, train, 0.56, color=CERTIFIED)[0]
             bars = axes.barh(place, risk - train, 0.56, left=train, color=CERTIFIED_LIGHT)
-            entries["complexity"] = bars[0]
+            entries["margin"] = bars[0]
         if (test := run.result.test_error) is not None:
-            markers = axes.plot(test, place, "D", color=MEASURED, mec="white", ms=7, clip_on=False)
+            dot = axes.plot(test, place, "D", color=MEASURED, mec="white", ms=7, clip_on=False)
+            markers["test error"] = dot[0]
+        for name, estimate in run.result.estimates.items():
+            # At the bar's edge, where it does not hide a test error that it matches.
+            mark = axes.plot(estimate.risk, place - 0.3, "v", color=GUESSED, mec="white", ms=8)
+            markers[as_label(name)] = mark[0]
         text = f"≤ {percent_bound(risk)}" + ", vacuous" * run.result.certificate.vacuous
         axes.annotate(
             text,
@@ -77,9 +86,12 @@ def risk_figure(runs: Sequence[Trained]) -> Figure:
     axes.set_xlim(0, min(1.0, 1.15 * axes.dataLim.x1) or 1.0)
     axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
     axes.grid(axis="x")
-    if markers:
-        entries["test error"] = markers[0]
-    drawing.legend(figure, [(handle, label) for label, handle in entries.items()], columns=4)
+    entries |= markers
+    drawing.legend(
+        figure,
+        [(handle, label) for label, handle in entries.items()],
+        columns=4 if len(entries) <= 4 else 3,
+    )
     return figure
 
 
@@ -93,9 +105,10 @@ def information_sections(runs: Sequence[Finished]) -> list[Section]:
         return []
     caption = (
         "Orange bars bound I(S;W), the information that the weights W hold about the n training "
-        "examples S. Blue bars are the divergence that a certificate pays for. What counts in a "
-        "bound is the information for each example, so mind each run's n. The axis is linear up "
-        "to 1 nat and logarithmic beyond."
+        "examples S. Blue bars are the divergence behind a certificate. PAC-Bayes pays for all of "
+        "it; SGLD's certificate over subsets of folds reads from the noise what those nats did, "
+        "and usually pays much less. What counts in a bound is the information for each example, "
+        "so mind each run's n. The axis is linear up to 1 nat and logarithmic beyond."
     )
     if len(informed) > drawing.MOST_RUNS:
         caption += f" Only the first {drawing.MOST_RUNS} runs are drawn."
@@ -116,7 +129,9 @@ def information_figure(runs: Sequence[Trained]) -> Figure:
         headings.append(len(labels))
         labels.append(f"{as_label(run.label, 24)}, n = {run.result.n:,}")
         # The vote's certificate pays for the same divergence as the one that it follows from.
-        named = {name: bound for name, bound in run.result.bounds.items() if name != "vote"}
+        # Conditional information is of another kind, and no bound on I(S;W).
+        left_out = {"vote", *CONDITIONAL}
+        named = {name: bound for name, bound in run.result.bounds.items() if name not in left_out}
         for name, bound in sorted(named.items(), key=lambda item: -(item[1].information or 0)):
             if bound.information is not None:
                 meaning, style = _KIND_STYLES[bound.kind]

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from itgen.methods import STEPPED
 from itgen.report import drawing
-from itgen.report.drawing import CERTIFIED, EXPECTED, MEASURED, MUTED, as_label
+from itgen.report.drawing import CERTIFIED, EXPECTED, GUESSED, MEASURED, MUTED, as_label
 from itgen.report.parts import Exhibit, Section
 from itgen.report.reading import Finished, of_kind
 from itgen.runs.result import RunResult
@@ -19,9 +19,11 @@ Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 _MOST_POINTS = 400
 _DOTS = {"color": MEASURED, "marker": "o", "markersize": 2.2, "linewidth": 0.7}
+_RINGS = _DOTS | {"color": GUESSED, "markersize": 3, "markerfacecolor": "white"}
 _RISK_LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "certificate/risk": ("certified risk", {"color": CERTIFIED, "linewidth": 2}),
     "error/test": ("test error", _DOTS),
+    "leave_one_out/risk": ("leave_one_out", _RINGS),
     "error/train": ("training error", {"color": MUTED, "linestyle": ":"}),
 }
 
@@ -47,6 +49,7 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
             ]
             caption = f"{run.label}: the certificate and the measured errors at each evaluation."
             caption = f"{caption} {run.result.trained_by.words.on_curves}".rstrip()
+            caption += _on_leave_one_out(run, curves)
             risks.append(_exhibit(run, "certificate", "error", lines, caption))
         if lines := gap_lines(run, curves):
             caption = (
@@ -54,6 +57,9 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
                 "if a priori and dashed if estimated. They bound an average over training sets, "
                 "so this one run's measured gap may cross them."
             )
+            if "leave_one_out/gap" in curves:
+                lines.append(Line("leave_one_out", *curves["leave_one_out/gap"], _RINGS))
+            caption += _on_leave_one_out(run, curves)
             gaps.append(_exhibit(run, "gap", "expected gap", lines, caption))
     notes = [f"Only the first {drawing.MOST_RUNS} runs are drawn."] * (
         len(stepped) > drawing.MOST_RUNS
@@ -66,6 +72,13 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         )
         if exhibits
     ]
+
+
+def _on_leave_one_out(run: Finished, curves: Curves) -> str:
+    drawn = " leave_one_out estimates the measured curve without test rows, and is no bound."
+    reason = run.result.unavailable.get("leave_one_out")
+    withheld = f" At the last step leave_one_out is withheld: it {reason}." if reason else ""
+    return drawn * ("leave_one_out/risk" in curves) + withheld
 
 
 def gap_lines(run: Finished, curves: Curves) -> list[Line]:
@@ -151,7 +164,7 @@ def curve_figure(lines: Sequence[Line], *, title: str, quantity: str, scale: str
     else:
         # A vacuous bound leaves the axes, where it would flatten all the others.
         within = [line for line in lines if line.values.max() <= 1]
-        shown = within if any(line.style is not _DOTS for line in within) else lines
+        shown = within if any(line.style not in (_DOTS, _RINGS) for line in within) else lines
         top = 1.1 * max(line.values.max() for line in shown)
         bottom = min(0, 1.1 * min(line.values.min() for line in lines))
         axes.set_ylim(bottom, top if top > bottom else 1)

@@ -13,6 +13,7 @@ from itgen.report.drawing import MEASURED
 from itgen.report.parts import Exhibit, Plot, Section
 from itgen.report.reading import Finished, of_kind
 from itgen.report.sections import curves
+from itgen.sgld.bounds.records import CONDITIONAL
 from itgen.studies.gap_result import GapResult
 
 Columns = Mapping[str, np.ndarray]
@@ -76,7 +77,8 @@ def _exhibits(run: Finished, columns: Columns, floors: Mapping[str, float]) -> l
     dots = {"color": MEASURED, "marker": "o", "markersize": 2.2, "linewidth": 0.7}
 
     def gap_lines(*, cmi: bool) -> dict[str, curves.Line]:
-        own = {t: x for t, x in known.items() if (t.partition("/")[2] in floors) == cmi}
+        names = CONDITIONAL.union(floors)
+        own = {t: x for t, x in known.items() if (t.partition("/")[2] in names) == cmi}
         lines = curves.gap_lines(run, own | {"measured_gap": known["measured_gap"]})
         return {
             "measured_gap" if line is lines[-1] else f"gap_bound/{line.label.split()[0]}": line
@@ -117,7 +119,8 @@ def _exhibits(run: Finished, columns: Columns, floors: Mapping[str, float]) -> l
             _plot(run, columns, biases, name="bias-floors", title="Bias floors", **shared),
         ]
         caption = (
-            "The CMI estimates, and what each shows when the coins are permuted. An estimate near "
+            "The CMI estimates, and what those that compare runs show when the coins are "
+            "permuted. An estimate near "
             "its bias floor needs more splits before it says anything about the learner."
         )
         exhibits.append(Exhibit(plots=plots, caption=caption))

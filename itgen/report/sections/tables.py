@@ -11,11 +11,11 @@ from itgen.report.board import markdown_paragraphs, markdown_table
 from itgen.report.latex import latex_tables
 from itgen.report.parts import Section
 from itgen.report.reading import Finished, of_kind
-from itgen.report.rows import BoundRow, rows_of
+from itgen.report.rows import NO_BOUND, BoundRow, rows_of
 from itgen.report.sections.verdict import attributed, differences
 from itgen.report.text import listed, visible
 from itgen.runs.result import RunResult
-from itgen.theory.bound import KIND_MEANINGS, format_bound
+from itgen.theory.bound import ESTIMATE_MEANING, KIND_MEANINGS, format_bound
 
 _FORMAT = 1
 
@@ -29,7 +29,7 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
     stored = {
         "format": _FORMAT,
         "comparable": not mismatch,
-        "kinds": KIND_MEANINGS,
+        "kinds": KIND_MEANINGS | {NO_BOUND: ESTIMATE_MEANING},
         "bounds": [dataclasses.asdict(row) for row in rows],
         "notes": notes,
     }
@@ -76,7 +76,7 @@ def _markdown(rows: Sequence[BoundRow]) -> str:
             (row.kind or "unavailable") + " (vacuous)" * bool(row.vacuous),
             format_bound(row.certified_risk),
             "-" if row.delta is None else repr(row.delta),
-            format_bound(row.expected_gap),
+            format_bound(row.expected_gap) if row.kind != NO_BOUND else f"{row.estimated_gap:.4g}",
             format_bound(row.information_nats),
             row.conditions or row.unavailable or "",
         ]

@@ -73,7 +73,8 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "tuned": attributed(trained, lambda run: [TUNED] * (TUNED in run.result.notes)),
         "conditions": [x.words.condition for x in methods_of(trained) if x.words.condition],
     }
-    cautions = [*context["warnings"], *context["tuned"]]
+    weak = attributed(trained, lambda run: filter(None, [run.result.weakness]))
+    cautions = [*weak, *context["warnings"], *context["tuned"]]
     card = markdown_paragraphs([headline, *filter(None, [quote]), *cautions])
     return [
         Section(
@@ -100,6 +101,7 @@ def _claim(run: Trained) -> dict[str, Any]:
         "risk": risk,
         "vacuous": vacuous,
         "guess": guess if risk is not None and risk >= guess and not vacuous else None,
+        "constant": run.result.commonest_class_error if run.result.weakness else None,
         "subject": run.result.trained_by.words.subject,
         "held_out": run.result.trained_by.needs_test_rows,
         "rows": run.result.certified_rows,

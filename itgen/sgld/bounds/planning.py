@@ -54,6 +54,12 @@ class Plan:
         if not any(self.lr):
             raise InputError("sgld.lr is 0 at every step, so any noise meets the budget")
         available = list(_curves(ledger, quantity))
+        for record in RECORDS:
+            if record.name == bound and (need := record.unmet_need(self.setup)):
+                raise InputError(
+                    f"no noise can meet a budget on {bound!r}, which {need}; "
+                    f"choose one of {', '.join(available)}"
+                )
         if bound is not None and bound not in available:
             raise InputError(
                 f"no noise can meet a budget on {bound!r}, which is not known before this run "

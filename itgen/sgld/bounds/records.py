@@ -219,3 +219,4 @@ RECORDS = (
         conditional=True,
     ),
 )
+CONDITIONAL = frozenset(record.name for record in RECORDS if record.conditional)

@@ -23,6 +23,18 @@ from itgen.theory.trajectory import coin_information, haghifam_increment
 _PAIR_BLOCK = 2**22
 # Up to this many examples times weights, one more product for each layer goes unnoticed.
 _SMALL_STEP = 2**25
+_FEWEST_PARTNERS, _MOST_PARTNERS = 30, 500
+
+
+class SharedRowsError(InputError):
+    """Partners that are training rows."""
+
+
+def affordable_partners(*, n: int, batch_size: int, parameters: int) -> int:
+    """As many as add about a tenth to a step's time. A pair's gradients are written out in full."""
+    step = 4e8 + batch_size * (3e4 + 10 * parameters)
+    in_a_batch = step / 10 / (3e4 + 400 * parameters)
+    return min(n, _MOST_PARTNERS, max(_FEWEST_PARTNERS, round(in_a_batch * n / batch_size)))
 
 
 def deal_partners(n: int, partners: int, *, seed: int) -> np.ndarray:
@@ -43,7 +55,7 @@ class Tracing:
             expected = 1 - len(np.unique(own)) / len(own)
             shared = np.isin(partners.survey.hashes, own)
             if shared.sum() > 3 + (2 * expected + 0.05) * len(shared):
-                raise InputError(
+                raise SharedRowsError(
                     f"{shared.sum():,} of the partners are also training rows; give new examples "
                     "from the same source, such as test rows"
                 )
