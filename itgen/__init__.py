@@ -7,6 +7,7 @@ from itgen.errors import InputError
 
 if TYPE_CHECKING:
     from itgen import pacbayes, schedules, theory
+    from itgen.core.claims import Claim
     from itgen.core.evaluated_loss import EvaluatedLoss
     from itgen.sgld.accountant import Accountant, Batch
     from itgen.sgld.certifier.certifier import Certifier
@@ -22,6 +23,7 @@ __all__ = [
     "Batch",
     "Bound",
     "Certifier",
+    "Claim",
     "EvaluatedLoss",
     "InputError",
     "Report",
@@ -38,6 +40,7 @@ __getattr__ = lazy_exports(
     {
         ".sgld.accountant": ["Accountant", "Batch"],
         ".sgld.certifier.certifier": ["Certifier"],
+        ".core.claims": ["Claim"],
         ".core.evaluated_loss": ["EvaluatedLoss"],
         ".sgld.defaults": ["default_settings"],
         ".sgld.optimizer": ["SGLD"],

@@ -53,14 +53,17 @@ class NotClassificationError(InputError):
     """The 0-1 loss met targets that are no class labels."""
 
 
+_NO_CLASS = -2
 _NOT_CLASSIFICATION = (
     "the default 0-1 loss needs one tensor of scores, and one class label for each example; "
     "pass evaluated_loss=itgen.EvaluatedLoss(...) for another task"
 )
 
 
-def zero_one(outputs: Tensor, targets: Tensor, *, threshold: float = 0.0) -> Tensor:
-    """Predicts by the largest output; a single output predicts 1 if it is above `threshold`."""
+def predicted_and_true(
+    outputs: Tensor, targets: Tensor, *, threshold: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Each example's predicted class, which is none if an output is NaN, and its true one."""
     outputs = scores(outputs)
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         raise NotClassificationError(_NOT_CLASSIFICATION)
@@ -73,10 +76,17 @@ def zero_one(outputs: Tensor, targets: Tensor, *, threshold: float = 0.0) -> Ten
         labels = targets.reshape(count).long()
         undefined = outputs.reshape(count, -1).isnan().any(1)
         if outputs.ndim == 2 and outputs.shape[1] > 1:
-            return (outputs.argmax(1) != labels) | undefined
+            return outputs.argmax(1).masked_fill(undefined, _NO_CLASS), labels
         if outputs.numel() == count and (labels.abs() <= 1).all():
-            return ((outputs.reshape(count) > threshold) != (labels > 0)) | undefined
+            above = (outputs.reshape(count) > threshold).long()
+            return above.masked_fill(undefined, _NO_CLASS), (labels > 0).long()
     raise NotClassificationError(_NOT_CLASSIFICATION)
+
+
+def zero_one(outputs: Tensor, targets: Tensor, *, threshold: float = 0.0) -> Tensor:
+    """Predicts by the largest output; a single output predicts 1 if it is above `threshold`."""
+    predicted, true = predicted_and_true(outputs, targets, threshold=threshold)
+    return (predicted != true) | (predicted == _NO_CLASS)
 
 
 ZERO_ONE = EvaluatedLoss(zero_one, low=0, high=1)

@@ -2,17 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, scores
-from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, checked_losses, zero_one
+from itgen.core.calling import call_model, eagerly, map_tensors, scores
+from itgen.core.claims import Claim, meets, spelled_out
+from itgen.core.evaluated_loss import (
+    ZERO_ONE,
+    EvaluatedLoss,
+    NotClassificationError,
+    checked_losses,
+    zero_one,
+)
 from itgen.core.examples import Examples, Sample
-from itgen.core.guards.mixing import Layout, check_apart
+from itgen.core.groups import Grouping
+from itgen.core.guards.mixing import Layout, MixingError, check_apart
 from itgen.core.guards.randomness import find_randomness, generator_states
 from itgen.core.guards.state import evaluation_mode
 from itgen.core.ranks import Ranks
@@ -24,6 +32,8 @@ from itgen.errors import InputError
 _CHUNKS_FOR_EACH_CHECK = 32
 _DRAWS_AT_A_TIME = 2**23
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
+_TRIED_ROWS = 48
+_Wanted = tuple[EvaluatedLoss, Sequence[Claim]]
 
 
 def example_losses(
@@ -34,7 +44,22 @@ def example_losses(
     A model that is random in evaluation mode draws afresh for each example, from streams that
     follow torch's current seed. One that mixes examples raises MixingError, on all ranks.
     """
-    shares = _shared_out(model, examples, loss, chunk_size, ranks)
+    return loss_table(model, examples, loss, (), chunk_size, ranks)[:, 0]
+
+
+def loss_table(
+    model: nn.Module,
+    examples: Examples,
+    loss: EvaluatedLoss,
+    claims: Sequence[Claim],
+    chunk_size: int,
+    ranks: Ranks,
+) -> np.ndarray:
+    """`example_losses` as the first column, and each claim's after it, from the same outputs.
+
+    A claim's loss is NaN for an example that misses a condition which is a function.
+    """
+    shares = _shared_out(model, examples, (loss, claims), chunk_size, ranks)
     return np.concatenate([chunk for share in shares for chunk in share])
 
 
@@ -42,21 +67,21 @@ def mean_loss(
     model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
 ) -> float:
     """The mean of `example_losses`."""
-    shares = _shared_out(model, examples, loss, chunk_size, ranks)
+    shares = _shared_out(model, examples, (loss, ()), chunk_size, ranks)
     totals = (sum(torch.from_numpy(chunk).sum() for chunk in share) for share in shares)
     return float(sum(totals)) / len(examples)
 
 
 @torch.no_grad()
 def _shared_out(
-    model: nn.Module, examples: Examples, loss: EvaluatedLoss, chunk_size: int, ranks: Ranks
+    model: nn.Module, examples: Examples, wanted: _Wanted, chunk_size: int, ranks: Ranks
 ) -> list[list[np.ndarray]]:
     """Each rank's losses, by chunk. The ranks take unequal shares, and nothing is padded."""
     share = np.arange(len(examples))[ranks.share(len(examples))]
     chunks, failure = [], None
     try:
         with eagerly(), evaluation_mode(model):
-            chunks = list(_chunk_losses(model, examples, loss, share, chunk_size, ranks.rank))
+            chunks = list(_chunk_losses(model, examples, wanted, share, chunk_size, ranks.rank))
     except InputError as error:
         # Raised on this rank alone, it would leave the others waiting.
         failure = error
@@ -70,7 +95,7 @@ def _shared_out(
 def _chunk_losses(
     model: nn.Module,
     examples: Examples,
-    loss: EvaluatedLoss,
+    wanted: _Wanted,
     share: np.ndarray,
     chunk_size: int,
     rank: int,
@@ -79,14 +104,7 @@ def _chunk_losses(
     like = next(model.parameters())
     seed = torch.initial_seed()
 
-    def score(outputs: Any, targets: Any, count: int) -> Tensor:
-        safe = _without_broadcasting(loss, outputs, targets)
-        return checked_losses(safe, outputs, targets, count)
-
-    def run(sample: Sample) -> tuple[Any, Tensor]:
-        inputs, targets = sample.batch()
-        outputs = restore_batch(call_model(model, inputs), targets)
-        return outputs, score(outputs, targets, len(sample))
+    run = functools.partial(_run, model, wanted)
 
     def run_alone(sample: Sample, vectorize: bool) -> Tensor:
         if vectorize and examples.collate_fn is None:
@@ -94,7 +112,7 @@ def _chunk_losses(
             outputs = _outputs_with_own_draws(model, inputs)
             if outputs is not None:
                 before = generator_states(like.device)
-                losses = score(outputs, targets, len(sample))
+                losses = _score(wanted, (inputs, outputs, targets), len(sample))
                 if generator_states(like.device) == before:
                     return losses
         return torch.cat([run(single)[1] for single in sample.singles()])
@@ -123,6 +141,48 @@ def _chunk_losses(
                 yield result[1].cpu().numpy()
 
 
+def _run(model: nn.Module, wanted: _Wanted, sample: Sample) -> tuple[Any, Tensor]:
+    inputs, targets = sample.batch()
+    # The model may overwrite its inputs, which a condition reads afterwards.
+    fed = map_tensors(torch.clone, inputs) if wanted[1] else inputs
+    outputs = restore_batch(call_model(model, fed), targets)
+    return outputs, _score(wanted, (inputs, outputs, targets), len(sample))
+
+
+def _score(wanted: _Wanted, batch: tuple[Any, Any, Any], count: int) -> Tensor:
+    (loss, claims), (_, outputs, targets) = wanted, batch
+
+    def values(own: EvaluatedLoss) -> Tensor:
+        return checked_losses(_without_broadcasting(own, outputs, targets), outputs, targets, count)
+
+    known, columns = {id(loss): (first := values(loss))}, [first]
+    for claim in claims:
+        if id(own := claim.loss or loss) not in known:
+            known[id(own)] = values(own).to(first.device)
+        columns.append(known[id(own)].where(meets(claim, *batch, like=first), torch.nan))
+    return torch.stack(columns, 1)
+
+
+@torch.no_grad()
+def try_claims(
+    model: nn.Module, examples: Examples, loss: EvaluatedLoss, claims: Sequence[Claim]
+) -> None:
+    """Refuse a claim that fails on some rows, or whose answer for one depends on the others."""
+    like = next(model.parameters())
+    sample = examples.read(examples.varied_rows(_TRIED_ROWS), like)
+    run = functools.partial(_run, model, (loss, claims))
+    order = np.arange(len(sample))
+    with eagerly(), evaluation_mode(model), seeded_globals(0, "claims", device=like.device):
+        randomness = find_randomness(run, sample, like.device)
+        try:
+            check_apart(model, run, sample, Layout([order], list(order[:, None])), randomness)
+        except MixingError:
+            raise InputError(
+                "a claim's condition or loss for one example depends on the others in its batch; "
+                "compare with fixed values, and not with a mean or a quantile of the batch"
+            ) from None
+
+
 def _outputs_with_own_draws(model: nn.Module, inputs: Any) -> Tensor | None:
     """Batches of one through `vmap`, which is far faster than a loop; None where it fails."""
     if not isinstance(inputs, Tensor):
@@ -148,13 +208,40 @@ def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> Ev
     return dataclasses.replace(loss, function=ExampleLoss(loss.function))
 
 
-def commonest_class_error(examples: Examples, chunk_size: int) -> float:
-    """The error of always predicting the commonest class; of a sample, if rows are read singly."""
-    rows = np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(5000)
+def read_labels(examples: Examples, rows: np.ndarray, chunk_size: int) -> Tensor:
+    """The targets of these rows, shaped (rows, numbers)."""
     with seeded_globals(0, "labels"):
         chunks = np.array_split(rows, 1 + (len(rows) - 1) // chunk_size)
-        labels = torch.cat([examples.gather(chunk)[1] for chunk in chunks]).reshape(len(rows), -1)
-    return 1 - int(labels.unique(dim=0, return_counts=True)[1].max()) / len(rows)
+        return torch.cat([examples.gather(chunk)[1] for chunk in chunks]).reshape(len(rows), -1)
+
+
+def commonest_class_error(
+    examples: Examples, chunk_size: int, grouping: Grouping | None = None
+) -> float:
+    """The error of always predicting the commonest class; of a sample, if rows are read singly."""
+    rows = np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(5000)
+    codes = read_labels(examples, rows, chunk_size).unique(dim=0, return_inverse=True)[1]
+    counts = np.bincount(codes.cpu().numpy(), None if grouping is None else grouping.shares()[rows])
+    return float(1 - counts.max() / counts.sum())
+
+
+def fit_claims(
+    model: nn.Module, examples: Examples, loss: ExampleLoss, claims: Sequence[Claim | str]
+) -> tuple[Claim, ...]:
+    """The claims, with `recall` and `precision` for each class that the model can predict."""
+    if all(isinstance(claim, Claim) for claim in claims):
+        return spelled_out(claims, ())
+    try:
+        errors = fit_zero_one(model, examples, loss)[0]
+    except NotClassificationError:
+        raise InputError(
+            "recall and precision need one tensor of scores, and one class label for each "
+            "example; for another task, list itgen.Claim(...) with a condition of your own"
+        ) from None
+    like = next(model.parameters())
+    with torch.no_grad(), eagerly(), evaluation_mode(model), seeded_globals(0, device=like.device):
+        outputs = scores(call_model(model, examples.gather(examples.drawn_rows(2), like)[0]))
+    return spelled_out(claims, [str(k) for k in range(max(2, outputs[0].numel()))], errors)
 
 
 def fit_zero_one(

@@ -1,6 +1,7 @@
 """SGLD under a Lightning Trainer."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class SGLDHooks(StepHooks):
         accountant: holds the model, the optimizer and the training set.
         test_set: a dataset for the test error and the measured gap.
         evaluate_every: steps between certificates; by default a twentieth of the run.
+        test_groups: the group of each row of `test_set`.
     """
 
     def __init__(
@@ -45,17 +47,22 @@ class SGLDHooks(StepHooks):
         steps: int,
         test_set: Any = None,
         evaluate_every: int | None = None,
+        test_groups: Any = None,
     ) -> None:
         super().__init__(
             accountant.model, accountant.optimizer, steps=steps, evaluate_every=evaluate_every
         )
         self.accountant, self._test_set = accountant, test_set
+        self._test_groups, self._lacks_claims = test_groups, False
         self._tally: Tally | None = None
         self._tightest: dict[str, float] = {}
 
     @property
     def steps_done(self) -> int:
         return self.accountant.optimizer.steps
+
+    def _current_report(self) -> Report | None:
+        return None if self._lacks_claims else super()._current_report()
 
     def _progress(self) -> dict[str, float]:
         return super()._progress() | self._tightest
@@ -70,7 +77,7 @@ class SGLDHooks(StepHooks):
         if self._tally is None or self._tally.ledger is not ledger:
             self._tally = Tally(ledger)
         try:
-            sub_gaussian = self.accountant._scoring()[0].constant
+            sub_gaussian = self.accountant._evaluated_loss().constant
         except NotClassificationError:
             sub_gaussian = np.nan
         curves = step_curves(
@@ -81,11 +88,19 @@ class SGLDHooks(StepHooks):
         return {tag: values[unrecorded] for tag, values in curves.items()}
 
     def _evaluate(self, *, final: bool) -> tuple[Report, dict[str, float]]:
-        report, figures = self.accountant.report(), {}
+        report, figures = self.accountant.report(claims=final), {}
+        setup = self.accountant.optimizer.release.recorder.ledger.setup
+        self._lacks_claims = not final and bool(setup and setup.claims)
+        if report.claims and self._test_set is not None:
+            found = self.accountant.measure_claims(self._test_set, groups=self._test_groups)
+            claims = {k: replace(x, measured=found[k]) for k, x in report.claims.items()}
+            report = replace(report, claims=claims)
         if report.train_error is not None:
             figures["error/train"] = report.train_error
             if self._test_set is not None:
-                figures["error/test"] = self.accountant.evaluate(self._test_set)
+                figures["error/test"] = self.accountant.evaluate(
+                    self._test_set, groups=self._test_groups
+                )
                 figures["measured_gap"] = figures["error/test"] - report.train_error
         for name, bound in report.bounds.items():
             if bound.risk is not None:

@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,34 +10,32 @@ import numpy as np
 from torch import Tensor, nn
 
 from itgen.core import guards, provenance
-from itgen.core.checksums import Unchanged, all_modules, digest
+from itgen.core.checksums import digest
+from itgen.core.claims import Claim, check_claims, measured, signatures
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
-from itgen.core.evaluation import commonest_class_error, example_losses, fit_zero_one
 from itgen.core.examples import Examples
+from itgen.core.groups import Grouping
 from itgen.core.ranks import Ranks
 from itgen.core.samplers import check_batch_size
 from itgen.core.torch_streams import seeded_torch
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError, check_integer, check_number
 from itgen.sgld.audit import statistics
-from itgen.sgld.audit.ledger import FOLD_SUMS, Setup
+from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.recorder import Reader
-from itgen.sgld.audit.statistics import BatchSums
 from itgen.sgld.bounds import estimates
 from itgen.sgld.bounds.report import build_report
 from itgen.sgld.draws import Draw, Draws
-from itgen.sgld.folds import FoldProducts, can_hold, choose_folds
-from itgen.sgld.gradients.engine import GradientEngine, WrongGradientsError
-from itgen.sgld.gradients.tracing import Tracer, Tracing
+from itgen.sgld.folds import choose_folds
+from itgen.sgld.gradients.differentiated import Differentiated
+from itgen.sgld.gradients.engine import GradientEngine
+from itgen.sgld.gradients.engines import Engines
+from itgen.sgld.gradients.tracing import Tracing
+from itgen.sgld.gradients.units import Units
 from itgen.sgld.optimizer import SGLD
-from itgen.sgld.precision import full_precision
 from itgen.sgld.rates import StepRates
+from itgen.sgld.scoring import Scoring
 from itgen.theory import Bound, Report
-from itgen.theory.bound import no_better_than_constant
-
-_AUGMENTED = (
-    "The dataset returns random variants of each example; all risks are about such variants."
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,40 +47,6 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.indices)
-
-
-@dataclass(frozen=True)
-class _Differentiated:
-    """What `backward` measured, waiting for the step that says what it costs."""
-
-    batch: Batch
-    sums: BatchSums
-    checksum: Tensor
-    engine: GradientEngine
-    tracer: Tracer | None
-
-    def is_in(self, groups: Sequence[Sequence[Tensor]]) -> bool:
-        """Whether each `.grad` is still the tensor that `backward` put there."""
-        grads, views = [p.grad for group in groups for p in group], self.engine.gradient.parameters
-        return len(grads) == len(views) and all(
-            grad is not None
-            and (grad.data_ptr(), grad.stride()) == (view.data_ptr(), view.stride())
-            for grad, view in zip(grads, views, strict=True)
-        )
-
-    def readers(
-        self, setup: Setup, rates: Sequence[StepRates], noise: Sequence[Sequence[Tensor]]
-    ) -> list[Reader]:
-        precisions = [r.precision if own else 0.0 for r, own in zip(rates, noise, strict=True)]
-        unedited = Unchanged(self.checksum, self.engine.gradient.checksum())
-        readers: list[Reader] = [
-            statistics.BatchStatistics(setup, self.batch.indices, self.sums, unedited, precisions)
-        ]
-        gains, stds = [r.gain / setup.batch_size for r in rates], [r.noise_std for r in rates]
-        if (rows := self.engine.fold_rows) is not None:
-            readers.append(FoldProducts.measure(rows.groups, noise, gains=gains, stds=stds))
-            rows.keep()
-        return readers if self.tracer is None else [*readers, self.tracer.reader(gains)]
 
 
 class Accountant:
@@ -122,6 +84,14 @@ class Accountant:
             one backward pass gives them.
         chunk_size: examples in memory at a time; by default from the size of the model.
         collate_fn: makes a batch from a list of rows, as in a `DataLoader`.
+        groups: each row's group, where rows belong together as a patient's visits do. The group is
+            then the example: n, `batch_size`, `folds` and a batch's indices count groups, and
+            `clip_norm` limits the mean gradient of a group's rows.
+        claims: what to certify beside the error: `recall` and `precision` for each class, one
+            class's as in `recall/1`, or any `Claim`. They divide `delta` equally with the error,
+            and cannot change after the first step.
+        class_weights: a weight for each class, applied after clipping and relative to the largest.
+            Take them from your own knowledge or from other rows, never from `train_set`.
     """
 
     def __init__(
@@ -145,6 +115,9 @@ class Accountant:
         example_norms: bool | None = None,
         chunk_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        groups: Any = None,
+        claims: Sequence[Claim | str] = (),
+        class_weights: Any = None,
     ) -> None:
         if not isinstance(optimizer, SGLD):
             raise InputError(f"the optimizer must be itgen.SGLD, not {type(optimizer).__name__}")
@@ -156,13 +129,15 @@ class Accountant:
             raise InputError("the optimizer holds parameters that are not the model's")
         guards.check_layers(model)
         self.model, self.optimizer = model, optimizer
-        self._examples = Examples(train_set, collate_fn=collate_fn)
-        n = check_integer("the number of training examples", len(self._examples), at_least=2)
-        repeats = guards.check_repeats(self._examples)
+        examples = Examples(train_set, collate_fn=collate_fn)
+        self._units = units = Units(examples, Grouping.of(groups, len(examples)), class_weights)
+        n = check_integer(f"the number of {units.noun}", len(units), at_least=2)
+        repeats = guards.check_repeats(examples, units.grouping)
+        claims = check_claims(claims, len(examples))
         batch_size = check_batch_size(sampling, batch_size, n)
         weights = sum(p.numel() for group in optimizer.release.trainable() for p in group)
         if folds is not None and check_integer("folds", folds, at_least=2) > n:
-            raise InputError(f"{folds:,} folds are more than the {n:,} training examples")
+            raise InputError(f"{folds:,} folds are more than the {n:,} {units.noun}")
         self._given = Setup(
             n=n,
             sampling=sampling,
@@ -171,39 +146,42 @@ class Accountant:
             folds=int(folds or choose_folds(n=n, batch_size=batch_size, parameters=weights)),
             any_folds=folds is None,
             smoothing=check_number("smoothing", smoothing, at_least=0, below=1),
-            data=self._examples.fingerprint(),
+            data=units.fingerprint(),
+            class_weights=units.class_weights,
+            claims=signatures(claims),
         )
-        self._loss = ExampleLoss(loss_fn)
-        self._scoring_for = None if evaluated_loss is ZERO_ONE else (evaluated_loss, "")
-        self._classifies = evaluated_loss is ZERO_ONE
         self._delta = check_number("delta", delta, above=0, below=1)
         optimizer.release.candidates = check_integer("candidates", candidates)
         self._planned = (
             None if planned_steps is None else check_integer("planned_steps", planned_steps)
         )
         needs_norms = clip_norm is not None or leave_one_out or partners is not None
-        self._example_norms = True if needs_norms else example_norms
         if leave_one_out is None:
             leave_one_out = Tracing.is_cheap(model, batch_size * weights)
         if partners is not None:
-            partners = Examples(partners, collate_fn=collate_fn)
-        self._tracing = Tracing(self._examples, partners, examples=bool(leave_one_out))
-        self._chunk_size = None if chunk_size is None else check_integer("chunk_size", chunk_size)
-        self._engines: list[tuple[Any, GradientEngine]] = []
-        self._objective_notes: list[str] = []
-        self._checked_start: str | None = None
+            partners = Units(Examples(partners, collate_fn=collate_fn), None, class_weights)
+        self._tracing = Tracing(units, partners, examples=bool(leave_one_out))
+        self._engines = Engines(
+            model,
+            optimizer.release,
+            units,
+            loss := ExampleLoss(loss_fn),
+            example_norms=True if needs_norms else example_norms,
+            chunk_size=None if chunk_size is None else check_integer("chunk_size", chunk_size),
+        )
+        self._scoring = Scoring(model, optimizer, units, loss, evaluated_loss, claims)
         self._draws: Draws | None = None
         self._joined = Ranks()
         self._offered: tuple[Batch, Draw] | None = None
-        self._differentiated: _Differentiated | None = None
+        self._differentiated: Differentiated | None = None
         self._last_norms: Tensor | None = None
         optimizer.release.recorder.flush().adopt(self._given)
         optimizer.release.contributions = self._describe_batch
-        self._warn(repeats)
+        for warning in repeats:
+            optimizer.release.warn(warning)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The engine's buffers are views of one another, which a pickle would take apart.
-        return vars(self) | {"_engines": [], "_draws": None, "_differentiated": None}
+        return vars(self) | {"_draws": None, "_differentiated": None}
 
     @property
     def gradient_path(self) -> str:
@@ -237,14 +215,15 @@ class Accountant:
             )
         engine, ranks = self._engine(), self._joined
         device = engine.parameters[0].device
-        self._check_start()
-        with self._withdrawing():
+        self._engines.check_start(self._setup)
+        self._scoring.claims()  # Refuses a faulty claim before the training, and not after it.
+        with self._engines.withdrawing():
             engine.spot_check(draw.by_fold, seed=self.optimizer.seed, step=batch.step, ranks=ranks)
         if engine.fold_rows is not None:
             engine.fold_rows.expect(draw.present, self.optimizer.state)
         tracer = self._tracing.tracer(draw.by_fold, engine, self.optimizer.release, ranks)
         with (
-            self._withdrawing(),
+            self._engines.withdrawing(),
             seeded_torch(self.optimizer.seed, "dropout", batch.step, ranks.rank, device=device),
         ):
             sums = engine.sums(
@@ -255,32 +234,31 @@ class Accountant:
 
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
-        self._differentiated = _Differentiated(
-            batch, sums, engine.gradient.checksum(), engine, tracer
+        self._differentiated = Differentiated(
+            batch.step, batch.indices, sums, engine.gradient.checksum(), engine, tracer
         )
         return sums.loss.clone()  # The ledger reads its own later.
 
-    def evaluate(self, dataset: Any = None) -> float:
-        """The predictor's mean evaluated loss on `dataset`, by default the training set."""
-        return float(self._losses(dataset).mean())
+    def evaluate(self, dataset: Any = None, *, groups: Any = None) -> float:
+        """The predictor's mean evaluated loss on `dataset`, by default the training set.
 
-    def _losses(self, dataset: Any = None) -> np.ndarray:
-        examples = self._examples
-        if dataset is not None:
-            examples = Examples(dataset, collate_fn=examples.collate_fn)
+        With the `groups` of its rows, each group counts the same, as in the bounds.
+        """
+        return float(self._table(dataset, groups, claims=False)[:, 0].mean())
+
+    def measure_claims(self, dataset: Any, *, groups: Any = None) -> dict[str, float | None]:
+        """Each claim's figure on other rows; None if none is known to meet its condition."""
+        columns = self._table(dataset, groups, claims=True)[:, 1:].T
+        pairs = zip(self._scoring.claims(), columns, strict=True)
+        return {claim.name: measured(claim, losses) for claim, losses in pairs}
+
+    def _table(self, dataset: Any, groups: Any, *, claims: bool) -> np.ndarray:
+        if dataset is None and groups is not None:
+            raise InputError("groups describes the rows of a dataset; pass that dataset too")
         self._join_ranks()
-        chunk_size, optimizer = self._engine().chunk_size, self.optimizer
-        like = optimizer.release.parameters()[0]
-        labels = ("evaluation", optimizer.steps, self._joined.rank)
-        with (
-            self._withdrawing(),
-            optimizer.predictor_weights(),
-            full_precision(like.device),
-            seeded_torch(optimizer.seed, *labels, device=like.device),
-        ):
-            return example_losses(
-                self.model, examples, self._scoring()[0], chunk_size, self._joined
-            )
+        chunk_size = self._engine().chunk_size
+        with self._engines.withdrawing():
+            return self._scoring.table(dataset, groups, chunk_size, self._joined, claims=claims)
 
     def predictor(self) -> nn.Module:
         """A frozen copy of the model that the bounds speak of: the last iterate or the average."""
@@ -294,17 +272,19 @@ class Accountant:
         """The bounds of `report`, by name."""
         return dict(self.report(evaluate=evaluate).bounds)
 
-    def report(self, *, evaluate: bool = True) -> Report:
-        """Every bound at this step. `evaluate` takes the pass over all examples that risks need."""
-        loss: EvaluatedLoss | None
-        losses, unevaluated = None, "needs the training error; pass evaluate=True"
+    def report(self, *, evaluate: bool = True, claims: bool = True) -> Report:
+        """Every bound at this step. `evaluate` takes the pass over all examples that risks need.
+
+        Without `claims`, the time for the further claims is saved. They keep their share of δ.
+        """
+        table, unevaluated = None, "needs the training error; pass evaluate=True"
         try:
-            loss, note = self._scoring()
-            losses = self._losses() if evaluate else None
+            loss: EvaluatedLoss | None = self._evaluated_loss()
+            table = self._table(None, None, claims=claims) if evaluate else None
         except NotClassificationError as error:
-            loss, note, unevaluated = None, "", str(error)
+            loss, unevaluated = None, str(error)
         release = self.optimizer.release
-        self._check_start()
+        self._engines.check_start(self._setup)
         release.settle(self.model)
         if evaluate:
             release.agree(self._joined)
@@ -312,37 +292,36 @@ class Accountant:
             release.tally,
             n=self._setup.n,
             loss=loss,
-            train_error=None if losses is None else float(losses.mean()),
-            losses=losses,
+            train_error=None if table is None else float(table[:, 0].mean()),
+            losses=None if table is None else table[:, 0],
             seed=release.seed,
             unevaluated=unevaluated,
             delta=self._delta,
             candidates=release.candidates,
+            claims=() if table is None else self._scoring.claims(),
+            claim_losses=table[:, 1:] if claims and table is not None else None,
         )
-        notes = [*report.notes, note, _AUGMENTED * self._examples.augmented]
-        notes += self._objective_notes
-        if self._classifies and "certificate" in report.bounds:
-            notes.append(
-                no_better_than_constant(report.bounds["certificate"], self._constant_error)
-            )
-        return dataclasses.replace(report, notes=tuple(filter(None, notes)))
+        notes = [*report.notes, *self._scoring.notes(), *self._engines.notes]
+        if "certificate" in report.bounds:
+            chunk_size = self._engine().chunk_size
+            notes.append(self._scoring.against_constant(report.bounds["certificate"], chunk_size))
+        grouped = self._units.grouping is not None
+        return dataclasses.replace(report, notes=tuple(filter(None, notes)), grouped=grouped)
 
     def memorized(self, count: int | None = None) -> list[tuple[int, float]]:
         """The training examples that the run holds most information about, the most first.
 
         Each is (its index in the training set, an estimate of a bound on that information in nats).
-        Mislabelled and unusual examples tend to lead. `count` keeps only so many.
+        Mislabelled and unusual examples tend to lead. `count` keeps only so many. A group goes by
+        the index of its first row.
         """
         sums = estimates.example_sums(self.optimizer.release.settle(self.model))
         if isinstance(sums, str):
             raise InputError(f"the memorized examples are not known: leave_one_out {sums}")
         order = np.argsort(-sums[:, 0], kind="stable")
         kept = order if count is None else order[: check_integer("count", count)]
-        return list(zip(kept.tolist(), (sums[kept, 0] / 2).tolist(), strict=True))
-
-    @functools.cached_property
-    def _constant_error(self) -> float:
-        return commonest_class_error(self._examples, self._engine().chunk_size)
+        rows = kept if self._units.grouping is None else self._units.grouping.firsts[kept]
+        return list(zip(rows.tolist(), (sums[kept, 0] / 2).tolist(), strict=True))
 
     @property
     def _setup(self) -> Setup:
@@ -355,27 +334,10 @@ class Accountant:
             self._given = setup
         return setup
 
-    def _holds_folds(self, groups: Sequence[Sequence[Tensor]]) -> bool:
-        """Whether the run keeps Γ and r. Its first step settles that, from the sizes."""
-        release, setup = self.optimizer.release, self._setup
-        if (ledger := release.recorder.ledger).steps:
-            return bool(setup.smoothing) or ledger.total(FOLD_SUMS) is not None
-        if release.steps and self._engines:  # The first steps still wait for their entries.
-            return self._engines[-1][1].fold_rows is not None
-        fits = can_hold(setup.folds, sum(p.numel() for group in groups for p in group))
-        if setup.smoothing and not fits:
-            raise InputError(
-                f"smoothing keeps a gradient for each of the {setup.folds:,} folds, which are too "
-                "many for that; use fewer folds"
-            )
-        return fits
-
-    def _scoring(self) -> tuple[EvaluatedLoss, str]:
-        """The evaluated loss, and a note on it. The default one is fitted to the model's output."""
-        if self._scoring_for is None:
-            self._engine()
-            self._scoring_for = fit_zero_one(self.model, self._examples, self._loss)
-        return self._scoring_for
+    def _evaluated_loss(self) -> EvaluatedLoss:
+        if not self._scoring.is_fitted:
+            self._engine()  # Refuses a faulty model before the loss is fitted to it.
+        return self._scoring.loss()
 
     def _draw(self, step: int) -> Draw:
         # Loading a state may change the seed that the batches and folds follow.
@@ -385,71 +347,7 @@ class Accountant:
         return self._draws.at(step)
 
     def _engine(self) -> GradientEngine:
-        """Built anew, with its checks, when the model is moved, frozen in part or switched."""
-        groups = self.optimizer.release.trainable()
-        key = (
-            [(id(module), module.training) for module in all_modules(self.model)],
-            [[(id(p), p.device, p.dtype) for p in group] for group in groups],
-            self._setup,
-            hold_folds := self._holds_folds(groups),
-        )
-        for known, engine in self._engines:
-            if known == key:
-                return engine
-        guards.check_layers(self.model)
-        if not any(groups):
-            raise InputError("none of the optimizer's parameters requires a gradient")
-        # The one for the same weights in the other mode stays, for loops that switch to and fro.
-        self._engines = [pair for pair in self._engines[-1:] if pair[0][1:] == key[1:]]
-        with self._withdrawing():
-            engine = GradientEngine(
-                self.model,
-                groups,
-                self._examples,
-                self._loss,
-                setup=self._setup,
-                example_norms=self._example_norms,
-                chunk_size=self._chunk_size,
-                hold_folds=hold_folds,
-            )
-        with full_precision(engine.parameters[0].device):
-            warnings, self._objective_notes = guards.check_objective(
-                self.model,
-                self._examples,
-                self._loss,
-                chunk_size=engine.chunk_size,
-                clipped_at=engine.clipped_at,
-            )
-        self._engines.append((key, engine))
-        self._warn(warnings)
-        return engine
-
-    def _check_start(self) -> None:
-        """Before the first step, and again if other weights were loaded since."""
-        if self.optimizer.steps or self.optimizer.release.independent_start:
-            return
-        if (weights := digest(self.model.parameters())) != self._checked_start:
-            engine = self._engine()
-            with full_precision(engine.parameters[0].device):
-                self._warn(
-                    guards.check_start(self.model, self._examples, self._loss, engine.chunk_size)
-                )
-            self._checked_start = weights
-
-    def _warn(self, messages: list[str]) -> None:
-        for message in messages:
-            self.optimizer.release.warn(message)
-
-    @contextmanager
-    def _withdrawing(self) -> Iterator[None]:
-        """A fault that a check finds late may have been there from the first step."""
-        try:
-            yield
-        except (guards.MixingError, WrongGradientsError) as error:
-            if self.optimizer.steps:
-                mixes = isinstance(error, guards.MixingError)
-                self.optimizer.release.void(str(error), scope="all" if mixes else "batches")
-            raise
+        return self._engines.current(self._setup)
 
     def _join_ranks(self) -> None:
         ranks = Ranks.current()
@@ -469,11 +367,7 @@ class Accountant:
         done, self._differentiated = self._differentiated, None
         release = self.optimizer.release
         fixed = statistics.FixedStateCheck(release.fixed_state(self.model))
-        if (
-            done is None
-            or done.batch.step != release.steps + 1
-            or not done.is_in(release.trainable())
-        ):
+        if done is None or done.step != release.steps + 1 or not done.is_in(release.trainable()):
             return [fixed]
         self._last_norms = done.sums.norms
         return [fixed, *done.readers(self._setup, rates, noise)]

@@ -1,10 +1,11 @@
 """A bound with its kind and conditions, and the set of them that one run gives."""
 
 import dataclasses
+import html
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, Context, Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any, Literal
 
 Kind = Literal["a_priori", "estimate", "certificate"]
@@ -15,6 +16,11 @@ KIND_MEANINGS: dict[str, str] = {
     "certificate": "holds for this very predictor, with probability 1 - delta",
 }
 ESTIMATE_MEANING = "a guess at the true gap and risk from this one run; it may fall on either side"
+GROUP_MEANING = (
+    "Each group counts as one example, with the mean loss of its rows. So every figure is about a "
+    "random row of a new group."
+)
+_CLAIM_COLUMNS = "{:<18} {:>9} {:>9} {:>9}  {}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +33,8 @@ class Bound:
         gap: the bound on the expected generalization gap. It is never capped.
         risk: the bound on the risk. Unless `kind` is `certificate` it is an estimate, since
             one run's training error stands in for its expectation.
-        delta: the chance that a certificate fails, before any share for other candidates.
+        delta: the chance that a certificate fails, before any share for other candidates. Where
+            there are further claims, it is this one's share of the run's δ.
         vacuous: whether the bound says no more than the range of the loss does.
         conditions: what the bound rests on, in words.
     """
@@ -57,6 +64,41 @@ class Estimate:
     gap: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClaimBound:
+    """A further certificate, which holds together with that of the error.
+
+    Attributes:
+        at_least, at_most: the certified figure. Recall and precision have the first, and the mean
+            of a loss has the second.
+        measured: the figure on test examples, if there are any that meet the claim's condition.
+        train: the same on the training examples.
+        n: the certified examples that meet the condition.
+        delta: its share of the run's δ.
+        vacuous: whether it says no more than the range of the loss does.
+    """
+
+    at_least: float | None = None
+    at_most: float | None = None
+    measured: float | None = None
+    train: float | None = None
+    n: int
+    delta: float
+    vacuous: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self).items()
+        return {key: value for key, value in fields if value is not None or key == "measured"}
+
+    def __str__(self) -> str:
+        """The certified figure, rounded so that the text is a bound too."""
+        if self.at_least is None:
+            return f"at most {format_bound(self.at_most)}"
+        return (
+            f"at least {Context(4, ROUND_FLOOR).plus(Decimal(repr(self.at_least))).normalize():f}"
+        )
+
+
 def format_bound(value: float | None, digits: int = 4) -> str:
     """`value` rounded up to `digits` significant digits, so that the text is a bound too."""
     if value is None:
@@ -82,6 +124,7 @@ class Report:
 
     `estimates` holds guesses that guarantee nothing; `unavailable` also says why one is withheld.
     `warnings` names what may overturn the bounds, though it is not certain enough to refuse.
+    `claims` hold together with the certificate. If `grouped`, an example is a group of rows.
     """
 
     n: int
@@ -92,24 +135,56 @@ class Report:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
+    claims: Mapping[str, ClaimBound] = field(default_factory=dict)
+    grouped: bool = False
 
     def __str__(self) -> str:
-        error = "" if self.train_error is None else f", training error {self.train_error:.4g}"
-        lines = [f"{self.steps:,} steps on {self.n:,} examples{error}"]
+        lines = [self._heading()]
         for warning in self.warnings:
-            lines += ["", textwrap.fill(f"WARNING: {warning}", 88, subsequent_indent="  ")]
-        row = "{:<20} {:<12} {:>14} {:>13} {:>8}  {}".format
-        if self.bounds:
-            lines += ["", row("bound", "kind", "nats", "expected gap", "risk", "").rstrip()]
+            lines += ["", _wrapped(f"WARNING: {warning}")]
+        width = max([20, *(len(_printable(name)) for name in self.claims)])
+        layouts = ("{:<20} {:<12} {:>14} {:>13} {:>8}  {}", f"{{:<{width}}} {_CLAIM_COLUMNS}")
+        for layout, rows in zip(layouts, (self._bound_rows(), self._claim_rows()), strict=True):
+            if len(rows) > 1:
+                lines += ["", *(layout.format(*row).rstrip() for row in rows)]
+        return "\n".join([*lines, "", *map(_wrapped, self._explanations())]).rstrip()
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+
+        def tagged(tag: str, *texts: str) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        parts = [f"<p>{tagged('strong', self._heading())}</p>"]
+        parts += [f"<p><strong>Warning:</strong> {html.escape(x)}</p>" for x in self.warnings]
+        for header, *rows in (self._bound_rows(), self._claim_rows()):
+            cells = [tagged("th", *header), *(tagged("td", *row) for row in rows)]
+            parts += [f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"] * bool(rows)
+        parts.append(f"<ul>{tagged('li', *self._explanations())}</ul>")
+        return f"<div>{''.join(parts)}</div>"
+
+    def _heading(self) -> str:
+        error = "" if self.train_error is None else f", training error {_near(self.train_error)}"
+        return f"{self.steps:,} steps on {self.n:,} {self._unit}{error}"
+
+    @property
+    def _unit(self) -> str:
+        return "groups" if self.grouped else "examples"
+
+    def _bound_rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("bound", "kind", "nats", "expected gap", "risk", "")]
         for name, bound in self.bounds.items():
             figures = [format_bound(x) for x in (bound.information, bound.gap, bound.risk)]
-            remarks = ["vacuous"] * bound.vacuous
-            remarks += [] if bound.delta is None else [f"delta {bound.delta:g}"]
-            lines.append(row(name, bound.kind, *figures, ", ".join(remarks)).rstrip())
+            rows.append((name, bound.kind, *figures, _remarks(bound)))
         for name, estimate in self.estimates.items():
-            figures = [f"{estimate.gap:.4g}", f"{estimate.risk:.4g}"]
-            lines.append(row(name, "no bound", "-", *figures, "").rstrip())
-        return "\n".join([*lines, "", *self._explanations()]).rstrip()
+            rows.append((name, "no bound", "-", _near(estimate.gap), _near(estimate.risk), ""))
+        return rows
+
+    def _claim_rows(self) -> list[tuple[str, ...]]:
+        return [("claim", "certified", self._unit, "training", "test", "")] + [
+            (_printable(name), str(x), f"{x.n:,}", _near(x.train), _near(x.measured), _remarks(x))
+            for name, x in self.claims.items()
+        ]
 
     def _explanations(self) -> list[str]:
         kinds = {bound.kind for bound in self.bounds.values()}
@@ -117,8 +192,32 @@ class Report:
         texts += [f"no bound: {ESTIMATE_MEANING}."] * bool(self.estimates)
         if any(b.risk is not None and b.kind != "certificate" for b in self.bounds.values()):
             texts.append("Only a certificate's risk is guaranteed; the other risks are estimates.")
+        if self.claims:
+            joint = (1 + len(self.claims)) * next(iter(self.claims.values())).delta
+            texts.append(f"The certificate and all claims hold together, at a delta of {joint:g}.")
+        texts += [GROUP_MEANING] * self.grouped
         names_by_reason: dict[str, list[str]] = {}
         for name, reason in self.unavailable.items():
             names_by_reason.setdefault(reason, []).append(name)
         texts += [f"Unavailable, {', '.join(v)}: {why}." for why, v in names_by_reason.items()]
-        return [textwrap.fill(text, 88, subsequent_indent="  ") for text in [*texts, *self.notes]]
+        return [*texts, *self.notes]
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 88, subsequent_indent="  ")
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _near(value: float | None) -> str:
+    """A measurement, rounded to the nearest."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e10 else f"{value:.4g}"
+
+
+def _remarks(bound: Bound | ClaimBound) -> str:
+    delta = [] if bound.delta is None else [f"delta {bound.delta:g}"]
+    return ", ".join(["vacuous"] * bound.vacuous + delta)

@@ -39,3 +39,15 @@ def held_out_bound(errors: int, *, n: int, delta: float) -> float:
     if errors == n:
         return 1.0
     return min(1.0, float(special.betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-12))
+
+
+def held_out_mean_bound(total: float, *, n: int, delta: float) -> float:
+    """As `held_out_bound`, for `n` losses anywhere in [0, 1] that add up to `total`.
+
+    The bounds of Hoeffding (1963) and Bentkus (2004) limit the same tail, so the smaller one holds
+    at no further δ (Bates et al., 2021).
+    """
+    total = check_number("total", total, at_least=0, at_most=check_integer("n", n))
+    delta = check_number("delta", delta, above=0, below=1)
+    bentkus = held_out_bound(math.ceil(total), n=n, delta=delta / math.e)
+    return min(bentkus, kl_inverse(total / n, -math.log(delta) / n))

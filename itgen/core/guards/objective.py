@@ -56,9 +56,10 @@ def check_objective(
     if clipped_at is not None and seen.largest > 1:
         warnings.append(
             f"clip_norm={clipped_at:g} undoes class weights above 1: a gradient that its weight "
-            "has made larger is clipped back to the same norm as the others. Divide the loss by "
-            f"the largest weight, {seen.largest:g}, and raise lr to match; or raise clip_norm by "
-            "that factor. The bounds are not affected."
+            "has made larger is clipped back to the same norm as the others. Take the weights "
+            "out of the loss, and give them to the accountant as class_weights, which applies them "
+            f"after clipping; or divide the loss by the largest weight, {seen.largest:g}, and "
+            "raise lr to match. The bounds are not affected."
         )
     return warnings, [_WEIGHTS_SCALE] if seen.averaged else []
 

@@ -10,6 +10,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
 
 from itgen.core.calling import leaves, tensors_in
 from itgen.core.examples import Examples, row_arrays, row_hash
+from itgen.core.groups import Grouping
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
@@ -20,15 +21,19 @@ _FIX = (
 )
 
 
-def check_repeats(examples: Examples) -> list[str]:
-    """Refuse rows that are certain to be repeated, and return a warning about equal ones."""
+def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[str]:
+    """Refuse rows that are certain to be repeated, and return a warning about equal ones.
+
+    Within one group, rows may repeat as they like.
+    """
     # A file's rows are compared when it is read, in the columns that are no features too.
     if getattr(examples.dataset, "checked_for_repeats", False):
         return []
-    check_distinct_sources(examples.dataset)
+    check_distinct_sources(examples.dataset, grouping)
     survey = examples.survey
     _, first, counts = np.unique(survey.hashes, return_index=True, return_counts=True)
-    repeats = len(survey.hashes) - len(first)
+    owners = survey.indices if grouping is None else grouping.owners[survey.indices]
+    repeats = _repeats_across(survey.hashes[:, None], owners)
     if not examples.in_memory:
         with seeded_globals(0, "repeats"):
             _check_fixed_labels(examples)
@@ -37,18 +42,26 @@ def check_repeats(examples: Examples) -> list[str]:
     if not repeats:
         return []
     rows = "training rows" if len(survey.hashes) == len(examples) else "training rows checked"
+    earlier = "an earlier row" if grouping is None else "a row of another group"
     return [
-        f"{repeats:,} of the {len(survey.hashes):,} {rows} equal an earlier row, in input and "
+        f"{repeats:,} of the {len(survey.hashes):,} {rows} equal {earlier}, in input and "
         "target. If they are repeated copies of one example, as after oversampling, the bounds do "
         "not hold: pass each example once. If separate examples happen to be equal, as in "
         "discrete data, the bounds hold."
     ]
 
 
-def check_distinct_sources(dataset: Any) -> None:
+def _repeats_across(keys: np.ndarray, owners: np.ndarray) -> int:
+    """How often a row of `keys` turns up again under a further owner."""
+    owned = np.unique(np.column_stack([keys, owners]), axis=0)
+    return len(owned) - len(np.unique(owned[:, :-1], axis=0))
+
+
+def check_distinct_sources(dataset: Any, grouping: Grouping | None = None) -> None:
     """Refuse torch's wrappers, nested in any way, where they lead to one stored row twice."""
     origins = _origins(dataset, {})
-    if repeats := len(origins) - len(np.unique(origins, axis=0)):
+    owners = np.arange(len(origins)) if grouping is None else grouping.owners
+    if repeats := _repeats_across(origins, owners):
         raise InputError(
             f"the training set repeats an index or an object: {repeats:,} of its "
             f"{len(origins):,} rows are rows that it holds already, but {_FIX}"

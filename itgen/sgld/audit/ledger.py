@@ -54,6 +54,9 @@ class Setup:
     folds: int
     data: str = ""
     smoothing: float = 0.0
+    class_weights: tuple[float, ...] | None = None
+    # Listed before the first step, so that no result can have a say in them.
+    claims: tuple[str, ...] = ()
     # Whether `folds` was left to itgen, and so gives way to that of a run that is resumed.
     any_folds: bool = dataclasses.field(default=False, compare=False)
 

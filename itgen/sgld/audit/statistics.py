@@ -106,6 +106,7 @@ class BatchSums:
     scatter: Tensor  # for each parameter group
     norms: Tensor  # (examples, groups), before clipping; NaN where they were not measured
     loss: Tensor  # the mean over the batch
+    weights: np.ndarray | None = None  # what multiplied each example's gradient after clipping
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ class BatchStatistics:
                 excess = np.maximum(1, squares.sum(1) * (CLIP_MARGIN / setup.clip_norm) ** 2)
                 squared_shifts /= excess
                 row.values["clipped_share"] = np.count_nonzero(excess > 1) / max(1, len(excess))
+            if self.sums.weights is not None:
+                squared_shifts *= self.sums.weights**2
         if setup.sampling in ("poisson", "full"):
             costs = subsampled_kl_ceiling(setup.batch_size / setup.n, squared_shifts)
             row.values["subsampled_sum"] = costs.sum()

@@ -1,12 +1,18 @@
 """A ledger's report: each bound with its kind and conditions, or why it does not hold."""
 
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
+from itgen.core.claims import Claim, claim_bound, measured, share_of, sharing, to_unit
 from itgen.core.evaluated_loss import EvaluatedLoss
 from itgen.sgld.bounds import certificate, estimates
 from itgen.sgld.bounds.information import Tally, unit_gaps
 from itgen.sgld.bounds.records import FOLDS, RECORDS, BoundRecord
 from itgen.theory import Bound, Report, kl_risk
+from itgen.theory.bound import ClaimBound
 
 COMMON_CONDITIONS = (
     "Every bound assumes i.i.d. examples; initial weights, settings and preprocessing chosen "
@@ -31,11 +37,14 @@ def build_report(
     candidates: int = 1,
     losses: np.ndarray | None = None,
     seed: int = 0,
+    claims: Sequence[Claim] = (),
+    claim_losses: np.ndarray | None = None,
 ) -> Report:
     """The bounds at the ledger's last step. Without a `loss` there is information only.
 
     The certificate needs `delta`, the run's `seed`, and `losses`, the predictor's on each training
-    example. `unevaluated` says why there is none when they are missing.
+    example. `unevaluated` says why there is none when they are missing. The `claims` take their
+    share of `delta` in any case, and are stated if `claim_losses` has a column for each.
     """
     tally.advance()
     ledger, totals = tally.ledger, tally.totals
@@ -45,7 +54,7 @@ def build_report(
         curves = unit_gaps(ledger.columns(ledger.steps - 1), last, ledger.setup, n)
         gaps = {name: float(curve[0]) for name, curve in curves.items()}
 
-    bounds, unavailable = {}, {}
+    bounds, unavailable, stated = {}, {}, {}
     for record in RECORDS:
         name, need = record.name, tally.why_unavailable(record)
         if need is None and record.conditional and loss is not None and not loss.bounded:
@@ -66,17 +75,22 @@ def build_report(
     elif not ledger.steps:
         unavailable["certificate"] = "needs at least one step"
     else:
-        unit_losses = np.clip((losses - (loss.low or 0)) / loss.span, 0, 1)
-        risk = certificate.unit_risk(tally, unit_losses, seed=seed, delta=delta / candidates)
+        share = share_of(delta, claims)
+        unit_risk = functools.partial(
+            certificate.unit_risk, tally, seed=seed, delta=share / candidates
+        )
+        risk = unit_risk(to_unit(loss, losses))
         shared = f"; delta is shared among {candidates:,} candidates" if candidates > 1 else ""
         bounds["certificate"] = Bound(
             kind="certificate",
             information=totals["folds"],
             risk=_from_unit(loss, risk),
-            delta=delta,
+            delta=share,
             vacuous=risk >= 1,
-            conditions=certificate.conditions(tally) + shared,
+            conditions=certificate.conditions(tally) + sharing(claims, delta) + shared,
         )
+        if claim_losses is not None:
+            stated = _claim_bounds(claims, claim_losses, loss, unit_risk, share)
     guesses = {}
     if losses is not None and loss is not None:
         guess = estimates.leave_one_out(ledger, losses, loss)
@@ -86,6 +100,7 @@ def build_report(
             guesses["leave_one_out"] = guess
     return Report(
         estimates=guesses,
+        claims=stated,
         n=n,
         steps=ledger.steps,
         train_error=train_error,
@@ -94,6 +109,20 @@ def build_report(
         notes=(COMMON_CONDITIONS,),
         warnings=tuple(ledger.warnings),
     )
+
+
+def _claim_bounds(
+    claims: Sequence[Claim],
+    losses: np.ndarray,
+    loss: EvaluatedLoss,
+    unit_risk: Callable[..., float],
+    share: float,
+) -> dict[str, ClaimBound]:
+    stated = {}
+    for claim, own in zip(claims, losses.T, strict=True):
+        bound = claim_bound(claim, loss, own, functools.partial(unit_risk, claim=claim.name), share)
+        stated[claim.name] = dataclasses.replace(bound, train=measured(claim, own))
+    return stated
 
 
 def _expected_bound(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from itgen.core import guards
 from itgen.core.calling import call_model, eagerly, tensors_in
-from itgen.core.examples import Examples, Sample
+from itgen.core.examples import Sample
 from itgen.core.guards.mixing import TRIAL_ROWS, Layout, check_apart
 from itgen.core.guards.objective import check_differentiable
 from itgen.core.guards.randomness import find_randomness, generator_states, steadied
@@ -30,6 +30,7 @@ from itgen.sgld.gradients.fold_sums import FoldRows, FoldSums
 from itgen.sgld.gradients.general import Looped, Vectorized, plain_gradients
 from itgen.sgld.gradients.layers import Clipped, UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
+from itgen.sgld.gradients.units import Units
 from itgen.sgld.precision import full_precision
 
 # A chunk holds about this many numbers: near the size of a CPU's cache, far more on an accelerator.
@@ -51,7 +52,7 @@ class GradientEngine:
         self,
         model: nn.Module,
         groups: Sequence[Sequence[Tensor]],
-        examples: Examples,
+        units: Units,
         loss: ExampleLoss,
         *,
         setup: Setup,
@@ -59,7 +60,8 @@ class GradientEngine:
         chunk_size: int | None,
         hold_folds: bool,
     ) -> None:
-        self._model, self._examples, self._loss = model, examples, loss
+        self._model, self._units, self._loss = model, units, loss
+        self._examples = examples = units.rows
         self._setup, self._chunk_size = setup, chunk_size
         self.parameters = [p for group in groups for p in group]
         self._groups = groups
@@ -192,9 +194,9 @@ class GradientEngine:
         """
         stretch, place = divmod(step, self._check_interval)
         own_seed = stream_seed(seed, "spot check", stretch)
-        if place != own_seed % self._check_interval or len(indices) < 2:
+        if place != own_seed % self._check_interval or len(self._units.rows_of(indices)) < 2:
             return
-        share, failure = indices[ranks.share(len(indices))], None
+        share, failure = self._units.rows_of(indices[ranks.share(len(indices))]), None
         start = stream(own_seed, "chunk").integers(max(1, len(share) - self.chunk_size + 1))
         rows, device = share[start : start + self.chunk_size], self._like.device
         try:
@@ -234,42 +236,44 @@ class GradientEngine:
         """Leave G/b in `gradient`, for a batch whose folds stop at `ends`. Ranks share it out."""
         norms, loss = self._fold_sums.begin(len(ends), len(indices), ranks)
         share = ranks.share(len(indices))
-        start = share.start
+        start, weights = share.start, sum(p.numel() for p in self.parameters)
         with eagerly(), full_precision(self._like.device):
             while start < share.stop:
-                left = share.stop - start
-                stop = start + math.ceil(left / math.ceil(left / self.chunk_size))
+                left = indices[start : share.stop]
+                stop = start + self._units.fitting(left, self.chunk_size, weights)
                 first, last = bisect.bisect(ends, start), bisect.bisect(ends, stop - 1)
                 if self._path is None:
                     last, stop = first, min(stop, ends[first])
                 edges = [0, *(end - start for end in ends[first:last]), stop - start]
                 runs = [b - a for a, b in itertools.pairwise(edges)]
-                sample = self._examples.read(indices[start:stop], self._like)
+                chunk, observer = indices[start:stop], observe and partial(observe, start)
                 try:
-                    loss += self._add_chunk(
-                        sample, first, runs, norms[start:stop], observe and partial(observe, start)
-                    )
+                    loss += self._add_chunk(chunk, first, runs, norms[start:stop], observer)
                     start = stop
                 except UnsupportedError as error:
                     # Control flow can take a batch where the trial did not go.
                     self._fall_back(error)
             scatter = self._fold_sums.finish(self._setup.folds, self._setup.batch_size)
-        return BatchSums(scatter, norms.clone(), loss / max(1, len(indices)))
+        return BatchSums(
+            scatter, norms.clone(), loss / max(1, len(indices)), self._units.weights_of(indices)
+        )
 
-    def differentiate(self, sample: Sample) -> tuple[Tensor, Clipped]:
-        """Each example's loss and clipped gradient."""
+    def differentiate(self, units: Units, indices: np.ndarray) -> tuple[Tensor, Clipped]:
+        """Each example's loss and clipped gradient, both times its weight."""
         assert self._path is not None
-        with torch.enable_grad():
-            losses, gradients = self._path(sample)
+        losses, gradients = units.differentiate(self._path, indices, self._like, self.chunk_size)
         norms, factors = group_norms(self._groups, losses, gradients), None
         if self._setup.clip_norm is not None:
             joint = torch.linalg.vector_norm(norms, dim=1)
             factors = clip_factors(joint, self._setup.clip_norm).to(self._like)
+        if (own := units.weights_of(indices)) is not None:
+            weights = self._like.new_tensor(own)
+            losses, factors = losses * weights, weights if factors is None else factors * weights
         return losses, Clipped(gradients, norms, factors)
 
     def _add_chunk(
         self,
-        sample: Sample,
+        indices: np.ndarray,
         first: int,
         runs: list[int],
         norms: Tensor,
@@ -277,14 +281,8 @@ class GradientEngine:
     ) -> Tensor:
         """For examples of the folds from `first` on, `runs` of them in each."""
         if self._path is None:
-            with torch.enable_grad():
-                loss = self._forward(sample)[1].sum()
-            grads = plain_gradients(loss, self.parameters)
-            for total, grad in zip(self._fold_sums.target(first), grads, strict=True):
-                total += grad
-            norms.fill_(torch.nan)
-            return loss.detach()
-        losses, chunk = self.differentiate(sample)
+            return self._add_sums(indices, self._fold_sums.target(first), norms)
+        losses, chunk = self.differentiate(self._units, indices)
         norms.copy_(chunk.norms)
         if observe is not None:
             observe(chunk)
@@ -298,3 +296,20 @@ class GradientEngine:
             for number, add in adders.items():
                 add[run](totals[number])
         return losses.sum()
+
+    def _add_sums(self, indices: np.ndarray, totals: list[Tensor], norms: Tensor) -> Tensor:
+        """Without per-example gradients, for examples of one fold."""
+        rows, shares = self._units.weighted_rows(indices)
+        norms.fill_(torch.nan)
+        added = self._like.new_zeros(())
+        for start in range(0, len(rows), self.chunk_size):
+            part = slice(start, start + self.chunk_size)
+            with torch.enable_grad():
+                losses = self._forward(self._examples.read(rows[part], self._like))[1]
+                loss = (
+                    losses if shares is None else losses * losses.new_tensor(shares[part])
+                ).sum()
+            for total, grad in zip(totals, plain_gradients(loss, self.parameters), strict=True):
+                total += grad
+            added = added + loss.detach()
+        return added

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.examples import Examples
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
@@ -16,6 +15,7 @@ from itgen.sgld.audit.ledger import EXAMPLE_SUMS, PAIR_SUMS
 from itgen.sgld.audit.recorder import Entry
 from itgen.sgld.gradients.engine import GradientEngine
 from itgen.sgld.gradients.layers import Clipped
+from itgen.sgld.gradients.units import Units
 from itgen.sgld.release import Release
 from itgen.theory.trajectory import coin_information, haghifam_increment
 
@@ -46,14 +46,16 @@ def deal_partners(n: int, partners: int, *, seed: int) -> np.ndarray:
 class Tracing:
     """What a run traces: each example, for `leave_one_out`; and pairs, if there are `partners`."""
 
-    def __init__(self, train: Examples, partners: Examples | None, *, examples: bool) -> None:
+    def __init__(self, train: Units, partners: Units | None, *, examples: bool) -> None:
         self._partners, self._examples = partners, examples
         self._dealt: dict[int, np.ndarray] = {}
         if partners is not None:
-            own = train.survey.hashes
+            if train.grouping is not None:
+                raise InputError("partners are single rows, so they cannot be paired with groups")
+            own = train.rows.survey.hashes
             # Discrete data repeats itself, and so do its partners, about as often.
             expected = 1 - len(np.unique(own)) / len(own)
-            shared = np.isin(partners.survey.hashes, own)
+            shared = np.isin(partners.rows.survey.hashes, own)
             if shared.sum() > 3 + (2 * expected + 0.05) * len(shared):
                 raise SharedRowsError(
                     f"{shared.sum():,} of the partners are also training rows; give new examples "
@@ -83,7 +85,7 @@ class Tracing:
             # On a stream of their own, so that the partners leave no trace in the run.
             labels = ("partners", release.steps, numbers[0])
             with seeded_globals(seed, *labels, device=like.device):
-                return engine.differentiate(partners.read(numbers, like))[1]
+                return engine.differentiate(partners, numbers)[1]
 
         groups = zip(release.trainable(), release.noise(), strict=True)
         return Tracer(

@@ -1,0 +1,52 @@
+"""A batch between its backward pass and its step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from itgen.core.checksums import Unchanged
+from itgen.sgld.audit import statistics
+from itgen.sgld.audit.ledger import Setup
+from itgen.sgld.audit.recorder import Reader
+from itgen.sgld.audit.statistics import BatchSums
+from itgen.sgld.folds import FoldProducts
+from itgen.sgld.gradients.engine import GradientEngine
+from itgen.sgld.gradients.tracing import Tracer
+from itgen.sgld.rates import StepRates
+
+
+@dataclass(frozen=True)
+class Differentiated:
+    """What `backward` measured, waiting for the step that says what it costs."""
+
+    step: int
+    indices: np.ndarray
+    sums: BatchSums
+    checksum: Tensor
+    engine: GradientEngine
+    tracer: Tracer | None
+
+    def is_in(self, groups: Sequence[Sequence[Tensor]]) -> bool:
+        """Whether each `.grad` is still the tensor that `backward` put there."""
+        grads, views = [p.grad for group in groups for p in group], self.engine.gradient.parameters
+        return len(grads) == len(views) and all(
+            grad is not None
+            and (grad.data_ptr(), grad.stride()) == (view.data_ptr(), view.stride())
+            for grad, view in zip(grads, views, strict=True)
+        )
+
+    def readers(
+        self, setup: Setup, rates: Sequence[StepRates], noise: Sequence[Sequence[Tensor]]
+    ) -> list[Reader]:
+        precisions = [r.precision if own else 0.0 for r, own in zip(rates, noise, strict=True)]
+        unedited = Unchanged(self.checksum, self.engine.gradient.checksum())
+        readers: list[Reader] = [
+            statistics.BatchStatistics(setup, self.indices, self.sums, unedited, precisions)
+        ]
+        gains, stds = [r.gain / setup.batch_size for r in rates], [r.noise_std for r in rates]
+        if (rows := self.engine.fold_rows) is not None:
+            readers.append(FoldProducts.measure(rows.groups, noise, gains=gains, stds=stds))
+            rows.keep()
+        return readers if self.tracer is None else [*readers, self.tracer.reader(gains)]
