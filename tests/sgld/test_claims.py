@@ -136,14 +136,14 @@ def test_a_module_states_its_claims_wherever_it_stops(tmp_path):
     assert module.report.claims["recall/0"].measured == measured is not None
 
 
-def overfitted(seed, targets, outputs, **options):
+def overfitted(seed, targets, outputs, lr=1.0, **options):
     """On 200 rows with as many Gaussian inputs, the first of which `targets` may shift."""
     generator = torch.Generator().manual_seed(seed)
     inputs = torch.randn(200, 200, generator=generator, dtype=torch.float64)
     data = TensorDataset(inputs, targets(inputs, generator))
     model = nn.Linear(200, outputs, bias=False).double()
     nn.init.zeros_(model.weight)
-    sgld = {"lr": 1.0, "noise_std": (0.03, 0.15)[seed % 2], "seed": seed}
+    sgld = {"lr": lr, "noise_std": lr * (0.03, 0.15)[seed % 2], "seed": seed}
     accountant = train(make_accountant(model, data, sgld, folds=4, delta=0.2, **options), 2)
     return accountant.report(), model.weight.detach().numpy()
 
@@ -178,7 +178,7 @@ def test_a_capped_error_holds_against_its_true_value():
     options = {"loss_fn": F.l1_loss, "evaluated_loss": EvaluatedLoss(capped, low=0, high=2)}
     margins, gaps = [], []
     for seed in range(8):
-        report, weights = overfitted(seed, targets, 1, **options)
+        report, weights = overfitted(seed, targets, 1, lr=0.3, **options)
         spread = np.hypot(np.linalg.norm(weights[0] - np.eye(200)[0]), 0.5)
         # E min(|N(0, spread²)|, 2)
         truth = 2 * spread * (norm.pdf(0) - norm.pdf(2 / spread)) + 4 * norm.sf(2 / spread)
