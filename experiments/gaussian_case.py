@@ -27,7 +27,7 @@ def train(inputs: Tensor, signs: Tensor, seed: int, *, noise_std: float) -> Snap
     nn.init.zeros_(model.weight)
     optimizer = itgen.SGLD(model.parameters(), lr=LR, noise_std=noise_std, seed=seed)
     points = TensorDataset(torch.ones(N, 1), signs[:, None] * inputs)
-    accountant = itgen.Accountant(model, optimizer, points, loss_fn=half_squared_distance)
+    accountant = itgen.Accountant(model, optimizer, points, loss_fn=half_squared_distance, folds=2)
     for batch in accountant.batches(steps=STEPS):
         accountant.backward(batch)
         optimizer.step()

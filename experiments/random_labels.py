@@ -25,7 +25,7 @@ def train(inputs: Tensor, targets: Tensor, seed: int) -> Iterator[Snapshot]:
     optimizer = itgen.SGLD(model.parameters(), lr=LR, noise_std=NOISE_STD, momentum=0.5, seed=seed)
     rows = TensorDataset(inputs, targets)
     accountant = itgen.Accountant(
-        model, optimizer, rows, loss_fn=F.cross_entropy, clip_norm=CLIP_NORM
+        model, optimizer, rows, loss_fn=F.cross_entropy, clip_norm=CLIP_NORM, folds=2
     )
     for batch in accountant.batches(steps=STEPS):
         accountant.backward(batch)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from itgen.pacbayes import SignNetwork, evaluate
+from itgen.pacbayes.posteriors.sign.layers import Signs
 from itgen.report import drawing
 from itgen.report.plane import read_plane
 from itgen.report.reading import read_runs
@@ -143,7 +144,8 @@ def test_the_patterns_add_up_to_the_posteriors_prediction(hidden, classes):
     with torch.no_grad():
         network.layers[0].mean.copy_(torch.tensor([[1, -2, 1], [0.5, 1, 0], [-1, 0.3, 2]]))
         inputs = torch.tensor([[0.6, -0.2]])
-        means = network._first_means(inputs.double()).numpy()
+        layers = Signs(network.layers, network.hidden, network.posterior, network.input_scale)
+        means = layers.first_means(inputs.double()).numpy()
     signs, weights = patterns.heaviest(means, 0)
     assert weights.sum() == pytest.approx(1) and len(signs) == 8
     chances = weights @ [patterns.ballot(network, pattern, 0) for pattern in signs]
