@@ -14,7 +14,8 @@ from itgen.models import FeaturesConfig, fit_features
 
 SIZES = (1000, 2000, 4000, 8000, 16000)
 UNUSED, RESERVED, COMPONENTS = 30_000, 2000, 100
-STEPS, LR, SUMMED_NOISE, FOLDS = 30, 16.0, 5.0, 64
+# Noise that falls as 1/√n spends about the same information at every size.
+STEPS, LR, NOISE_TIMES_ROOT_N, FOLDS = 30, 16.0, 4.0, 64
 SERIES = ("training error", "leave_one_out", "true risk", "certificate")
 STYLES = ({"color": "0.55"}, {"color": "C1"}, {"color": "k", "linestyle": "--"}, {"color": "C0"})
 
@@ -27,7 +28,7 @@ def one_run(pool: TensorDataset, n: int, seed: int) -> list[float]:
     optimizer = itgen.SGLD(
         model.parameters(),
         lr=LR,
-        noise_std=SUMMED_NOISE * LR / n,
+        noise_std=NOISE_TIMES_ROOT_N / n**0.5,
         momentum=0.5,
         average_power=3,
         seed=seed,
@@ -99,7 +100,8 @@ def main() -> None:
         remark=(
             f"Means of {options.runs} runs for each n, each on rows of its own drawn from "
             f"Fashion-MNIST's training file: a linear model on {COMPONENTS} whitened components, "
-            f"{STEPS} full-batch steps, {FOLDS} folds, and δ = 0.05. The true risk is the error on "
+            f"{STEPS} full-batch steps with σ = {NOISE_TIMES_ROOT_N:g}/√n, {FOLDS} folds, and "
+            "δ = 0.05. The true risk is the error on "
             f'{UNUSED:,} rows that the run did not use. "Off by" is the root mean square distance '
             "between one run's estimate and its true risk. The bands hold the middle 80% of runs."
         ),

@@ -60,6 +60,14 @@ _NOT_CLASSIFICATION = (
 )
 
 
+def check_two_classes(labels: Tensor) -> None:
+    if (labels == -1).any() and (labels == 0).any():
+        raise NotClassificationError(
+            "a single output tells two classes apart, but the labels hold both -1 and 0; give the "
+            "model an output for each class, or pass evaluated_loss=itgen.EvaluatedLoss(...)"
+        )
+
+
 def predicted_and_true(
     outputs: Tensor, targets: Tensor, *, threshold: float = 0.0
 ) -> tuple[Tensor, Tensor]:
@@ -78,6 +86,7 @@ def predicted_and_true(
         if outputs.ndim == 2 and outputs.shape[1] > 1:
             return outputs.argmax(1).masked_fill(undefined, _NO_CLASS), labels
         if outputs.numel() == count and (labels.abs() <= 1).all():
+            check_two_classes(labels)
             above = (outputs.reshape(count) > threshold).long()
             return above.masked_fill(undefined, _NO_CLASS), (labels > 0).long()
     raise NotClassificationError(_NOT_CLASSIFICATION)

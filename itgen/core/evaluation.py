@@ -15,6 +15,7 @@ from itgen.core.evaluated_loss import (
     ZERO_ONE,
     EvaluatedLoss,
     NotClassificationError,
+    check_two_classes,
     checked_losses,
     zero_one,
 )
@@ -215,11 +216,15 @@ def read_labels(examples: Examples, rows: np.ndarray, chunk_size: int) -> Tensor
         return torch.cat([examples.gather(chunk)[1] for chunk in chunks]).reshape(len(rows), -1)
 
 
+def _labelled_rows(examples: Examples) -> np.ndarray:
+    return np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(5000)
+
+
 def commonest_class_error(
     examples: Examples, chunk_size: int, grouping: Grouping | None = None
 ) -> float:
     """The error of always predicting the commonest class; of a sample, if rows are read singly."""
-    rows = np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(5000)
+    rows = _labelled_rows(examples)
     codes = read_labels(examples, rows, chunk_size).unique(dim=0, return_inverse=True)[1]
     counts = np.bincount(codes.cpu().numpy(), None if grouping is None else grouping.shares()[rows])
     return float(1 - counts.max() / counts.sum())
@@ -264,6 +269,8 @@ def fit_zero_one(
         zero_one(outputs, targets)
         if outputs.numel() != len(outputs):
             return ZERO_ONE, ""
+        # Sorted rows would keep the two apart in every chunk.
+        check_two_classes(read_labels(examples, _labelled_rows(examples), 256))
         # The graph shows a probability however the model and the loss are written.
         producer = outputs.grad_fn
         while producer is not None and producer.name().startswith(_RESHAPES):

@@ -115,6 +115,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def stored_tensors(self) -> tuple[Tensor, ...]:
+        """Those that hold the rows, if they are `in_memory`."""
+        return self._source.tensors
+
     def row(self, index: int) -> Any:
         return self._source[int(self._rows[index])]
 

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from itgen.core import guards, provenance
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
+from itgen.core.guards.repeats import check_distinct_sources
 from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
@@ -134,4 +135,5 @@ def _dataset_size(loader: Any) -> int:
             f"a {type(sampler).__name__} may leave part of the dataset out of the training set; "
             "pass Monitor(n=...) with the number of training examples"
         )
+    check_distinct_sources(dataset)
     return len(dataset)

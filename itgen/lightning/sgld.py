@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from itgen.core import provenance
+from itgen.core.calling import call_model
 from itgen.core.evaluated_loss import NotClassificationError
 from itgen.lightning.loop import StepHooks
 from itgen.sgld.accountant import Accountant
@@ -60,6 +61,11 @@ class SGLDHooks(StepHooks):
     @property
     def steps_done(self) -> int:
         return self.accountant.optimizer.steps
+
+    def forward(self, inputs: Any) -> Any:
+        """The outputs of the certified predictor, which is the average if one is kept."""
+        with self.accountant.optimizer.predictor_weights():
+            return call_model(self.model, inputs)
 
     def _current_report(self) -> Report | None:
         return None if self._lacks_claims else super()._current_report()

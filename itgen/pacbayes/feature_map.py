@@ -1,7 +1,6 @@
 """Trials of a feature map: whether it treats each row by itself, and whether it knows labels."""
 
 import functools
-import math
 
 import numpy as np
 import torch
@@ -9,14 +8,14 @@ from torch import Tensor, nn
 
 from itgen.core import guards
 from itgen.core.examples import Examples
+from itgen.core.guards.features import features_know, target_columns, telling_rows
 from itgen.core.guards.mixing import TRIAL_ROWS, outputs_of
 from itgen.core.guards.randomness import find_randomness
 from itgen.core.streams import stream
 from itgen.errors import InputError
 from itgen.pacbayes.posteriors.base import Posterior, chunk_rows
 
-_ROWS, _RIVALS = 512, 12
-_SIGNIFICANT = 4.0  # standard errors
+_ROWS = 512
 
 
 class _Trial(nn.Module):
@@ -52,46 +51,19 @@ def check_rows_stay_apart(model: Posterior, examples: Examples) -> None:
 
 @torch.no_grad()
 def knows_labels(model: Posterior, inputs: Tensor, targets: np.ndarray) -> bool:
-    """Whether the features tell the labels, and far better than under random weights.
-
-    Any features tell the labels of an easy task, so the rivals set the standard.
-    """
+    """Whether the features tell the labels far better than under random weights."""
     weights = [p for p in model.feature_map.parameters() if p.is_floating_point() and p.ndim > 1]
-    rows = stream(0, "trial rows").permutation(len(targets))[:_ROWS]
-    if not weights or len(set(targets[rows])) < 2:
+    count = telling_rows(len(targets), sum(p.numel() for p in weights), at_least=_ROWS)
+    rows = stream(0, "trial rows").permutation(len(targets))[:count]
+    columns = target_columns(torch.from_numpy(targets[rows]).long())
+    if not weights or columns is None:
         return False
-    labels = np.equal.outer(targets[rows], np.unique(targets[rows])).astype(float)
-    labels -= labels.mean(0)
 
-    def errors() -> np.ndarray:
-        return _left_out_errors(model.embed(inputs[rows]).flatten(1).double().cpu().numpy(), labels)
+    def features() -> Tensor:
+        try:
+            return model.embed(inputs[rows])
+        except InputError:  # They are not finite.
+            return torch.zeros(len(rows), 1)
 
     with guards.trial_weights(model.feature_map, weights, shake=0):
-        own, rivals = errors(), [np.square(labels).sum(1)]
-        sizes = [p.norm() for p in weights]
-        while _far_below(own, rivals[-1]):
-            if len(rivals) > _RIVALS:
-                # In few dimensions one random map is much luckier than another.
-                logs = np.log([rival.mean() + 1e-9 for rival in rivals[1:]])
-                return bool(math.log(own.mean() + 1e-9) < logs.min() - logs.std())
-            for p, size in zip(weights, sizes, strict=True):
-                direction = torch.randn_like(p)
-                p.data.copy_(direction * (size / direction.norm()))
-            try:
-                rivals.append(errors())
-            except InputError:  # features that are not finite tell nothing
-                rivals.append(rivals[0])
-    return False
-
-
-def _far_below(own: np.ndarray, rival: np.ndarray) -> bool:
-    gains = rival - own
-    return bool(gains.mean() * math.sqrt(len(gains)) > _SIGNIFICANT * gains.std())
-
-
-def _left_out_errors(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each row's squared error under a ridge regression on all the others."""
-    centred = features - features.mean(0)
-    gram = centred @ centred.T
-    inverse = np.linalg.inv(gram + (np.trace(gram) / len(gram) or 1) * np.eye(len(gram)))
-    return np.square(inverse @ labels / np.diag(inverse)[:, None]).sum(1)
+        return features_know(features, weights, columns)

@@ -37,6 +37,8 @@ from itgen.sgld.rates import StepRates
 from itgen.sgld.scoring import Scoring
 from itgen.theory import Bound, Report
 
+_STEPS_FOR_EACH_GLANCE = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -133,6 +135,7 @@ class Accountant:
         self._units = units = Units(examples, Grouping.of(groups, len(examples)), class_weights)
         n = check_integer(f"the number of {units.noun}", len(units), at_least=2)
         repeats = guards.check_repeats(examples, units.grouping)
+        self._watch = guards.RowWatch(examples)
         claims = check_claims(claims, len(examples))
         batch_size = check_batch_size(sampling, batch_size, n)
         weights = sum(p.numel() for group in optimizer.release.trainable() for p in group)
@@ -216,6 +219,9 @@ class Accountant:
         engine, ranks = self._engine(), self._joined
         device = engine.parameters[0].device
         self._engines.check_start(self._setup)
+        self.optimizer.release.differentiating()
+        if batch.step % _STEPS_FOR_EACH_GLANCE == 0:
+            self._check_rows(whole=False)
         self._scoring.claims()  # Refuses a faulty claim before the training, and not after it.
         with self._engines.withdrawing():
             engine.spot_check(draw.by_fold, seed=self.optimizer.seed, step=batch.step, ranks=ranks)
@@ -285,6 +291,7 @@ class Accountant:
             loss, unevaluated = None, str(error)
         release = self.optimizer.release
         self._engines.check_start(self._setup)
+        self._check_rows(whole=evaluate)
         release.settle(self.model)
         if evaluate:
             release.agree(self._joined)
@@ -333,6 +340,10 @@ class Accountant:
                 raise InputError("another accountant has taken over this optimizer; use that one")
             self._given = setup
         return setup
+
+    def _check_rows(self, *, whole: bool) -> None:
+        if not self._watch.holds(whole=whole):
+            self.optimizer.release.void(guards.EDITED)
 
     def _evaluated_loss(self) -> EvaluatedLoss:
         if not self._scoring.is_fitted:

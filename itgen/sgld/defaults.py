@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from itgen.core.samplers import check_batch_size
-from itgen.errors import InputError, check_integer, check_number
+from itgen.errors import InputError, check_integer, check_number, warn
 from itgen.schedules import Polynomial
 
 _MOMENTUM = 0.8
@@ -190,7 +190,11 @@ def default_settings(
     else:
         labels = labels.astype(np.int64).ravel()
         outputs = max(2, int(labels.max()) + 1) if classes is None else classes
-    n = check_integer("n", n, at_least=2)
+    if (n := check_integer("n", n, at_least=2)) == len(rows):
+        warn(
+            f"default_settings got {n:,} rows, as many as n. If they are the training rows, the "
+            "settings are tuned on them and the bounds do not hold; give it rows set aside."
+        )
     rule = Rule(
         difficulty=Difficulty.measure(rows, labels, outputs=check_integer("classes", outputs)),
         n=n,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -79,6 +80,8 @@ class Release:
         self._checksums: Tensor | None = None
         self._initial_checksums = Tensor()
         self._substituted = False
+        self._substitutes: Tensor | None = None
+        self._differentiated_at: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         self.recorder.flush()
@@ -115,7 +118,19 @@ class Release:
             self._initial_checksums = self._checksummer(parameters)
         if not self.steps:
             self._check_start(parameters)
-        return self._weights()
+        weights, at = self._weights(), self._differentiated_at
+        self._differentiated_at = None
+        if at is None or len(at) != len(weights.now):
+            return weights
+        before = at if weights.before is None else weights.before.to(at.device)
+        return Unchanged(torch.cat([before, at]), weights.now.repeat(2))
+
+    def differentiating(self) -> None:
+        """Note the weights at which contributions are taken. They must be those of the step.
+
+        Weights that were shifted by a batch's gradient, and put back, would mix the folds.
+        """
+        self._differentiated_at = self._checksummer(self.parameters())
 
     def noise(self, stds: Sequence[float] | None = None) -> list[list[Tensor]]:
         """σ·ξ of the coming step, shaped like `trainable`, and valid until the next such call.
@@ -180,15 +195,19 @@ class Release:
     def substituted(self, values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         """Inside this block the parameters hold `values`, which the releases must determine."""
         kept = {parameter: parameter.detach().clone() for parameter in values}
-        was_substituted, self._substituted = self._substituted, True
+        if kept and not self._weights():
+            self.void(f"after step {self.steps}, {WEIGHTS_MOVED}", step=self.steps)
+        outside = self._substituted, self._substitutes
         try:
+            self._substituted = True
             for parameter, value in values.items():
                 parameter.data.copy_(value)
             if kept:
-                provenance.remember(self._checksummer(self.parameters()), self._initial_checksums)
+                self._substitutes = self._checksummer(self.parameters())
+                provenance.remember(self._substitutes, self._initial_checksums)
             yield
         finally:
-            self._substituted = was_substituted
+            self._substituted, self._substitutes = outside
             for parameter, value in kept.items():
                 parameter.data.copy_(value)
 
@@ -229,12 +248,12 @@ class Release:
         self.seed, self._seed_is_private = state["seed"], False
         self._noise_label = state["noise_label"]
         self._checksums, self._initial_checksums = state["checksums"], state["initial_checksums"]
-        self._fixed = FixedState(*state["fixed_state"])
+        self._fixed, self._differentiated_at = FixedState(*state["fixed_state"]), None
         if self.steps:
             provenance.mark_trained(self.parameters())
 
     def _weights(self) -> Unchanged:
-        before = None if self._substituted else self._checksums
+        before = self._checksums if self._substitutes is None else self._substitutes
         known = self.parameters()[: None if before is None else len(before)]
         return Unchanged(before, self._checksummer(known))
 

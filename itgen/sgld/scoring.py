@@ -29,6 +29,10 @@ from itgen.theory.bound import Bound, no_better_than_constant
 _AUGMENTED = (
     "The dataset returns random variants of each example; all risks are about such variants."
 )
+_AVERAGED = (
+    "The bounds are about the average of the iterates, which predictor() returns and a run folder "
+    "stores, and not about the last iterate."
+)
 
 
 class Scoring:
@@ -92,7 +96,9 @@ class Scoring:
         return by_example(with_masks(table, listed, certified=dataset is None), grouping)
 
     def notes(self) -> list[str]:
-        return [self._fitted[1] if self._fitted else "", _AUGMENTED * self._units.rows.augmented]
+        averaged = any("average" in state for state in self._optimizer.state.values())
+        reading = self._fitted[1] if self._fitted else ""
+        return [reading, _AUGMENTED * self._units.rows.augmented, _AVERAGED * averaged]
 
     def against_constant(self, certificate: Bound, chunk_size: int) -> str:
         """A note if the commonest class would do as well."""

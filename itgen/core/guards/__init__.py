@@ -1,5 +1,6 @@
 """Checks of the conditions that every bound on a model and a dataset rests on."""
 
+from itgen.core.guards.edits import EDITED, RowWatch
 from itgen.core.guards.mixing import MixingError, check_examples_stay_apart
 from itgen.core.guards.objective import check_objective
 from itgen.core.guards.repeats import check_repeats
@@ -7,7 +8,9 @@ from itgen.core.guards.start import check_start
 from itgen.core.guards.state import check_layers, evaluation_mode, trial_weights
 
 __all__ = [
+    "EDITED",
     "MixingError",
+    "RowWatch",
     "check_examples_stay_apart",
     "check_layers",
     "check_objective",

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
 
 from itgen.core.calling import leaves, tensors_in
-from itgen.core.examples import Examples, row_arrays, row_hash
+from itgen.core.examples import Examples, Survey, row_arrays, row_hash
 from itgen.core.groups import Grouping
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
-_REREAD_ROWS = 128
+_REREAD_ROWS, _SEEDED_ROWS = 128, 4096
 _FIX = (
     "the bounds need distinct examples; pass each row once, and use more steps or class weights "
     "in the place of oversampling"
@@ -39,6 +39,10 @@ def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[
             _check_fixed_labels(examples)
             if repeats >= max(3, len(survey.hashes) / 200):
                 _check_fixed_rows(examples, first[counts > 1][:_REREAD_ROWS])
+        if not repeats and (alike := _survey_augmented_alike(examples)) is not None:
+            survey = alike
+            owners = survey.indices if grouping is None else grouping.owners[survey.indices]
+            repeats = _repeats_across(survey.hashes[:, None], owners)
     if not repeats:
         return []
     rows = "training rows" if len(survey.hashes) == len(examples) else "training rows checked"
@@ -91,6 +95,23 @@ def _origins(dataset: Any, sources: dict[Hashable, int]) -> np.ndarray:
 
 def _holds_arrays(row: Any) -> bool:
     return any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(row))
+
+
+def _survey_augmented_alike(examples: Examples) -> Survey | None:
+    """Augmentation hides the copies of a row, unless each gets the same random numbers."""
+    survey = examples.survey
+    places = np.linspace(0, len(survey.indices) - 1, _REREAD_ROWS).astype(int)
+    with seeded_globals(1, "repeats"):
+        reread = [row_hash(examples.row(index)) for index in survey.indices[places]]
+    if (reread == survey.hashes[places]).all():
+        return None
+
+    def seeded_hash(index: int) -> int:
+        with seeded_globals(0, "repeats"):
+            return row_hash(examples.row(index))
+
+    indices = examples.drawn_rows(_SEEDED_ROWS)
+    return Survey(indices, np.array([seeded_hash(index) for index in indices]), survey.extremes)
 
 
 def _check_fixed_labels(examples: Examples) -> None:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
-from itgen.core.examples import Examples
+from itgen.core.examples import Examples, Sample
+from itgen.core.guards.features import features_know, target_columns, telling_rows
 from itgen.core.guards.state import trial_weights
+from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 
 _ROWS = 2048
@@ -31,43 +33,88 @@ _KNOWS_THE_ROWS = (
 def check_start(
     model: nn.Module, examples: Examples, loss: ExampleLoss, chunk_size: int
 ) -> list[str]:
-    """A warning if the model fits these rows better than random weights can explain.
+    """A warning if the weights know these rows, in the outputs or below a new last layer."""
+    weights = [p for p in model.parameters() if p.is_floating_point()]
+    count = telling_rows(len(examples), sum(p.numel() for p in weights), at_least=_ROWS)
+    indices = examples.drawn_rows(count)
+    with eagerly():
+        with seeded_globals(0, "start"):
+            chunks = np.array_split(indices, math.ceil(len(indices) / max(2, chunk_size)))
+            samples = [examples.read(chunk, weights[0]) for chunk in chunks]
+        for knows in (_outputs_know, _body_knows):
+            with trial_weights(model, weights, shake=0):
+                if knows(model, samples, loss):
+                    return [_KNOWS_THE_ROWS]
+    return []
+
+
+def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
+    """Whether the model fits these rows better than random weights can explain.
 
     On easy data a fresh network is often right by luck. So the start must fit each row's own
     target better than another row's, and also beat random weights of its own size. It is judged
     by the training loss, which every task has, and which is finer than a count of errors.
     """
     weights = [p for p in model.parameters() if p.is_floating_point()]
-    with eagerly(), trial_weights(model, weights, shake=0):
-        indices = examples.drawn_rows(_ROWS)
-        chunks = np.array_split(indices, math.ceil(len(indices) / max(2, chunk_size)))
-        samples = [examples.read(chunk, weights[0]) for chunk in chunks]
 
-        def fit() -> tuple[float, float]:
-            """The mean loss, and by how many standard errors the rows' own targets lower it."""
-            pairs = [_own_and_swapped(model, loss, *s.batch(), len(s)) for s in samples]
-            own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
-            gains = swapped - own
-            return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
+    def fit() -> tuple[float, float]:
+        """The mean loss, and by how many standard errors the rows' own targets lower it."""
+        pairs = [_own_and_swapped(model, loss, *s.batch(), len(s)) for s in samples]
+        own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
+        gains = swapped - own
+        return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
 
-        mean, gain = fit()
-        if not gain > _SIGNIFICANT:
-            return []
-        # Tensors that start as a constant, such as the scales of a normalization, stay.
-        drawn = [(p, p.norm()) for p in weights if p.numel() == 1 or p.std() > 0]
-        gains, matched = [], False
-        for rival in range(1, _RIVALS + 1):
-            for p, norm in drawn:
-                direction = torch.randn_like(p)
-                p.data.copy_(direction * (norm / direction.norm()))
-            rival_mean, rival_gain = fit()
-            gains.append(0.0 if math.isnan(rival_gain) else rival_gain)
-            matched |= rival_mean <= mean + 1e-6 * abs(mean)
-            if rival == _FIRST_RIVALS and gain > _FAR_AHEAD * math.hypot(*gains) / rival**0.5:
-                break
-            if matched and (rival >= _FIRST_RIVALS or max(gains) >= gain):
-                return []
-    return [_KNOWS_THE_ROWS]
+    mean, gain = fit()
+    if not gain > _SIGNIFICANT:
+        return False
+    # Tensors that start as a constant, such as the scales of a normalization, stay.
+    drawn = [(p, p.norm()) for p in weights if p.numel() == 1 or p.std() > 0]
+    gains, matched = [], False
+    for rival in range(1, _RIVALS + 1):
+        for p, norm in drawn:
+            direction = torch.randn_like(p)
+            p.data.copy_(direction * (norm / direction.norm()))
+        rival_mean, rival_gain = fit()
+        gains.append(0.0 if math.isnan(rival_gain) else rival_gain)
+        matched |= rival_mean <= mean + 1e-6 * abs(mean)
+        if rival == _FIRST_RIVALS and gain > _FAR_AHEAD * math.hypot(*gains) / rival**0.5:
+            break
+        if matched and (rival >= _FIRST_RIVALS or max(gains) >= gain):
+            return False
+    return True
+
+
+def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
+    """Whether the inputs of the last linear layer were learned, as when only it was made anew."""
+    head = next((m for m in reversed(list(model.modules())) if isinstance(m, nn.Linear)), None)
+    if head is None:
+        return False
+    body = [
+        p
+        for p in model.parameters()
+        if p.ndim > 1 and p.is_floating_point() and p is not head.weight
+    ]
+    batches = [sample.batch() for sample in samples] if body else []
+    if not batches or not all(
+        isinstance(y, Tensor) and y.shape[1:] == batches[0][1].shape[1:] for _, y in batches
+    ):
+        return False
+    targets = torch.cat([y for _, y in batches])
+    seen: list[Tensor] = []
+
+    def features() -> Tensor:
+        parts = []
+        for inputs, own in batches:
+            loss(call_model(model, inputs), own)
+            if not seen or not runs_over(last := seen[-1], len(own)):
+                return torch.zeros(len(targets), 1)
+            parts.append(last.reshape(len(own), -1, last.shape[-1]).mean(1))
+            seen.clear()
+        return torch.cat(parts)
+
+    columns = target_columns(targets)
+    with head.register_forward_pre_hook(lambda _, args: seen.extend(args[:1])):
+        return columns is not None and features_know(features, body, columns)
 
 
 def _own_and_swapped(

@@ -1,0 +1,75 @@
+"""Noticing features that were learned from the rows, whatever reads them afterwards."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_RIVALS = 12
+_SIGNIFICANT = 4.0  # standard errors
+_MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
+
+
+def telling_rows(n: int, weights: int, *, at_least: int) -> int:
+    """How many of n rows show that so many weights were fitted to them.
+
+    Few weights hold little of each row, so they need many rows, and those are then quick to run.
+    """
+    return min(n, max(at_least, 400 * n // max(1, weights)))
+
+
+def target_columns(targets: Tensor) -> np.ndarray | None:
+    """Centred columns to regress on: one for each class, or the numbers themselves."""
+    values = targets.detach().cpu().double().reshape(len(targets), -1).numpy()
+    if values.shape[1] == 1 and not targets.is_floating_point():
+        classes, counts = np.unique(values, return_counts=True)
+        values = (values == classes[np.argsort(-counts)[:_MOST_COLUMNS]]).astype(float)
+    usable = values.shape[1] <= _MOST_COLUMNS and np.isfinite(values).all() and values.std(0).any()
+    return values - values.mean(0) if usable else None
+
+
+def features_know(
+    features: Callable[[], Tensor], weights: Sequence[Tensor], columns: np.ndarray
+) -> bool:
+    """Whether the features tell the targets, and far better than under random weights.
+
+    Any features tell the targets of an easy task, so the rivals set the standard. It overwrites
+    the weights, so call it inside `trial_weights`.
+    """
+    own = _left_out_errors(features(), columns)
+    rivals, sizes = [np.square(columns[: len(own)]).sum(1)], [p.norm() for p in weights]
+    while _far_below(own, rivals[-1]):
+        if len(rivals) > _RIVALS:
+            # In few dimensions one random map is much luckier than another.
+            logs = np.log([rival.mean() + 1e-9 for rival in rivals[1:]])
+            return bool(math.log(own.mean() + 1e-9) < logs.min() - logs.std())
+        for p, size in zip(weights, sizes, strict=True):
+            direction = torch.randn_like(p)
+            p.data.copy_(direction * (size / direction.norm()))
+        rivals.append(_left_out_errors(features(), columns[: len(own)]))
+    return False
+
+
+def _far_below(own: np.ndarray, rival: np.ndarray) -> bool:
+    gains = rival - own
+    return bool(gains.mean() * math.sqrt(len(gains)) > _SIGNIFICANT * gains.std())
+
+
+def _left_out_errors(features: Tensor, columns: np.ndarray) -> np.ndarray:
+    """Each row's squared error under a ridge regression on all the others."""
+    width = features[0].numel()
+    count = min(len(columns), max(512, int(_MOST_OPERATIONS / width**2)))
+    centred = features[:count].reshape(-1, width).double().cpu().numpy()
+    columns = columns[:count]
+    if not np.isfinite(centred).all():  # Such features tell nothing.
+        return np.square(columns).sum(1)
+    centred = centred - centred.mean(0)
+    ridge = np.square(centred).sum() / len(centred) or 1
+    if len(centred) <= width:
+        inverse = np.linalg.inv(centred @ centred.T + ridge * np.eye(len(centred)))
+        return np.square(inverse @ columns / np.diag(inverse)[:, None]).sum(1)
+    solved = np.linalg.solve(centred.T @ centred + ridge * np.eye(width), centred.T)
+    residuals = columns - centred @ (solved @ columns)
+    return np.square(residuals / (1 - (centred * solved.T).sum(1))[:, None]).sum(1)

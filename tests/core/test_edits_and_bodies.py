@@ -1,0 +1,174 @@
+"""Rows, weights and starts that change behind the accountant's back."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
+
+import itgen
+from itgen.core.examples import Examples
+from itgen.core.guards import RowWatch, check_repeats, check_start
+from itgen.core.guards.features import _left_out_errors
+from itgen.core.training_loss import ExampleLoss
+from itgen.lightning import SGLDModule
+from itgen.lightning.monitor import _dataset_size
+from tests.core.test_rows_and_start import Lazy
+from tests.helpers import blobs, make_accountant, train
+
+
+def shuffle_tensors(data):
+    order = torch.randperm(60, generator=torch.Generator().manual_seed(0))
+    for tensor in data.tensors:
+        tensor.numpy()[:] = tensor[order].numpy()
+
+
+def relabel_one(rows):
+    rows[17] = (rows[17][0], (rows[17][1] + 1) % 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "edit"),
+    [
+        (blobs, shuffle_tensors),
+        (blobs, lambda data: data.tensors[0][33, 2].add_(1e-3)),
+        (lambda: list(blobs()), random.Random(0).shuffle),
+        (lambda: list(blobs()), relabel_one),
+    ],
+)
+def test_rows_that_change_during_a_run_leave_no_bound(make, edit):
+    accountant = train(make_accountant(data=(data := make())), 2)
+    assert "certificate" in accountant.bounds()
+    edit(data)
+    assert "edited in place" in accountant.report().unavailable["certificate"]
+
+
+def test_a_shuffle_that_is_undone_before_the_report_is_seen():
+    accountant = train(make_accountant(data=(rows := list(blobs()))), 2)
+    rows.reverse()
+    train(accountant, 16)
+    rows.reverse()
+    assert not accountant.bounds()
+
+
+def test_augmented_rows_are_watched_by_their_labels():
+    inputs, labels = blobs(200).tensors
+    own = np.random.default_rng(0)
+    watch = RowWatch(Examples(Lazy(lambda i: (inputs[i] + own.normal(), labels[i]))))
+    assert watch.holds(whole=True) and watch.holds(whole=False)
+    labels[5] += 1
+    assert not watch.holds(whole=True)
+
+
+def test_copies_are_found_behind_their_augmentation():
+    inputs, labels = blobs(200).tensors
+
+    def warnings(period):
+        def read(index):
+            return inputs[index % period] + torch.randn(4) + random.random(), labels[index % period]
+
+        return check_repeats(Examples(Lazy(read)))
+
+    assert "150 of the 200" in warnings(50)[0]
+    assert not warnings(200)
+
+
+def test_three_labels_are_not_read_from_one_output():
+    labels = torch.arange(60) // 20 - 1.0
+    accountant = make_accountant(
+        nn.Linear(4, 1).double(),
+        TensorDataset(blobs().tensors[0], labels),
+        loss_fn=F.mse_loss,
+        chunk_size=10,
+    )
+    assert "both -1 and 0" in train(accountant, 1).report().unavailable["certificate"]
+
+
+def coins(n, width, seed=0):
+    torch.manual_seed(seed)
+    return TensorDataset(torch.randn(n, width), torch.randint(2, (n,)))
+
+
+def fitted(model, data, steps, lr):
+    optimizer = torch.optim.Adam(model.parameters(), lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(data.tensors[0]), data.tensors[1]).backward()
+        optimizer.step()
+    return model
+
+
+def start_warnings(model, data):
+    return check_start(model, Examples(data), ExampleLoss(F.cross_entropy), 8192)
+
+
+def test_a_trained_body_is_noticed_under_a_new_head():
+    data = coins(500, 30)
+    body = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 16), nn.Tanh())
+    assert not start_warnings(nn.Sequential(body, nn.Linear(16, 2)), data)
+    fitted(nn.Sequential(body, nn.Linear(16, 2)), data, 60, 0.01)
+    head = nn.Linear(16, 2)
+    nn.init.zeros_(head.weight)
+    assert "beat chance" in start_warnings(nn.Sequential(body, head), data)[0]
+
+
+def test_a_small_trained_start_is_noticed_among_many_rows():
+    data = coins(30_000, 100)
+    assert start_warnings(fitted(nn.Linear(100, 2), data, 40, 0.02), data)
+
+
+@pytest.mark.parametrize("width", [3, 40])
+def test_the_left_out_errors_are_those_of_refitting(width):
+    generator = np.random.default_rng(0)
+    features, columns = generator.normal(size=(12, width)), generator.normal(size=(12, 2))
+    centred = features - features.mean(0)
+    penalty, expected = np.square(centred).sum() / 12 * np.eye(width), []
+    for row in range(12):
+        x, y = np.delete(centred, row, 0), np.delete(columns, row, 0)
+        predicted = centred[row] @ np.linalg.solve(x.T @ x + penalty, x.T @ y)
+        expected.append(np.square(predicted - columns[row]).sum())
+    assert _left_out_errors(torch.tensor(features), columns) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("average_power", [None, 1])
+def test_weights_that_are_tuned_inside_the_predictor_block_get_no_bound(average_power):
+    accountant = train(make_accountant(sgld={"average_power": average_power}), 3)
+    with accountant.optimizer.predictor_weights():
+        assert "certificate" in accountant.bounds()
+        fitted(accountant.model, blobs(), 1, 0.1)
+        assert "outside the optimizer" in accountant.report().unavailable["certificate"]
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_gradient_from_shifted_weights_gets_no_bound(steps_before):
+    accountant = train(make_accountant(), steps_before)
+    weight = accountant.model[0].weight
+    for batch in accountant.batches(steps=1):
+        accountant.backward(batch)
+        kept = weight.detach().clone()
+        weight.data.add_(weight.grad)
+        accountant.backward(batch)
+        weight.data.copy_(kept)
+        accountant.optimizer.step()
+    assert "outside the optimizer" in accountant.report().unavailable["certificate"]
+
+
+def test_a_module_predicts_with_the_certified_average():
+    accountant, inputs = train(make_accountant(sgld={"average_power": 0}), 4), blobs().tensors[0]
+    outputs = SGLDModule(accountant, steps=4)(inputs)
+    assert torch.equal(outputs, accountant.predictor()(inputs))
+    assert not torch.allclose(outputs, accountant.model(inputs))
+    assert "average of the iterates" in str(accountant.report())
+
+
+def test_the_monitor_does_not_count_a_row_twice():
+    with pytest.raises(itgen.InputError, match="60 of its 120"):
+        _dataset_size(DataLoader(ConcatDataset([blobs()] * 2)))
+
+
+def test_settings_from_as_many_rows_as_are_trained_on_are_warned_of():
+    with pytest.warns(UserWarning, match="as many as n"):
+        itgen.default_settings(*blobs().tensors, n=60)
