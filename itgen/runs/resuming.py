@@ -17,6 +17,8 @@ def counted_settings(
     """The settings of these sections that shape the results, but for those named in `free`."""
 
     def counted(section: str, name: str) -> bool:
+        if section == "data" and str(getattr(config.data, name)).endswith(".npy"):
+            return False  # a path too, to a file of labels or groups
         if section == "trainer":
             return name == "precision"
         return not section or (section in sections and name not in (*free, *PATHS, "rules"))

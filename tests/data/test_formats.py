@@ -96,7 +96,7 @@ def test_an_arff_header_names_the_target_its_classes_and_coded_categories(load):
         "@relation r\n@attribute a {1,2,3}\n@attribute b integer\n@attribute z {n,y,rare}\n@data\n"
     )
     split = load(head + "".join(f"{k % 3 + 1},{k}.5,{'ny'[k % 2]}\n" for k in range(90)))
-    assert (split.classes, split.warnings) == (("n", "y", "rare"), ())
+    assert (split.classes, split.warnings) == (("n", "rare", "y"), ())
     assert split.feature_names == ("a = 1", "a = 2", "a = 3", "b")
     assert split.encoder.features[1].median % 1 == 0.5
 

@@ -8,6 +8,7 @@ from itgen.data import DataConfig, limits, load_split
 from itgen.data.lazy import LazyRows
 from itgen.errors import InputError
 from itgen.runs import Predictor, load_config, run_sgld
+from itgen.runs.resuming import check_unchanged
 
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.standard_t(2, (400, 6)).astype(np.float32)
@@ -109,6 +110,15 @@ def test_a_file_that_changes_under_a_split_is_refused(npy, on_disk):
     npy(VECTORS[:300])
     with pytest.raises(InputError, match="changed while in use"):
         split.train.inputs[:5]
+
+
+def test_a_file_of_labels_may_move_between_a_run_and_its_resume():
+    first, moved = (
+        load_config({"data.path": "X.npy", "data.target": x}) for x in ("a.npy", "b.npy")
+    )
+    check_unchanged(moved, first, ("data",))
+    with pytest.raises(InputError, match="cannot resume"):
+        check_unchanged(load_config(first, {"data.target": 3}), first, ("data",))
 
 
 @pytest.mark.slow

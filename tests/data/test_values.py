@@ -9,7 +9,7 @@ from itgen.data import DataConfig, Encoder, load_split
 from itgen.data.encoding.raw_rows import check_encoded
 from itgen.errors import InputError, ItgenWarning
 from itgen.methods import Langevin
-from itgen.runs import Predictor, load_config
+from itgen.runs import Predictor, load_config, run_sgld
 from itgen.runs.fit import fit, prepare_arrays
 
 
@@ -140,3 +140,13 @@ def test_an_identifier_is_known_in_any_letter_case(name, dropped, load):
     rows = with_column(range(0, 3000, 10), name)
     assert (name not in load(rows).feature_names) == dropped
     assert name in load(rows, rules=1).feature_names
+
+
+@pytest.mark.slow
+def test_a_run_that_names_no_rules_resumes_with_the_first(save, tmp_path):
+    settings = {"data.path": save(with_column(["AA", "Aa", "aa", "b"])), "trainer.progress": False}
+    run = run_sgld(load_config(settings, {"data.rules": 1, "sgld.steps": 1}), tmp_path / "run")
+    stored = run.path / "config.yaml"
+    stored.write_text(stored.read_text().replace("  rules: 1\n", ""))
+    run_sgld(load_config(settings, {"sgld.steps": 2}), run.path, resume=True)
+    assert (run.result()["steps"], run.config().data.rules) == (2, 1)

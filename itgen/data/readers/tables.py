@@ -27,6 +27,7 @@ from itgen.data.text import (
     find_names,
     fold,
     listed,
+    natural_order,
     quoted,
     value_key,
 )
@@ -97,7 +98,9 @@ def _grid_source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
         raise InputError(f"data.group and data.target both name {quoted(target)}: change one")
     coded = {name for name, values in grid.nominal.items() if _are_codes(values)} - {target}
     source = _labelled_rows(grid, target, group, text | coded, config, hints)
-    return replace(source, categorical=coded, listed_classes=grid.nominal.get(target, ()))
+    # Converters list the classes as they meet them, so their order would tell of the rows.
+    classes = tuple(sorted(grid.nominal.get(target, ()), key=natural_order))
+    return replace(source, categorical=coded, listed_classes=classes)
 
 
 def _are_codes(values: Sequence[str]) -> bool:
