@@ -1,9 +1,9 @@
-"""Rerun every config in configs/ with three seeds, and write the tables and the picture.
+"""Rerun every config in configs/ and write the tables and the picture.
 
     python experiments/reproduce.py [--mnist DIR] [--fashion-mnist DIR] [--adult DIR] [--jobs 2]
 
 A set without a folder is downloaded. Finished runs are kept in --keep and are not repeated unless
-their config changes.
+their config changes. `--method sgld` or `--method pacbayes` reruns that method's tables alone.
 """
 
 import argparse
@@ -23,7 +23,15 @@ from reproduce_tables import write_picture, write_tables
 from itgen.runs import RunFolder, load_config
 
 ROOT = Path(__file__).parent.parent
-SEEDS = (0, 1, 2)
+
+
+def method_of(config: Path) -> str:
+    return "pacbayes" if config.parent.name == "pacbayes" else "sgld"
+
+
+def seeds_of(config: Path) -> tuple[int, ...]:
+    """A CNN takes minutes, so it gets one seed."""
+    return (0,) if load_config(config).model.kind == "cnn" else (0, 1, 2)
 
 
 def run(config: Path, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -35,7 +43,7 @@ def run(config: Path, seed: int, arguments: argparse.Namespace) -> dict[str, Any
         shutil.rmtree(out, ignore_errors=True)
         name = load_config(config).data.name or ""
         root = vars(arguments)["mnist" if name.startswith("mnist") else name.replace("-", "_")]
-        command = "pacbayes" if config.parent.name == "pacbayes" else "train"
+        command = "pacbayes" if method_of(config) == "pacbayes" else "train"
         words = [command, f"--config={config}", f"--seed={seed}", f"--out={out}"]
         words += ["--trainer.progress=false", *([f"--data.root={root}"] if root else [])]
         start = time.perf_counter()
@@ -61,15 +69,20 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--keep", type=Path, default=ROOT / "runs" / "reproduce")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run these, and write nothing")
+    parser.add_argument("--method", choices=["sgld", "pacbayes"], help="keep the other's tables")
     arguments = parser.parse_args()
     arguments.keep.mkdir(parents=True, exist_ok=True)
     configs = sorted((ROOT / "configs").rglob("*.yaml"))
     configs = [c for c in configs if not arguments.only or c.stem in arguments.only]
+    configs = [c for c in configs if arguments.method in (None, method_of(c))]
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        futures = {c.stem: [pool.submit(run, c, s, arguments) for s in SEEDS] for c in configs}
+        futures = {
+            c.stem: [pool.submit(run, c, s, arguments) for s in seeds_of(c)] for c in configs
+        }
     results = {name: [future.result() for future in runs] for name, runs in futures.items()}
     if not arguments.only:
         write_tables(results, ROOT / "docs" / "results" / "certificates.md")
+    if not arguments.only and arguments.method != "pacbayes":
         write_picture(results, ROOT / "docs" / "results" / "certificates.png")
 
 

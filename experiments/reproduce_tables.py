@@ -16,7 +16,9 @@ TEN_CLASSES = {
     "mnist-pixels": "CNN, pixels",
     "fashion-mnist": "linear, fixed wavelet features",
     "fashion-mnist-pixels": "CNN, pixels",
+    "fashion-mnist-minibatch": "MLP, whitened pixels, batches of 640",
 }
+PACBAYES_HEADING = "## PAC-Bayes, two classes"
 # Data set, source, figure, whether it certifies a risk, and how it differs from ours.
 PUBLISHED = [
     ("mnist", "Pérez-Ortiz et al. 2021, learned prior", 0.0155, True, "PAC-Bayes CNN, prior trained on half of the data; second-hand"),
@@ -60,28 +62,33 @@ def _row(name: str, runs: Sequence[Result], *more: Any) -> list[Any]:
     return [f"`{name}`", _up(map(certificate, runs)), errors, *more, *sizes, f"{seconds:.0f}"]
 
 
-def write_tables(results: Results, path: Path) -> None:
-    def header(*more: str) -> list[str]:
-        return ["config", "certificate", "test error", *more, "n", "candidates", "CPU s"]
+def _header(*more: str) -> list[str]:
+    return ["config", "certificate", "test error", *more, "n", "candidates", "CPU s"]
 
+
+def _pacbayes_table(results: Results) -> str:
+    rows = [
+        _row(task + suffix, results[task + suffix], "" if paper is None else f"{paper:.3f}")
+        for task, (random, learned) in PBGNET.items()
+        for suffix, paper in (("-linear", None), ("", random), ("-prior", learned))
+    ]
+    return _table(_header("PBGNet"), rows)
+
+
+def _sgld_tables(results: Results) -> str:
     poisson = results["fashion-mnist-poisson"]
 
     def gaps(name: str) -> str:
         return _up(run["bounds"][name]["gap"] for run in poisson)
 
     measured = ", ".join(f"{run['test_error'] - run['train_error']:.4f}" for run in poisson)
-    pacbayes = [
-        _row(task + suffix, results[task + suffix], "" if paper is None else f"{paper:.3f}")
-        for task, (random, learned) in PBGNET.items()
-        for suffix, paper in (("-linear", None), ("", random), ("-prior", learned))
-    ]
     parts = [
         "# Results: certificates",
-        "Written by `python experiments/reproduce.py`. Each cell has seeds 0, 1 and 2, and each "
+        "Written by `python experiments/reproduce.py`. Each cell has seeds 0, 1 and 2, or for a CNN seed 0, and each "
         "certificate holds by itself at δ = 0.05. The time is that of the slowest seed, on one "
         "thread. [Results](../results.md) says how to read the comparisons.",
         "## SGLD, ten classes",
-        _table(header("model"), (_row(k, results[k], v) for k, v in TEN_CLASSES.items())),
+        _table(_header("model"), (_row(k, results[k], v) for k, v in TEN_CLASSES.items())),
         "## Published figures, ten classes",
         _table(
             ["data", "source", "figure", "bounds", "differences"],
@@ -92,22 +99,33 @@ def write_tables(results: Results, path: Path) -> None:
         ),
         "## SGLD with Poisson batches",
         _table(
-            header("`subsampled` gap", "`pensia` gap", "measured gap"),
+            _header("`subsampled` gap", "`pensia` gap", "measured gap"),
             [_row("fashion-mnist-poisson", poisson, gaps("subsampled"), gaps("pensia"), measured)],
         ),
-        "## PAC-Bayes, two classes",
-        _table(header("PBGNet"), pacbayes),
     ]
-    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    return "\n\n".join(parts)
+
+
+def write_tables(results: Results, path: Path) -> None:
+    """A method that has no results keeps the tables that `path` has for it."""
+    earlier = path.read_text(encoding="utf-8") if path.exists() else ""
+    sgld, _, pacbayes = (text.strip() for text in earlier.partition(PACBAYES_HEADING))
+    if TEN_CLASSES.keys() <= results.keys():
+        sgld = _sgld_tables(results)
+    if PBGNET.keys() <= results.keys():
+        pacbayes = _pacbayes_table(results)
+    path.write_text(f"{sgld}\n\n{PACBAYES_HEADING}\n\n{pacbayes}\n", encoding="utf-8")
 
 
 def write_picture(results: Results, path: Path) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
-    panels = figure.subplots(2, 1, sharex=True, height_ratios=[7, 3])
+    panels = figure.subplots(2, 1, sharex=True, height_ratios=[7, 4])
     for axes, (data, title) in zip(
         panels, [("mnist", "MNIST"), ("fashion-mnist", "Fashion-MNIST")], strict=True
     ):
-        ours = {f"itgen SGLD: {TEN_CLASSES[k]}": results[k] for k in (data, f"{data}-pixels")}
+        ours = {
+            f"itgen SGLD: {x}": results[k] for k, x in TEN_CLASSES.items() if k.startswith(data)
+        }
         bars = {label: max(map(certificate, runs)) for label, runs in ours.items()}
         bars |= {source: x for name, source, x, risk, _ in PUBLISHED if name == data and risk}
         labels = sorted(bars, key=bars.__getitem__, reverse=True)
@@ -122,5 +140,5 @@ def write_picture(results: Results, path: Path) -> None:
         axes.set_title(title, loc="left", fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.12)
-    panels[1].set_xlabel("certified risk (ours: worst of three seeds; white marks: test errors)")
+    panels[1].set_xlabel("certified risk (ours: worst seed; white marks: test errors)")
     figure.savefig(path, dpi=130)
