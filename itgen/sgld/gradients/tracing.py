@@ -31,9 +31,9 @@ class SharedRowsError(InputError):
 
 
 def affordable_partners(*, n: int, batch_size: int, parameters: int) -> int:
-    """As many as add about a tenth to a step's time. A pair's gradients are written out in full."""
+    """As many as cost little beyond the one further pass that any partners need at each step."""
     step = 4e8 + batch_size * (3e4 + 10 * parameters)
-    in_a_batch = step / 10 / (3e4 + 400 * parameters)
+    in_a_batch = step / 20 / (3e4 + 400 * parameters)
     return min(n, _MOST_PARTNERS, max(_FEWEST_PARTNERS, round(in_a_batch * n / batch_size)))
 
 
