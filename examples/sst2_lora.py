@@ -24,7 +24,9 @@ class Sentiment(pl.LightningModule):
     def __init__(self, name: str) -> None:
         super().__init__()
         encoder = transformers.AutoModel.from_pretrained(name).train()
-        self.encoder = peft.get_peft_model(encoder, peft.LoraConfig(r=2, lora_alpha=4))
+        last_two = list(range(encoder.config.num_hidden_layers))[-2:]
+        lora = peft.LoraConfig(r=4, lora_alpha=8, layers_to_transform=last_two)
+        self.encoder = peft.get_peft_model(encoder, lora)
         self.head = torch.nn.Linear(encoder.config.hidden_size, 2)
 
     def forward(self, **tokens: Tensor) -> Tensor:
@@ -52,14 +54,14 @@ def loader(file: Path, tokenizer: Any, *, shuffle: bool) -> DataLoader:
     lines = (line.rpartition("\t") for line in file.read_text(encoding="utf-8").splitlines())
     rows = [{**tokenizer(text, truncation=True), "labels": int(label)} for text, _, label in lines]
     pad = transformers.DataCollatorWithPadding(tokenizer)
-    return DataLoader(rows, batch_size=32, shuffle=shuffle, collate_fn=pad)
+    return DataLoader(rows, batch_size=16, shuffle=shuffle, collate_fn=pad)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=1)
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     train_loader = loader(arguments.folder / "train.tsv", tokenizer, shuffle=True)
@@ -67,9 +69,7 @@ if __name__ == "__main__":
     module = Sentiment(arguments.model)
 
     # independent_start vouches that the pretrained weights never saw these sentences.
-    certify = itgen.lightning.Certify(
-        seed=0, independent_start=True, evaluate_every=arguments.epochs
-    )
+    certify = itgen.lightning.Certify(seed=0, independent_start=True)
     trainer = pl.Trainer(max_epochs=arguments.epochs, callbacks=[certify])
     trainer.fit(module, certify.loader(train_loader))
 
