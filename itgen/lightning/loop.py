@@ -7,7 +7,7 @@ goes through the same code as a plain loop.
 
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from itgen.core.checksums import checksums
 from itgen.errors import InputError, check_integer
+from itgen.lightning import metrics
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.history import History
 from itgen.theory import Report
@@ -67,11 +68,11 @@ class LogTimer:
 
 
 class _Ticks:
-    def __init__(self, module: "StepHooks") -> None:
-        self._module = module
+    def __init__(self, next_epoch: Callable[[], range]) -> None:
+        self._next_epoch = next_epoch
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(self._module.steps_done, self._module.steps))
+        return iter(self._next_epoch())
 
 
 class StepHooks(_Module):
@@ -86,6 +87,9 @@ class StepHooks(_Module):
         settings: shown as hyperparameters in TensorBoard.
         warnings: about the data, which the report gives before its own.
     """
+
+    # Whether the certificate holds for all steps at once, so that callbacks may pick a step by it.
+    _may_be_followed = False
 
     def __init__(
         self,
@@ -108,7 +112,9 @@ class StepHooks(_Module):
         self.settings: dict[str, Any] = {}
         self.warnings: tuple[str, ...] = ()
         self._dashboard, self._log_timer = Dashboard([]), LogTimer()
-        self._interrupted = False
+        self._interrupted = self._is_followed = False
+        self._last_row: dict[str, float] = {}
+        self._published: dict[str, float] = {}
 
     @property
     def steps_done(self) -> int:
@@ -169,7 +175,13 @@ class StepHooks(_Module):
         return self._optimizer
 
     def train_dataloader(self) -> Any:
-        return _Ticks(self)
+        return _Ticks(self._next_epoch)
+
+    def _next_epoch(self) -> range:
+        """The whole run; but callbacks look at metrics when an epoch ends, so then to the next."""
+        done, every = self.steps_done, self._evaluate_every
+        end = (done // every + 1) * every if self._is_followed else self.steps
+        return range(done, min(end, self.steps))
 
     def setup(self, stage: str) -> None:
         check_replicated(self.trainer)
@@ -181,19 +193,43 @@ class StepHooks(_Module):
 
         if self.trainer.precision == "64-true":
             self.double()  # Lightning converts only after a checkpoint has been rounded to fit.
-        if any(c.monitor or c._train_time_interval for c in _model_checkpoints(self.trainer)):
-            raise InputError(
-                "with this module a ModelCheckpoint by time or by metric would save nothing; "
-                "use ModelCheckpoint(every_n_train_steps=...)"
-            )
+        self._check_callbacks()
         # Spawned ranks receive the optimizer's state in one shared memory.
         for state in self._optimizer.state.values():
             state.update({k: v.clone() for k, v in state.items() if isinstance(v, Tensor)})
+
+    def _check_callbacks(self) -> None:
+        trainer = self.trainer
+        for callback in _model_checkpoints(trainer):
+            by_metric = callback.monitor and not self._may_be_followed
+            if by_metric or vars(callback)["_train_time_interval"]:
+                raise InputError(
+                    "with this module a ModelCheckpoint by time, or by this metric, would save "
+                    "nothing; use ModelCheckpoint(every_n_train_steps=...)"
+                )
+        self._is_followed = self._may_be_followed and bool(metrics.followers(trainer))
+        epochs = -(-self.steps // self._evaluate_every)
+        if self._is_followed and 0 <= trainer.max_epochs < epochs:
+            raise InputError(
+                f"for callbacks that follow a metric, each of the {epochs:,} evaluations ends an "
+                "epoch; pass max_epochs=-1"
+            )
+
+    def _check_followers(self) -> None:
+        known = self.trainer.callback_metrics
+        for callback in metrics.followers(self.trainer) if self._is_followed else ():
+            if callback.monitor not in known and not self.trainer.enable_validation:
+                raise InputError(
+                    f"{type(callback).__name__} follows {callback.monitor!r}, which this module "
+                    f"does not measure; follow one of {', '.join(known)}, or save with "
+                    "ModelCheckpoint(every_n_train_steps=...)"
+                )
 
     def on_train_start(self) -> None:
         if not isinstance(self.trainer.train_dataloader, _Ticks):
             raise InputError("this module draws its own batches; call trainer.fit(module) alone")
         self._dashboard = Dashboard(self.trainer.loggers if self.trainer.is_global_zero else [])
+        self._dashboard.hyperparameters(self.settings)
         self._dashboard.scalars(self.history.steps.columns())
         self._dashboard.scalars(self.history.evaluations.columns())
         self._dashboard.histograms(self.history.histograms)
@@ -207,8 +243,10 @@ class StepHooks(_Module):
             step = self.steps_done
             if step >= self.steps:
                 self.trainer.should_stop = True
-            if step in (1, self.steps) or step % self._evaluate_every == 0:
+            wanted = self._is_followed and metrics.checkpoint_is_due(self.trainer)
+            if wanted or step in (1, self.steps) or step % self._evaluate_every == 0:
                 self._record_evaluation(final=step == self.steps)
+                self._check_followers()
             elif self._log_timer.due(step):
                 self._record_steps()
 
@@ -242,7 +280,8 @@ class StepHooks(_Module):
 
     def _record_steps(self) -> None:
         if self.steps_done > self.history.steps.last_step:
-            self._dashboard.scalars(self.history.steps.extend(self._new_steps()))
+            self._dashboard.scalars(rows := self.history.steps.extend(self._new_steps()))
+            self._last_row = {tag: float(column[-1]) for tag, column in rows.items()}
             self._show_progress()
 
     def _record_evaluation(self, *, final: bool) -> None:
@@ -260,5 +299,11 @@ class StepHooks(_Module):
                 self._dashboard.histograms(self.history.histograms[-1:])
 
     def _show_progress(self) -> None:
-        if self._trainer is not None:
-            show_progress(self.trainer, self._progress())
+        if self._trainer is None:
+            return
+        show_progress(self.trainer, self._progress())
+        if self._may_be_followed:
+            figures = self._last_row | self.figures
+            figures = {tag: x for tag, x in figures.items() if tag != "step" and not np.isnan(x)}
+            metrics.publish(self.trainer, figures, self._published)
+            self._published = figures

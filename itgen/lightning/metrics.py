@@ -1,7 +1,7 @@
 """A report's figures, where Lightning's callbacks and checkpoints find them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -27,12 +27,12 @@ def followers(trainer: Any) -> list[Any]:
     return [c for c in callbacks if getattr(c, "monitor", None) not in (None, "step", "epoch")]
 
 
-def checkpoint_is_due(trainer: Any, tags: Any) -> bool:
-    """Whether a checkpoint that follows one of `tags` is saved at this very step."""
+def checkpoint_is_due(trainer: Any, tags: Container[str] | None = None) -> bool:
+    """Whether a checkpoint that follows a metric, or one of `tags`, is saved at this very step."""
     periods = (
         vars(callback).get("_every_n_train_steps")
         for callback in followers(trainer)
-        if callback.monitor in tags
+        if tags is None or callback.monitor in tags
     )
     return any(period and trainer.global_step % period == 0 for period in periods)
 

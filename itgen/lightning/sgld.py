@@ -1,7 +1,7 @@
 """SGLD under a Lightning Trainer."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,16 @@ from torch import Tensor
 from itgen.core import provenance
 from itgen.core.calling import call_model
 from itgen.core.evaluated_loss import NotClassificationError
+from itgen.lightning import metrics
 from itgen.lightning.loop import StepHooks
 from itgen.sgld.accountant import Accountant
 from itgen.sgld.bounds.curves import step_curves
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.bounds.records import RECORDS
 from itgen.theory import Report
+
+_SHOWN = ("n", "sampling", "batch_size", "clip_norm", "folds", "smoothing")
+_ABOUT = "accountant.predictor(), after this checkpoint is loaded into the module"
 
 
 def tightest_gaps(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
@@ -32,7 +36,9 @@ def tightest_gaps(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
 class SGLDHooks(StepHooks):
     """Runs an accountant until it has taken `steps` steps in all.
 
-    Give the Trainer `max_epochs=-1` and no loader: `trainer.fit(module)`.
+    Give the Trainer `max_epochs=-1` and no loader: `trainer.fit(module)`. `certificate/risk` and
+    the other figures go to the loggers and to `callback_metrics`, where `EarlyStopping` and
+    `ModelCheckpoint` may follow them.
 
     Args:
         accountant: holds the model, the optimizer and the training set.
@@ -40,6 +46,8 @@ class SGLDHooks(StepHooks):
         evaluate_every: steps between certificates; by default a twentieth of the run.
         test_groups: the group of each row of `test_set`.
     """
+
+    _may_be_followed = True
 
     def __init__(
         self,
@@ -70,6 +78,28 @@ class SGLDHooks(StepHooks):
     def _current_report(self) -> Report | None:
         return None if self._lacks_claims else super()._current_report()
 
+    def on_train_start(self) -> None:
+        optimizer = self.accountant.optimizer
+        ledger = optimizer.release.recorder.flush()
+        ledger.step_is_picked |= self._is_followed
+        if not self.settings and ledger.setup is not None:
+            batches = asdict(ledger.setup)
+            self.settings = {
+                **{name: batches[name] for name in _SHOWN},
+                **optimizer.defaults,
+                "steps": self.steps,
+                "candidates": optimizer.release.candidates,
+            }
+        super().on_train_start()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        report = self._current_report()
+        # A run folder is saved often and has its own record, so only a callback is worth a pass.
+        if report is None and self.trainer.checkpoint_callbacks and not self.trainer.interrupted:
+            report = self.accountant.report(claims=False)
+        if report is not None:
+            checkpoint["certificate"] = metrics.checkpoint_entry(report, _ABOUT)
+
     def _progress(self) -> dict[str, float]:
         return super()._progress() | self._tightest
 
@@ -86,32 +116,25 @@ class SGLDHooks(StepHooks):
             sub_gaussian = self.accountant._evaluated_loss().constant
         except NotClassificationError:
             sub_gaussian = np.nan
+        picked = release.candidates > 1 or ledger.step_is_picked
         curves = step_curves(
-            self._tally, n=ledger.setup.n, sub_gaussian=sub_gaussian, picked=release.candidates > 1
+            self._tally, n=ledger.setup.n, sub_gaussian=sub_gaussian, picked=picked
         )
         self._tightest = tightest_gaps(curves)
         unrecorded = curves["step"] > self.history.steps.last_step
         return {tag: values[unrecorded] for tag, values in curves.items()}
 
     def _evaluate(self, *, final: bool) -> tuple[Report, dict[str, float]]:
-        report, figures = self.accountant.report(claims=final), {}
+        figures = metrics.report_figures(report := self.accountant.report(claims=final))
         setup = self.accountant.optimizer.release.recorder.ledger.setup
         self._lacks_claims = not final and bool(setup and setup.claims)
         if report.claims and self._test_set is not None:
             found = self.accountant.measure_claims(self._test_set, groups=self._test_groups)
             claims = {k: replace(x, measured=found[k]) for k, x in report.claims.items()}
             report = replace(report, claims=claims)
-        if report.train_error is not None:
-            figures["error/train"] = report.train_error
-            if self._test_set is not None:
-                figures["error/test"] = self.accountant.evaluate(
-                    self._test_set, groups=self._test_groups
-                )
-                figures["measured_gap"] = figures["error/test"] - report.train_error
-        for name, bound in report.bounds.items():
-            if bound.risk is not None:
-                tag = "certificate/risk" if bound.kind == "certificate" else f"risk_estimate/{name}"
-                figures[tag] = bound.risk
+        if report.train_error is not None and self._test_set is not None:
+            error = self.accountant.evaluate(self._test_set, groups=self._test_groups)
+            figures |= {"error/test": error, "measured_gap": error - report.train_error}
         for name, estimate in report.estimates.items():
             figures |= {f"{name}/risk": estimate.risk, f"{name}/gap": estimate.gap}
         return report, figures

@@ -227,3 +227,26 @@ def test_certified_weights_without_their_ledger():
     fresh = normed()
     fresh.load_state_dict(train(model, certifier, 1).predictor().state_dict())
     assert "without their ledger" in why_void(make(fresh, independent_start=False)[2])
+
+
+def test_weights_that_are_shifted_for_the_next_batch_and_put_back_before_the_step():
+    model, _, certifier = make()
+    first = model[0].bias.detach().clone()
+    with pytest.raises(InputError, match=r"parameter '0\.bias'"):
+        for number, (x, y) in enumerate(certifier.batches()):
+            F.cross_entropy(model(x), y).backward()
+            model[0].bias.data.copy_(first + model[0].bias.grad * (number == 0))
+            certifier.step()
+
+
+@pytest.mark.parametrize("edit", ["indices", "one label", "eval_set"])
+def test_rows_that_are_shuffled_or_edited_during_the_run(edit):
+    rows, plain = Subset(blobs(120), list(range(120))), blobs(120)
+    model, _, certifier = make(data=rows, eval_set=plain if edit == "eval_set" else None)
+    train(model, certifier, 2)
+    if edit == "indices":
+        rows.indices.reverse()
+    else:
+        labels = (plain if edit == "eval_set" else rows.dataset).tensors[1]
+        labels[7] = (labels[7] + 1) % 3
+    assert "shuffled or edited" in why_void(certifier)

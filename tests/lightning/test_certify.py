@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from tests.certifier import problems
 from tests.certifier.problems import same_state
-from tests.helpers import blobs, logged, make_trainer
+from tests.helpers import blobs, logged, make_trainer, run_python
 from tests.lightning.learners import (
     Learner,
     fit,
@@ -222,3 +222,9 @@ def test_other_trainer_settings(tmp_path, options, steps):
     _, certify, trainer = fit(tmp_path, validate=True, **options)
     assert certify.report().steps == trainer.global_step == steps
     assert "certificate" in certify.report().bounds
+
+
+@pytest.mark.slow
+def test_several_processes_give_the_result_of_one(tmp_path):
+    shared, alone = run_python("-m", "tests.lightning.certify_on_ranks", tmp_path).split()[-2:]
+    assert float(shared) == pytest.approx(float(alone))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies import FSDPStrategy
 from tensorboard.plugins.hparams import metadata
 from torch.utils.data import DataLoader, TensorDataset
@@ -152,3 +153,29 @@ def test_spawned_ranks_continue_a_run_and_hand_its_ledger_back(tmp_path):
     spawned, alone = run_python(Path(__file__).with_name("spawned.py"), tmp_path).split("=====")
     assert "12 steps" in alone
     assert spawned.strip() == alone.strip()
+
+
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 3}], ids=str)
+def test_callbacks_follow_the_certificate_and_a_checkpoint_carries_it(saving, tmp_path):
+    best = ModelCheckpoint(monitor="certificate/risk", **saving)
+    stop = EarlyStopping("certificate/risk", patience=1, min_delta=1)
+    stopped = SGLDModule(make_accountant(), steps=20, evaluate_every=4)
+    trainer = make_trainer(tmp_path, callbacks=[best, stop], enable_checkpointing=True)
+    trainer.fit(stopped)
+    assert stopped.steps_done == 8 and list(stopped.accountant.report().bounds) == ["certificate"]
+    assert trainer.callback_metrics["certificate/risk"] == stopped.report.bounds["certificate"].risk
+
+    checkpoint = torch.load(best.best_model_path, weights_only=True)
+    loaded = SGLDModule(make_accountant(), steps=20)
+    loaded.load_state_dict(checkpoint["state_dict"])
+    assert list(loaded.report.bounds) == ["certificate"]
+    risk = loaded.report.bounds["certificate"].risk
+    assert checkpoint["certificate"]["risk"] == best.best_model_score == risk
+
+
+def test_any_logger_gets_the_hyperparameters_and_callbacks_get_every_bound(tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.logger = CSVLogger(tmp_path)
+    trainer.fit(trained := SGLDModule(make_accountant(), steps=3))
+    assert trainer.logger.experiment.hparams["noise_std"] == 0.05
+    assert trainer.callback_metrics["gap_bound/folds"] == trained.report.bounds["folds"].gap

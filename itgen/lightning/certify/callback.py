@@ -49,7 +49,7 @@ class Certify(pl.Callback):
     It works with the Trainers of `pytorch_lightning` and `lightning.pytorch`. An epoch is still
     one pass, and the optimizer steps once for each round of the folds. Validation, checkpoints and
     the module after the fit all have the certified weights. `certificate/risk`, `error/train` and
-    `information/folds` go to `callback_metrics` and to the loggers.
+    `information/certificate` go to `callback_metrics` and to the loggers.
 
     Args:
         steps: the planned steps of the optimizer, for which the noise is chosen; by default those
@@ -181,7 +181,7 @@ class Certify(pl.Callback):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None and self._fit[0].has_begun:
             fitting, reporting, _ = self._fit
-            reporting.show() if reporting.is_due else fitting.results.check()
+            reporting.show() if reporting.is_due else fitting.run.audit()
             fitting.validation.begin()
             fitting.hold_predictor()
 

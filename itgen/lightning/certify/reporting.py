@@ -11,7 +11,7 @@ from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.loop import show_progress
 from itgen.theory import Report
 
-TAGS = (metrics.CERTIFICATE, "error/train", "information/folds")
+TAGS = (metrics.CERTIFICATE, "error/train", "information/certificate")
 ABOUT = "the module with the weights in this checkpoint's state_dict, in evaluation mode"
 
 
@@ -24,7 +24,7 @@ class Reporting:
         self._figures: dict[str, float] = {}
         self._logged_step = 0
         followers = metrics.followers(trainer)
-        self._step_was_fixed = not (followers or trainer.early_stopping_callbacks)
+        fitting.setting.release.recorder.ledger.step_is_picked |= bool(followers)
         for callback in (c for c in followers if c.monitor in TAGS):
             if every > 1 or vars(callback).get("_train_time_interval"):
                 raise InputError(
@@ -40,13 +40,13 @@ class Reporting:
 
     def report(self) -> Report:
         with self._fitting.holding(predictor=False):
-            return self._fitting.results.report(step_was_fixed=self._step_was_fixed)
+            return self._fitting.results.report()
 
     def show(self) -> Report:
         report, trainer = self.report(), self._trainer
         figures = metrics.report_figures(report)
         if certificate := report.bounds.get("certificate"):
-            figures["information/folds"] = certificate.information or 0.0
+            figures["information/certificate"] = certificate.information or 0.0
         metrics.publish(trainer, figures, self._figures)
         self._figures = figures
         risk = figures.get(metrics.CERTIFICATE)

@@ -72,6 +72,8 @@ class Ledger:
         self.warnings: list[str] = []
         # The step that was declared before the first, and gets half of the certificate's δ.
         self.planned: int | None = None
+        # Whether the run may be stopped, or one of its steps be kept, by its results.
+        self.step_is_picked = False
         # Running sums by name, each with the last step that is in it.
         self._sums: dict[str, tuple[int, np.ndarray]] = {}
         # For each example, the sum of a over the steps that read it.
@@ -168,6 +170,7 @@ class Ledger:
             "voided": dict(self.voided),
             "warnings": list(self.warnings),
             "planned": self.planned,
+            "step_is_picked": self.step_is_picked,
             "sums": {k: (last, torch.tensor(total)) for k, (last, total) in self._sums.items()},
             "exposure": torch.tensor(self._exposure),
             "exposure_roots": self._exposure_roots,
@@ -186,6 +189,7 @@ class Ledger:
         ledger.voided = {scope: (step, why) for scope, (step, why) in state["voided"].items()}
         ledger.warnings = list(state.get("warnings", ()))
         ledger.planned = state.get("planned")
+        ledger.step_is_picked = state.get("step_is_picked", False)
         for name, (last, total) in state.get("sums", {}).items():
             ledger._sums[name] = (last, total.cpu().numpy().copy())
         ledger._exposure = state["exposure"].cpu().numpy().copy()

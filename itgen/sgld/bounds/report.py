@@ -20,6 +20,10 @@ COMMON_CONDITIONS = (
     "also assume that the number of steps was fixed in advance."
 )
 _NEEDS_A_RANGE = "needs an evaluated loss with a known range, low and high"
+PICKED_STEP = (
+    "a bound on the average holds only at a step that was fixed in advance, and not at one that "
+    "the results may pick; the certificate holds at every step"
+)
 PICKED = (
     "this run is one of {:,} candidates, and a bound on the average does not hold for one picked "
     "by its results; the certificate does"
@@ -61,6 +65,8 @@ def build_report(
             need = _NEEDS_A_RANGE
         if need is None and candidates > 1:
             need = PICKED.format(candidates)
+        if need is None and ledger.step_is_picked:
+            need = PICKED_STEP
         if need is None:
             bounds[name] = _expected_bound(record, totals[name], gaps[name], n, loss, train_error)
         else:

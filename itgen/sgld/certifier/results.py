@@ -13,7 +13,7 @@ from itgen.core import guards, provenance
 from itgen.core.examples import Examples
 from itgen.core.torch_streams import seeded_torch
 from itgen.sgld.bounds.records import FOLDS
-from itgen.sgld.bounds.report import build_report
+from itgen.sgld.bounds.report import PICKED_STEP, build_report
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.precision import full_precision
 from itgen.theory import Report
@@ -22,10 +22,6 @@ _CONDITIONS = (
     "The certificate is about predictor(). It assumes i.i.d. rows; initial weights, settings and "
     "preprocessing chosen without them; and training code that carries nothing from one batch to "
     "another. The bound on the average also assumes that the number of steps was fixed in advance."
-)
-_OTHER_STEP = (
-    "a bound on the average holds only at a step that was fixed in advance, and not for one that "
-    "the results may pick; the certificate holds at every step"
 )
 
 
@@ -52,7 +48,7 @@ class Results:
 
     def predictor(self, *, without: Any = None) -> nn.Module:
         """A frozen copy. A reference to the object `without` becomes None in it."""
-        self.check()
+        self._run.audit()
         with self.predicting():
             frozen = copy.deepcopy(self._setting.model, {id(without): None})
         frozen.zero_grad()
@@ -77,22 +73,16 @@ class Results:
         except guards.MixingError as error:
             self._run.refuse(str(error))
 
-    def check(self) -> None:
-        """Withdraw the bounds if anything has got around the release."""
-        run = self._run
-        if run.steps and (fault := run.fault() or run.carried()):
-            self._setting.release.void(fault)
-
-    def report(self, *, step_was_fixed: bool = True) -> Report:
+    def report(self) -> Report:
         run, setting = self._run, self._setting
-        self.check()
+        run.audit()
         if self._losses is None or self._losses[0] != run.steps:
             self._losses = (run.steps, self.losses(setting.certified))
         setting.release.agree(setting.ranks)
         ledger = setting.release.settle()
-        key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), step_was_fixed)
+        key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), ledger.step_is_picked)
         if self._report is None or self._report[0] != key:
-            at_plan = step_was_fixed and ledger.steps == ledger.planned
+            at_plan = ledger.steps == ledger.planned
             self._report = (key, self._build(self._losses[1], at_plan))
         return self._report[1]
 
@@ -114,7 +104,7 @@ class Results:
         bounds = {name: report.bounds[name] for name in shown if name in report.bounds}
         unavailable = {name: report.unavailable[name] for name in shown if name not in bounds}
         if not at_plan and bounds.pop(FOLDS.name, None):
-            unavailable[FOLDS.name] = _OTHER_STEP
+            unavailable[FOLDS.name] = PICKED_STEP
         notes = (setting.summary(), *setting.view.notes, _CONDITIONS)
         return dataclasses.replace(
             report, bounds=bounds, unavailable=unavailable, notes=notes, estimates={}

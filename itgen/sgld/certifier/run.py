@@ -74,7 +74,7 @@ class CertifiedRun:
         trained = [p for group in setting.release.trainable() for p in group]
         self.contributions = Contributions(trained, setting.sizes.folds, setting.ranks)
         self.average = Average(trained, setting.options.average_power)
-        self.isolation = Isolation(model)
+        self.isolation = Isolation(model, trained)
         self.turn, self.releasing = 0, False
         self.open: Request | None = None
         self._gradient_sums: list[int] = []
@@ -144,7 +144,15 @@ class CertifiedRun:
         if not setting.settings.are_explained():
             return stepping.REACTIVE
         buffer = None if self.open else self.isolation.changed_buffer()
-        return self.isolation.changed_parameter() or buffer
+        return self.isolation.changed_parameter() or buffer or setting.edited_rows(whole=False)
+
+    def audit(self) -> None:
+        """Withdraw the bounds if any check, the costly ones too, finds a way around the release."""
+        setting = self.setting
+        if self.steps and (
+            fault := self.fault() or setting.edited_rows(whole=True) or self.carried()
+        ):
+            setting.release.void(fault)
 
     def carried(self) -> str | None:
         """The fault, if a plain attribute carries anything into a gradient or a prediction."""

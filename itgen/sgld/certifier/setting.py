@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
+from itgen.core import guards
 from itgen.core.checksums import digest
 from itgen.core.examples import Examples
 from itgen.core.ranks import Ranks
@@ -67,10 +68,17 @@ class Setting:
         self.sizes = choose_sizes(model, loader, options)
         stepping.check_optimizer(optimizer, model)
         check_layers(model)
+        for tensor in (*model.parameters(), *model.buffers()):
+            # Spawned ranks may receive one model in shared memory, where their batches would meet.
+            if self.ranks.size > 1 and tensor.is_cpu and tensor.is_shared():
+                tensor.data = tensor.data.clone()
         self.levels = Levels.choose(self.sizes, steps, options)
         with attributes.preserved(model):
             chunk = max(8, 2 * self.sizes.batch_size)
             self.view = EvaluatedView(model, loader, options.eval_set, options.losses, chunk)
+        # Wrapped, so that the watch reads as the batches do, through a Subset's present indices.
+        as_read = Examples(ConcatDataset([loader.dataset]), collate_fn=list)
+        self._watches = [guards.RowWatch(self.view.rows), guards.RowWatch(as_read)]
         self.release = Release(
             optimizer, seed=options.seed, independent_start=options.independent_start
         )
@@ -86,6 +94,10 @@ class Setting:
 
     def summary(self) -> str:
         return describe(self.sizes, self.levels, self.release.recorder.ledger.planned or 0)
+
+    def edited_rows(self, *, whole: bool) -> str | None:
+        """The fault, if the rows are no longer as they were. Unless `whole`, it is a glance."""
+        return None if all(watch.holds(whole=whole) for watch in self._watches) else guards.EDITED
 
     def has_rows_of(self, loader: DataLoader) -> bool:
         """Whether another loader holds the same rows, as far as a sample of them shows."""

@@ -14,8 +14,7 @@ FORMAT = 1
 def save_run(run: CertifiedRun) -> dict[str, Any]:
     """All but the model and the optimizer. Within a step, every rank must call it."""
     setting = run.setting
-    if run.steps and (fault := run.fault() or run.carried()):
-        setting.release.void(fault)
+    run.audit()
     if run.turn:
         run.contributions.pool(setting.levels.smoothing)
     state = {

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -91,16 +92,26 @@ def _mark(tensor: Tensor | None) -> Any:
 class Weights:
     """Checksums of all parameters, frozen ones too, as the last step left them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trained: Sequence[Tensor]) -> None:
         self._model, self._checksummer = model, Checksummer()
+        self._trained, self._trained_checksummer = trained, Checksummer()
         self._sums: list[int] = []
+        self._noted: list[Tensor] = []
 
     def accept(self) -> None:
-        self._sums = self._checksummer(list(self._model.parameters())).tolist()
+        self._sums, self._noted = self._checksummer(list(self._model.parameters())).tolist(), []
+
+    def note(self) -> None:
+        """Before each batch: weights that are shifted for a while leave no trace at the step."""
+        self._noted.append(self._trained_checksummer(self._trained))
 
     def changed(self) -> str | None:
         """The name of a parameter that has changed since."""
         named = dict(self._model.named_parameters())
+        now = self._trained_checksummer(self._trained)
+        if (moved := (torch.stack([now, *self._noted]) != now).any(0)).any():
+            first = self._trained[int(moved.nonzero()[0])]
+            return next((name for name, p in named.items() if p is first), list(named)[-1])
         sums = self._checksummer(list(named.values())).tolist()
         if sums == self._sums:
             return None

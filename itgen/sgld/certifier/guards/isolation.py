@@ -1,6 +1,6 @@
 """Keeping each batch apart from the one before it, and checking that nothing got through."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -45,9 +45,9 @@ class Isolation:
         modes: each module's `training`, as it was in the step's first batch.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trained: Sequence[Tensor]) -> None:
         self._model = model
-        self.buffers, self.weights = Buffers(model), Weights(model)
+        self.buffers, self.weights = Buffers(model), Weights(model, trained)
         self.weights.accept()
         self._first = attributes.Snapshot(model)
         self._seeding = ExitStack()
@@ -56,6 +56,7 @@ class Isolation:
     def enter(self, seed: int, step: int, fold: int) -> None:
         """Begin a batch. How many random numbers the last one drew may depend on its rows."""
         self.buffers.put_back()
+        self.weights.note()
         device = next(self._model.parameters()).device
         self._seeding.enter_context(seeded_globals(seed, "batch", step, fold, device=device))
 
