@@ -2,7 +2,7 @@
 # Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
-candidates: 597196800
+candidates: 59719680000
 data:
   name: fashion-mnist
   reserved: 2000
@@ -23,13 +23,13 @@ model:
   kind: linear
   bias: false
 sgld:
-  steps: 44
+  steps: 60
   sampling: full
   lr: {kind: warmup, schedule: 128.0, steps: 10}
-  noise_std: 0.0512
+  noise_std: 0.0256
   momentum: 0.8
   weight_decay: 0.0
   clip_norm: 0.5
-  folds: 3
+  folds: 256
   average_power: 3
   evaluate_every: 4

@@ -2,7 +2,7 @@
 # Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
-candidates: 597196800
+candidates: 59719680000
 data:
   name: mnist
   reserved: 2000
@@ -26,10 +26,10 @@ sgld:
   steps: 32
   sampling: full
   lr: {kind: warmup, schedule: 128.0, steps: 10}
-  noise_std: 0.0512
+  noise_std: 0.0384
   momentum: 0.8
   weight_decay: 0.0
   clip_norm: 1.0
-  folds: 2
+  folds: 256
   average_power: 3
   evaluate_every: 4

@@ -29,11 +29,6 @@ def method_of(config: Path) -> str:
     return "pacbayes" if config.parent.name == "pacbayes" else "sgld"
 
 
-def seeds_of(config: Path) -> tuple[int, ...]:
-    """A CNN takes minutes, so it gets one seed."""
-    return (0,) if load_config(config).model.kind == "cnn" else (0, 1, 2)
-
-
 def run(config: Path, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
     """One run in a process of its own, on one thread; its result, with the time that it took."""
     version = hashlib.sha256(repr(load_config(config)).encode()).hexdigest()[:8]
@@ -67,6 +62,7 @@ def main() -> None:
     for name in ("mnist", "fashion-mnist", "adult"):
         parser.add_argument(f"--{name}", metavar="DIR", help="the folder with the set's files")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, default=ROOT / "runs" / "reproduce")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run these, and write nothing")
     parser.add_argument("--method", choices=["sgld", "pacbayes"], help="keep the other's tables")
@@ -77,7 +73,7 @@ def main() -> None:
     configs = [c for c in configs if arguments.method in (None, method_of(c))]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         futures = {
-            c.stem: [pool.submit(run, c, s, arguments) for s in seeds_of(c)] for c in configs
+            c.stem: [pool.submit(run, c, s, arguments) for s in arguments.seeds] for c in configs
         }
     results = {name: [future.result() for future in runs] for name, runs in futures.items()}
     if not arguments.only:

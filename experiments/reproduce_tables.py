@@ -84,7 +84,7 @@ def _sgld_tables(results: Results) -> str:
     measured = ", ".join(f"{run['test_error'] - run['train_error']:.4f}" for run in poisson)
     parts = [
         "# Results: certificates",
-        "Written by `python experiments/reproduce.py`. Each cell has seeds 0, 1 and 2, or for a CNN seed 0, and each "
+        "Written by `python experiments/reproduce.py`. A cell has a figure for each seed, from 0 on, and each "
         "certificate holds by itself at δ = 0.05. The time is that of the slowest seed, on one "
         "thread. [Results](../results.md) says how to read the comparisons.",
         "## SGLD, ten classes",

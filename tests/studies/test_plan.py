@@ -83,7 +83,7 @@ def test_the_printed_options_give_the_planned_run(capsys, given):
     assert bounds(*base, *options) != bounds(*base)
 
 
-@pytest.mark.parametrize("budget", [0.15, 0.9])
+@pytest.mark.parametrize("budget", [0.4, 1.5])
 def test_one_more_step_would_break_the_budget(budget):
     """The default noise follows the number of steps, so the plan has to hold it."""
     found = plan(SMALL, {"plan.gap": budget, "plan.solve": "steps"})

@@ -7,12 +7,14 @@ import pytest
 
 from itgen import InputError
 from itgen.cli import main
+from itgen.methods import Langevin
 from itgen.report import write_report
 from itgen.report.sections.study_sweep import numeric_axis
 from itgen.runs import Predictor, RunFolder, StoppedError, load_config
+from itgen.runs.fit import fit
+from itgen.runs.prepare import prepare
 from itgen.studies import RunsFailedError, run_sweep, sweep
 from itgen.studies.grid import candidates, with_grid
-from itgen.theory import fold_certificate
 
 SMALL = {
     "data.name": "breast-cancer",
@@ -35,11 +37,8 @@ def test_every_candidate_pays_for_the_grid_and_the_earlier_search(folder):
     result = RunFolder(folder).result()
     assert [run["n"] for run in result["runs"]] == [40, 40, 300, 300]
     for run in result["runs"]:
-        own = RunFolder(folder / run["folder"]).result()
-        divergence, sizes = own["bounds"]["certificate"]["information"], {"folds": 2, "step": 4}
-        risk = fold_certificate(
-            own["train_error"], divergence, n=own["n"], delta=0.05 / 12, **sizes
-        )
+        alone = load_config(SMALL, run["settings"], {"delta": 0.05 / 12})
+        risk = fit(Langevin, alone, prepare(alone)).result.certificate.risk
         assert run["certificate"] == pytest.approx(risk)
     assert result["bounds"].keys() == {"certificate"}
     assert result["bounds"]["certificate"]["risk"] == min(r["certificate"] for r in result["runs"])
