@@ -132,5 +132,5 @@ def _predict(arguments: argparse.Namespace) -> None:
     cells = {label: as_cell(label) for label in predictor.classes}
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["prediction"])
-    writer.writerows([cells[label]] for label in labels)
+    writer.writerows([cells.get(label, label)] for label in labels)
     sys.stdout.flush()

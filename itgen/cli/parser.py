@@ -10,7 +10,7 @@ from itgen.config.schema import Config
 from itgen.config.yaml_text import dump_yaml
 from itgen.errors import InputError
 
-_DATA = ("", "data", "features")
+_DATA = ("", "data", "task", "features")
 _BOTH = (*_DATA, "model", "sgld", "pacbayes", "trainer")
 # For each command that takes a config: what it does, and the sections that its help lists.
 CONFIGURED = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import shlex
 import sys
@@ -16,6 +17,7 @@ from itgen.runs.folder import MEMORIZED, RunFolder
 if TYPE_CHECKING:
     from itgen.runs.result import Result, RunResult
     from itgen.studies import GapStudy
+    from itgen.tasks import TaskFacts
     from itgen.theory import Report
 
 T = TypeVar("T", "Report", "GapStudy")
@@ -35,20 +37,32 @@ def say(text: str) -> None:
     print(textwrap.fill(text, 88))
 
 
-def percent(risk: float | None) -> str:
+def certified(risk: float | None, task: "TaskFacts") -> str:
+    """A bound, rounded up: a share, or for a regression a number in the target's units."""
     from itgen.theory.bound import format_bound
 
-    return "none" if risk is None else f"{format_bound(100 * risk, 3)}%"
+    if risk is None:
+        return "none"
+    return f"{format_bound(100 * risk, 3)}%" if task.cap is None else format_bound(risk)
+
+
+def measured(error: float | None, task: "TaskFacts") -> str:
+    from itgen.theory.bound import format_measure
+
+    return f"{error:.2%}" if task.cap is None and error is not None else format_measure(error)
 
 
 def verdict(result: "RunResult") -> str:
     if (bound := result.certificate) is None:
         return f"No certificate: {result.unavailable['certificate']}."
-    assert bound.delta is not None
+    task, most = result.task, certified(bound.risk, result.task)
+    statement = f"errs on at most {most} of"
+    if task.cap is not None:
+        statement = f"has {task.an_error} of at most {most} on"
     return (
-        f"Certified: with probability {100 * (1 - bound.delta):.10g}%, "
-        f"{result.trained_by.words.short_subject} errs on at most {percent(bound.risk)} of new "
-        "examples from the same source."
+        f"Certified: with probability {100 * (1 - result.delta):.10g}%, "
+        f"{result.trained_by.words.short_subject} {statement} {task.new_examples} from the same "
+        f"source{', and every claim holds too' * bool(result.claims)}."
     )
 
 
@@ -91,14 +105,22 @@ def print_run(run: RunFolder) -> None:
     print(f"\n{without_cautions(result.report, result.weakness)}\n")
     say(f"{verdict(result)} {result.weakness}".rstrip())
     print_cautions(result)
+    task = result.task
+
+    def errors(value: float) -> str:
+        figure = measured(value, task)
+        return f"{figure} errors" if task.cap is None else f"a capped error of {figure}"
+
     if result.test_error is not None:
         count = result.test_rows or result.data.test_size
-        rows = "one test row" if count == 1 else f"{count:,} test rows"
-        print(f"Measured: {result.test_error:.2%} errors on {rows}.")
+        rows = f"one test {task.unit[:-1]}" if count == 1 else f"{count:,} test {task.unit}"
+        print(f"Measured: {errors(result.test_error)} on {rows}.")
+    if task.on_constant:
+        print(task.on_constant)
     for name, estimate in result.estimates.items():
-        print(f"Estimated without test rows: {estimate.risk:.2%} errors ({name}, no bound).")
+        print(f"Estimated without test rows: {errors(estimate.risk)} ({name}, no bound).")
     if (run.path / MEMORIZED).is_file():
-        print(f"The rows that it memorized most: {run.path / MEMORIZED}")
+        print(f"The {task.unit} that it memorized most: {run.path / MEMORIZED}")
     if result.gradient_path is not None:
         say(f"Per-example gradients: {result.gradient_path}.")
     print(f"Saved in {run.path}. Curves: tensorboard --logdir {shlex.quote(str(run.path))}")
@@ -109,25 +131,47 @@ def note(text: str) -> None:
         print(f"Note: {text}", file=sys.stderr)
 
 
+def _print_claims(results: Sequence["RunResult"]) -> None:
+    from itgen.data.text import printable
+
+    if not (names := results[0].task.claims):
+        return
+    width = max(12, *(len(printable(name)) + 2 for name in names))
+    row = f"{{:<{width}}}{{:<12}}{{:>10}}  {{}}".format
+    print("\n" + row("claim", "method", "test", "certified"))
+    for name, result in itertools.product(names, results):
+        if (claim := result.claims.get(name)) is not None:
+            test = "-" if claim.measured is None else f"{claim.measured:.4f}"
+            print(row(printable(name), result.trained_by.words.label, test, claim))
+
+
 def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
+    from itgen.methods import METHODS
     from itgen.runs.result import RunResult
 
     results = [RunResult.read(part) for part in parts]
+    task = results[0].task
     row = "{:<12}{:>16}{:>12}{:>16}".format
     print("\n" + row("method", "training error", "test error", "certified risk"))
     for result in results:
-        errors = (f"{error:.2%}" for error in (result.train_error, result.test_error))
-        risk = percent(result.certificate.risk if result.certificate else None)
+        errors = (measured(error, task) for error in (result.train_error, result.test_error))
+        risk = certified(result.certificate.risk if result.certificate else None, task)
         print(row(result.trained_by.words.label, *errors, risk))
+    _print_claims(results)
     delta = results[0].delta
     print()
+    if task.cap is not None:
+        say(f"Each figure is {task.an_error} in the target's units. {task.on_constant}")
+    for refusal in filter(None, (method.refusal(task) for method in METHODS.values())):
+        say(f"{refusal}, so it is left out.")
     for result in results:
         if reason := result.unavailable.get("certificate"):
             say(f"{result.trained_by.words.label} has no certificate: {reason}.")
         if result.weakness:
             say(f"{result.trained_by.words.label}: {result.weakness}")
     say(
-        f"Each certified risk bounds that method's error on new examples with probability "
+        f"Each certified risk bounds that method's error on {task.new_examples}"
+        f"{', and all its claims hold,' * bool(task.claims)} with probability "
         f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "
         f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
         "held-out bound needs the test rows."

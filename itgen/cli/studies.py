@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from itgen import studies
-from itgen.cli.printing import percent, print_cautions, say, verdict, without_cautions
+from itgen.cli.printing import certified, measured, print_cautions, say, verdict, without_cautions
 from itgen.config.schema import Config
 from itgen.runs.folder import RunFolder
 
@@ -89,18 +89,29 @@ def _print_candidates(result: "SweepResult") -> None:
     row = "{:1} {:<9}{:>15}{:>12}{:>16}  {}".format
     print("\n" + row("", "run", "training error", "test error", "certified risk", "settings"))
     for index, run in enumerate(result.runs):
-        errors = ["-" if x is None else f"{x:.2%}" for x in (run.train_error, run.test_error)]
+        errors = [measured(x, result.task) for x in (run.train_error, run.test_error)]
         mark = "*" if index == result.best else ""
-        print(row(mark, run.folder, *errors, percent(run.certificate), describe(run.settings)))
+        print(
+            row(
+                mark,
+                run.folder,
+                *errors,
+                certified(run.certificate, result.task),
+                describe(run.settings),
+            )
+        )
         if run.problem:
             print(textwrap.indent(textwrap.fill(run.problem, 84), "    "))
 
 
 def sweep(config: Config, out: Path, *, resume: bool) -> None:
+    from itgen.data.text import printable
     from itgen.studies.sweep import SweepResult
 
     result = SweepResult.read(studies.run_sweep(config, out, resume=resume))
     _print_candidates(result)
+    for name, claim in result.claims.items():
+        print(f"{printable(name)} of the pick: {claim}")
     picked = result.runs[result.best].folder
     print(f"\nPicked {picked}; `itgen predict {shlex.quote(str(out))} FILE` uses it.")
     for text in (*without_cautions(result.report).notes, verdict(result)):

@@ -47,7 +47,9 @@ def unknown_key(key: str) -> InputError:
 
 def parse_value(key: str, text: str) -> Any:
     """The value of `--key=text`. Where a key takes text, the text stays as it was typed."""
-    if key in KEYS and str in _types(key) and list not in _types(key) and text != "null":
+    types = _types(key) if key in KEYS else set()
+    mapping = dict in types and text.startswith("{")
+    if str in types and list not in types and text != "null" and not mapping:
         return text
     value = parse_yaml(text, f"--{key}")
     if isinstance(value, dict) and any(":" in str(k) and v is None for k, v in value.items()):

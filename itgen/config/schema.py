@@ -7,6 +7,7 @@ from itgen import schedules
 from itgen._options import option
 from itgen.config.limits import check_size
 from itgen.config.studies import GapConfig, PlanConfig, SweepConfig
+from itgen.config.task import TaskConfig
 from itgen.data.config import DataConfig
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.models.config import FeaturesConfig, ModelConfig
@@ -139,6 +140,7 @@ class Config:
     delta: float = option(0.05, "the chance that a certificate may fail")
     candidates: int = option(1, "the size of the search that this config was picked from")
     data: DataConfig = field(default_factory=DataConfig)
+    task: TaskConfig = field(default_factory=TaskConfig)
     features: FeaturesConfig = field(default_factory=FeaturesConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     sgld: SGLDConfig = field(default_factory=SGLDConfig)

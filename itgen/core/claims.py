@@ -200,8 +200,8 @@ def claim_bound(
 
 
 def share_of(delta: float, claims: Sequence[Any]) -> float:
-    """The δ of the error, and of each further claim. Their sum never rounds up past `delta`."""
-    return float(np.nextafter(delta / (1 + len(claims)), 0)) if claims else delta
+    """The δ of the error, and of each further claim."""
+    return delta / (1 + len(claims))
 
 
 def sharing(claims: Sequence[Any], delta: float) -> str:

@@ -3,9 +3,10 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -57,6 +58,24 @@ def graph_nodes(result: Tensor) -> Iterator[Node]:
                 if node not in seen:
                     seen.add(node)
                     stack.append(node)
+
+
+def relative_weights(class_weights: Any) -> tuple[float, ...]:
+    """A user's weight for each class, over the largest."""
+    given = class_weights.cpu() if isinstance(class_weights, Tensor) else class_weights
+    try:
+        if isinstance(given, Mapping):
+            given = [given[position] for position in range(len(given))]
+        weights = np.asarray(given, np.float64)
+    except (TypeError, ValueError, KeyError):
+        weights = np.zeros(0)
+    if weights.ndim != 1 or len(weights) < 2 or not (np.isfinite(weights) & (weights > 0)).all():
+        raise InputError(
+            "class_weights must hold a positive number for each class, from class 0 on. To balance "
+            "the classes, take 1 over their counts among rows that are not in the training set; "
+            f"got {class_weights!r}"
+        )
+    return tuple((weights / weights.max()).tolist())
 
 
 def _averages_labels(function: Any, args: Any, options: dict[str, Any]) -> bool:

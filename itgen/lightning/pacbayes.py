@@ -1,12 +1,14 @@
 """PAC-Bayes learning under a Lightning Trainer."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 
 from itgen.lightning.loop import StepHooks
+from itgen.pacbayes.claims import ClassErrors
 from itgen.pacbayes.learner import Learner
 from itgen.pacbayes.posteriors.base import Embedded
 from itgen.pacbayes.rows import Data, embed_rows, unpack
@@ -45,6 +47,10 @@ class PacBayesHooks(StepHooks):
     def steps_done(self) -> int:
         return self.learner.steps
 
+    def _current_report(self) -> Report | None:
+        report = super()._current_report()
+        return None if report and self.learner.claims and not report.claims else report
+
     def _backward(self) -> None:
         self.learner.backward()
 
@@ -76,6 +82,12 @@ class PacBayesHooks(StepHooks):
             test = learner.model.measure(self._test_rows, draws=None, key=key, quick=not final)
             figures |= {"error/test": test.gibbs, "vote/test_error": test.vote}
             figures["measured_gap"] = test.gibbs - errors.gibbs
+            if report.claims:
+                found = ClassErrors(learner.model, self._test_rows, None, key).measured(
+                    learner.claims
+                )
+                claims = {k: replace(x, measured=found[k]) for k, x in report.claims.items()}
+                report = replace(report, claims=claims)
         tags = {"certificate": "certificate/risk", "vote": "vote/risk", "kl": "risk_estimate/kl"}
         figures |= {tags[name]: b.risk for name, b in report.bounds.items() if b.risk is not None}
         return report, figures

@@ -1,12 +1,17 @@
 """The plain baseline: the same network without noise, certified on rows that it never saw."""
 
+import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 
 from itgen.config.schema import Config
-from itgen.core.evaluation import mean_loss
+from itgen.core.claims import measured
+from itgen.core.evaluation import loss_table
 from itgen.core.examples import Examples
+from itgen.core.groups import Grouping, by_example
+from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.samplers import Sampler
 from itgen.core.torch_streams import seeded_torch
@@ -15,23 +20,20 @@ from itgen.errors import InputError
 from itgen.methods.method import Words
 from itgen.methods.network import NetworkMethod, count_parameters, network_for
 from itgen.methods.problem import Problem, as_dataset
-from itgen.theory import Bound, Report, held_out_bound
+from itgen.tasks.task import row_shares
+from itgen.theory import Report
 
 _BATCH_SIZE = 256
-_CONDITIONS = (
-    "Clopper and Pearson (1934), on {:,} test rows that took no part in training; "
-    "it bounds the risk on the source of those rows"
-)
 
 
 class HeldOut(NetworkMethod):
     name, folder = "held_out", "held-out"
-    sections = ("data", "features", "model")
+    sections = ("data", "task", "features", "model")
     needs_test_rows = True
     words = Words(
         label="held-out",
-        subject="the classifier trained without noise",
-        evidence="Clopper-Pearson bound from {n:,} held-out examples",
+        subject="the {model} trained without noise",
+        evidence="{inequality} bound from {n:,} held-out {examples}",
         condition="The held-out bound speaks of the source of the test rows. If those came as a "
         "file of their own, it may not be the source of the training rows.",
         on_errors="The held-out bound starts from the test error, so it has no such split.",
@@ -43,7 +45,12 @@ class HeldOut(NetworkMethod):
         self.config, self._task, self._shape = config, problem.task, problem.shape
         self._network = network_for(config, self._task, problem.shape).to(device)
         self._train, self._test = (Examples(as_dataset(x)) for x in (problem.train, problem.test))
-        self._steps = min(3000, max(300, 20 * len(self._train) // _BATCH_SIZE))
+        self._groupings = [Grouping.of(x.groups, len(x)) for x in (problem.train, problem.test)]
+        self._steps = min(3000, max(300, 20 * problem.n // _BATCH_SIZE))
+        weights = row_shares(problem.train)
+        if self._task.class_weights is not None:
+            weights = weights * np.array(self._task.class_weights)[problem.train.targets.clip(0)]
+        self._weights = weights / weights.mean()
         self.parameters = count_parameters(self._network)
 
     def train(self) -> None:
@@ -55,30 +62,44 @@ class HeldOut(NetworkMethod):
         like = next(network.parameters())
         with seeded_torch(config.seed, "held-out dropout"):
             for step in range(1, self._steps + 1):
-                inputs, targets = self._train.gather(sampler.indices(step), like)
+                inputs, targets = self._train.gather(rows := sampler.indices(step), like)
                 optimizer.zero_grad()
-                self._task.loss(network(inputs), targets, reduction="none").mean().backward()
+                losses = self._task.loss(network(inputs), targets, reduction="none").flatten()
+                (losses * like.new_tensor(self._weights[rows])).mean().backward()
                 optimizer.step()
                 decay.step()
 
     def evaluate(self) -> tuple[Report, dict[str, Any]]:
-        config, n = self.config, len(self._test)
+        config, task, (grouping, test_grouping) = self.config, self._task, self._groupings
+        loss, claims = task.evaluated_loss, task.claims
         with seeded_torch(config.seed, "held-out evaluation"):
-            train_error, test_error = (
-                mean_loss(self._network, rows, self._task.evaluated_loss, 4 * _BATCH_SIZE, Ranks())
+            train, test = (
+                loss_table(self._network, rows, loss, claims, 4 * _BATCH_SIZE, Ranks())
                 for rows in (self._train, self._test)
             )
-        risk = held_out_bound(round(test_error * n), n=n, delta=config.delta / config.candidates)
-        bound = Bound(
-            kind="certificate",
-            risk=risk,
+        certificate, stated = held_out_bounds(
+            test,
+            loss,
+            claims,
+            test_grouping,
+            counts_errors=task.counts_errors,
             delta=config.delta,
-            vacuous=risk >= 1,
-            conditions=_CONDITIONS.format(n),
+            candidates=config.candidates,
         )
-        bounds, rows = {"certificate": bound}, len(self._train)
-        report = Report(n=rows, steps=self._steps, train_error=train_error, bounds=bounds)
-        return report, {"test_error": test_error}
+        train = by_example(train, grouping)
+        for claim, losses in zip(claims, train[:, 1:].T, strict=True):
+            stated[claim.name] = dataclasses.replace(
+                stated[claim.name], train=measured(claim, losses)
+            )
+        report = Report(
+            n=len(train),
+            steps=self._steps,
+            train_error=float(train[:, 0].mean()),
+            bounds={"certificate": certificate},
+            claims=stated,
+            grouped=grouping is not None,
+        )
+        return report, {"test_error": float(by_example(test[:, 0], test_grouping).mean())}
 
     def store(self, split: Split) -> dict[str, Any]:
         return self._stored(self._network, self._shape)

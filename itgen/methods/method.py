@@ -11,7 +11,7 @@ from torch import Tensor
 from itgen.config.schema import Config
 from itgen.data import Rows, Split
 from itgen.methods.problem import Prepared, Problem
-from itgen.tasks import Task
+from itgen.tasks import Task, TaskFacts
 from itgen.theory import Report
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ class Words:
     """How the terminal and the report speak of a method.
 
     Attributes:
-        subject, short_subject: what its certificate is about.
-        evidence: what the certificate rests on, with a place `{n}` for the number of rows.
+        subject, short_subject: what its certificate is about; `{model}` is the task's word for it.
+        evidence: what the certificate rests on, with places for `{n}` and its `{examples}`.
         condition, on_errors, on_curves: a further sentence for the conditions, and for the captions
             of the bars and of the curves.
     """
@@ -88,6 +88,11 @@ class Method(ABC):
     def memorized(self) -> list[tuple[int, float]]:
         """Positions in the training rows with the nats held of each, the most first, if known."""
         return []
+
+    @classmethod
+    def refusal(cls, task: TaskFacts) -> str | None:
+        """Why the method does not apply to such a task, if it does not."""
+        return None
 
     @classmethod
     def stored_factory(cls, stored: Stored) -> str | None:

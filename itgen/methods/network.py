@@ -41,7 +41,13 @@ def network_for(config: Config, task: Task, shape: Shape) -> nn.Module:
     inputs = shape[0] if config.model.kind == "cnn" else math.prod(shape)
     if hidden := config.model.hidden:
         check_weights_fit("model.hidden", [inputs, *hidden, task.outputs])
-    return build_network(config.model, input_shape=shape, classes=task.outputs, seed=config.seed)
+    return build_network(
+        config.model,
+        input_shape=shape,
+        classes=task.outputs,
+        seed=config.seed,
+        regression=task.outputs == 1,
+    )
 
 
 def count_parameters(network: nn.Module) -> int:

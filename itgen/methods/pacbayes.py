@@ -13,15 +13,17 @@ from torch import Tensor
 
 from itgen.config.limits import check_weights_fit
 from itgen.config.schema import Config
+from itgen.core.claims import PRECISION, ClassClaim
 from itgen.core.streams import stream
 from itgen.data import Rows, Split
 from itgen.errors import InputError
 from itgen.methods.method import Shape, SteppedMethod, Stored, Words
 from itgen.methods.network import weights_dtype
 from itgen.methods.pacbayes_storage import load_network, read_transfer, store_network
-from itgen.methods.problem import Prepared, Problem
+from itgen.methods.problem import Prepared, Problem, independent
+from itgen.pacbayes.claims import NO_GROUP_PRECISION
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
-from itgen.tasks import Task
+from itgen.tasks import Task, TaskFacts
 from itgen.theory import Bound, Report
 
 if TYPE_CHECKING:
@@ -32,14 +34,14 @@ _KL = "the KL from the prior, for a classifier drawn from the posterior"
 
 class PacBayes(SteppedMethod):
     name = folder = command = "pacbayes"
-    sections = ("data", "features", "pacbayes", "trainer")
+    sections = ("data", "task", "features", "pacbayes", "trainer")
     randomized = True
     words = Words(
         label="PAC-Bayes",
         subject="a classifier drawn at random from the PAC-Bayes posterior",
         short_subject="a classifier drawn from this posterior",
-        evidence="PAC-Bayes bound on the Gibbs risk, from {n:,} training examples that the prior "
-        "did not see, with no test set",
+        evidence="PAC-Bayes bound on the Gibbs risk, from {n:,} training {examples} that the "
+        "prior did not see, with no test set",
         condition="The PAC-Bayes certificate is for the average error of classifiers drawn from "
         "the posterior, not for one fixed set of weights. Their majority vote has its own, looser "
         "bound in the table.",
@@ -52,8 +54,9 @@ class PacBayes(SteppedMethod):
         self, config: Config, problem: Problem, *, device: str = "cpu", train_prior: bool = True
     ) -> None:
         task, rows, seed = problem.task, problem.train, config.seed
-        self.config = self.resolve(config, task, problem.shape, len(rows))
+        self.config = self.resolve(config, task, problem.shape, problem.n)
         settings = self.config.pacbayes
+        self._claims = [claim for claim in task.claims if isinstance(claim, ClassClaim)]
         if problem.start is None or settings.prior_run is not None:
             model = build_model(
                 settings,
@@ -73,9 +76,19 @@ class PacBayes(SteppedMethod):
             candidates=config.candidates,
             seed=seed,
             train_prior=train_prior,
+            claims=[f"{claim.kind}/{claim.position}" for claim in self._claims],
+            class_weights=task.class_weights,
         )
         self.parameters, self.seen = sum(x.mean.numel() for x in model.layers), model.seen
         self._test, self._draws = problem.test, stream(seed, "predictions")
+
+    @classmethod
+    def refusal(cls, task: TaskFacts) -> str | None:
+        if task.cap is not None:
+            return "PAC-Bayes learns classifiers, and this target is a number"
+        if task.grouped and any(name.startswith(PRECISION) for name in task.claims):
+            return NO_GROUP_PRECISION
+        return None
 
     @classmethod
     def resuming(cls, config: Config, problem: Problem) -> Self:
@@ -112,8 +125,8 @@ class PacBayes(SteppedMethod):
             raise InputError(
                 f"pacbayes.prior_run must be a PAC-Bayes run; {run} is {stored['method']}"
             )
-        independent = config.pacbayes.independent_prior
-        prepared = read_transfer(run, stored, prepared, independent=independent, resumed=resumed)
+        vouched = config.pacbayes.independent_prior
+        prepared = read_transfer(run, stored, prepared, independent=vouched, resumed=resumed)
         hidden = list(prepared.start.hidden) if hidden is None else hidden
         return _with(config, hidden=hidden, prior_run=path), prepared
 
@@ -134,11 +147,13 @@ class PacBayes(SteppedMethod):
 
     def evaluate(self) -> tuple[Report, dict[str, Any]]:
         report, figures = self.module.report, self.module.figures
-        return report, {
+        # The model knows its classes by their positions.
+        claims = {x.name: report.claims[f"{x.kind}/{x.position}"] for x in self._claims}
+        return dataclasses.replace(report, claims=claims), {
             "test_error": figures.get("error/test"),
             "posterior": self.model.describe(),
             "prior_rows": len(self.model.seen),
-            "test_rows": len(self._test or ()),
+            "test_rows": independent(self._test) if self._test else 0,
             "vote_train_error": figures["vote/train_error"],
             "vote_test_error": figures.get("vote/test_error"),
         }

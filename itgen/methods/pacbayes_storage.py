@@ -96,6 +96,12 @@ def read_transfer(
             "random from this data, so leaving them out would bias the rest: use a run on "
             "separate rows, or one that dealt its training rows from all of these"
         )
+    if split.train.groups is not None and (shared or not independent):
+        raise InputError(
+            f"the run in {run} may have seen rows of these groups, which would make the "
+            "certificate false: leave pacbayes.prior_run out, or use a run on other groups and "
+            "set pacbayes.independent_prior=true"
+        )
     train, test = (rows.take(~np.isin(rows.ids, seen)) for rows in (split.train, split.test))
     if not len(train):
         raise InputError(

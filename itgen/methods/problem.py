@@ -9,10 +9,11 @@ import torch
 from torch.utils.data import TensorDataset
 
 from itgen.core.examples import BatchedDataset
+from itgen.core.groups import count_independent
 from itgen.data import Rows, Split
 from itgen.data.lazy import LazyRows
 from itgen.models import Features
-from itgen.tasks import Task
+from itgen.tasks import Task, TaskFacts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +35,10 @@ class Problem:
     def shape(self) -> tuple[int, ...]:
         return self.train.inputs.shape[1:]
 
+    @property
+    def n(self) -> int:
+        return independent(self.train)
+
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
@@ -53,7 +58,8 @@ class Prepared:
     def reserved(self) -> Rows | None:
         rows = self.split.reserved
         mapped = self.features.transform(rows.inputs).numpy()
-        return dataclasses.replace(rows, inputs=mapped) or None
+        targets = self.task.encode(rows.targets)
+        return dataclasses.replace(rows, inputs=mapped, targets=targets) or None
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -62,10 +68,20 @@ class Prepared:
             task=self.task, train=train, test=test or None, reserved=self.reserved, start=self.start
         )
 
+    @functools.cached_property
+    def facts(self) -> TaskFacts:
+        return self.task.facts(self.split)
+
     def _mapped(self, rows: Rows) -> Rows:
+        rows = dataclasses.replace(rows, targets=self.task.encode(rows.targets))
         if isinstance(rows.inputs, LazyRows):
             return dataclasses.replace(rows, inputs=rows.inputs.map(self.features.transform))
         return dataclasses.replace(rows, inputs=self.features.transform(rows.inputs).numpy())
+
+
+def independent(rows: Rows) -> int:
+    """The number of examples: of groups, or else of rows. No setting may read any other count."""
+    return count_independent(rows.groups, len(rows))
 
 
 def as_dataset(rows: Rows) -> Any:

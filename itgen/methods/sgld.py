@@ -37,11 +37,12 @@ _PARTNERS = "{} pair training rows with {:,} test rows, and take those to be fro
 
 class Langevin(NetworkMethod, SteppedMethod):
     name, folder, command = "sgld", "sgld", "train"
-    sections = ("data", "features", "model", "sgld", "trainer")
+    sections = ("data", "task", "features", "model", "sgld", "trainer")
     words = Words(
         label="SGLD",
-        subject="the classifier trained with SGLD",
-        evidence="information-theoretic certificate from {n:,} training examples, with no test set",
+        subject="the {model} trained with SGLD",
+        evidence="information-theoretic certificate from {n:,} training {examples}, with no test "
+        "set",
         on_errors="SGLD's margin is read from the noise that the run drew, so it varies from seed "
         "to seed.",
         on_curves="Half of δ is kept for the step that the run planned to end at, so the "
@@ -49,7 +50,7 @@ class Langevin(NetworkMethod, SteppedMethod):
     )
 
     def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
-        task, n = problem.task, len(problem.train)
+        task, n = problem.task, problem.n
         network = network_for(config, task, problem.shape)
         self.parameters = count_parameters(network.to(device, weights_dtype(config)))
         difficulty = difficulty_of(task, problem.reserved)
@@ -83,6 +84,9 @@ class Langevin(NetworkMethod, SteppedMethod):
             leave_one_out=sgld.leave_one_out,
             delta=config.delta,
             candidates=config.candidates,
+            groups=problem.train.groups,
+            claims=task.claims,
+            class_weights=task.class_weights,
         )
         self._partners = _partners(self.config, problem, self.parameters)
         try:
@@ -118,6 +122,7 @@ class Langevin(NetworkMethod, SteppedMethod):
             self.accountant,
             steps=sgld.steps,
             test_set=None if test is None else as_dataset(test),
+            test_groups=None if test is None else test.groups,
             evaluate_every=sgld.evaluate_every,
         )
 
@@ -168,6 +173,8 @@ def _partners(config: Config, problem: Problem, parameters: int) -> Rows | None:
     # Without clipping, a user's network may have no cheap way to per-example gradients.
     slow = sgld.clip_norm is None and config.model.factory is not None
     if problem.test is None or sgld.smoothing or slow or config.candidates > 1:
+        return None
+    if problem.train.groups is not None:
         return None
     count = affordable_partners(n=n, batch_size=sgld.batch_size or n, parameters=parameters)
     return problem.test.take(slice(count))

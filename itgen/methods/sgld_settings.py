@@ -4,8 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from itgen import schedules
 from itgen.config.schema import Budget, Config
+from itgen.core.groups import Grouping
 from itgen.core.samplers import check_batch_size
 from itgen.data import Rows
 from itgen.sgld.audit.ledger import Setup
@@ -21,7 +24,16 @@ _FACTORY_LR = 0.5
 def difficulty_of(task: Task, reserved: Rows | None) -> Difficulty:
     if reserved is None:
         return Difficulty(outputs=task.outputs)
-    return Difficulty.measure(reserved.inputs, reserved.targets, outputs=task.outputs)
+    if (grouping := Grouping.of(reserved.groups, len(reserved))) is not None:
+        # A row is easy to predict from the others of its group, which says nothing of a new one.
+        reserved = reserved.take(grouping.one_row_each())
+    difficulty = Difficulty.measure(reserved.inputs, reserved.targets, outputs=task.outputs)
+    if task.class_weights is None:
+        return difficulty
+    weights = np.array(task.class_weights)[reserved.targets.clip(min=0)]
+    return dataclasses.replace(
+        difficulty, weight=float(weights.mean()), squared_weight=float(np.square(weights).mean())
+    )
 
 
 def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
@@ -32,7 +44,8 @@ def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
         usual = rule.momentum() if sgld.inverse_temperature is None else 0.0
         momentum = usual if sgld.momentum is None else sgld.momentum
         steps = sgld.steps or rule.steps(momentum)
-        return steps, rule.lr(steps, momentum), momentum
+        lr = float(f"{rule.lr(steps, momentum) / rule.difficulty.weight:.3g}")
+        return steps, lr, momentum
     # Momentum would lengthen steps that the user chose. Sizes alone decide, as a plan needs.
     full_steps = round(1.6 * math.sqrt(rule.n))
     steps = sgld.steps or rule.small_steps(full_steps)
@@ -48,6 +61,7 @@ def _default_noise(config: Config, rule: Rule, lr: Any, steps: int) -> dict[str,
     if config.model.factory is None:
         # A built-in network's gradients are about as long as its rows, however high the limit.
         norm = min(norm, 1.5 * rule.difficulty.norm)
+    norm *= math.sqrt(rule.difficulty.squared_weight)
     return {"kind": "polynomial", "scale": rule.noise_scale(rates, norm), "power": NOISE_DECAY}
 
 

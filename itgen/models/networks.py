@@ -22,7 +22,12 @@ _BIAS_INPUT = 0.25
 
 
 def build_network(
-    config: ModelConfig, *, input_shape: tuple[int, ...], classes: int, seed: int
+    config: ModelConfig,
+    *,
+    input_shape: tuple[int, ...],
+    classes: int,
+    seed: int,
+    regression: bool = False,
 ) -> nn.Module:
     """A network from a batch of rows to `classes` logits.
 
@@ -34,9 +39,10 @@ def build_network(
         input_shape: of one row; (channels, height, width) for a cnn.
         classes: the number of logits, 2 for two classes.
         seed: the run's seed.
+        regression: the outputs are numbers to predict, so that there may be a single one.
     """
     input_shape = tuple(check_integer("each size in input_shape", size) for size in input_shape)
-    classes = check_integer("the number of classes", classes, at_least=2)
+    classes = check_integer("the number of classes", classes, at_least=1 if regression else 2)
     with seeded_globals(seed, "initial weights"):
         if config.factory is not None:
             return call_factory(config.factory, input_shape, classes)

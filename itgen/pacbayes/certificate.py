@@ -1,5 +1,9 @@
 """From a frozen posterior and its training rows to the report."""
 
+from collections.abc import Sequence
+
+from itgen.core.claims import ClassClaim, share_of, sharing
+from itgen.pacbayes.claims import ClassErrors
 from itgen.pacbayes.posteriors.base import Errors, Posterior
 from itgen.theory import Bound, Report, kl_risk, xu_raginsky_gap
 from itgen.theory.pacbayes import sampled_error_bound, seeger_bound
@@ -8,10 +12,25 @@ SAMPLING_SHARE = 0.1
 
 
 def certify(
-    model: Posterior, errors: Errors, setting: str, steps: int, delta: float, candidates: int
+    model: Posterior,
+    errors: Errors,
+    setting: str,
+    steps: int,
+    delta: float,
+    candidates: int,
+    claims: Sequence[ClassClaim] = (),
+    passes: ClassErrors | None = None,
 ) -> Report:
-    """The report after `steps` steps, from the `errors` of draws that no other step has used."""
+    """The report after `steps` steps, from the `errors` of draws that no other step has used.
+
+    The `claims` take their share of `delta` in any case, and are stated if there are `passes`.
+    """
     kl = float(model.kl().detach()) * (1 + 1e-12)
+    shared, delta = sharing(claims, delta), share_of(delta, claims)
+
+    def upper(own: Errors, part: float) -> float:
+        return gibbs_certificate(own, kl, steps=steps, delta=part * delta / candidates)[0]
+
     risk, spending = gibbs_certificate(errors, kl, steps=steps, delta=delta / candidates)
     if candidates > 1:
         spending = f"delta is divided among {candidates:,} candidates, then {spending}"
@@ -32,7 +51,7 @@ def certify(
         )
 
     bounds = {
-        "certificate": certificate(risk, f"Gibbs risk of the {setting}; {spending}"),
+        "certificate": certificate(risk, f"Gibbs risk of the {setting}; {spending}{shared}"),
         "vote": certificate(
             vote_risk,
             f"risk of the majority vote{polled}: twice the Gibbs certificate, at no further delta",
@@ -54,7 +73,12 @@ def certify(
             conditions=f"the mean of the KL bounds I(S;W), for W drawn from the {setting}",
         )
     return Report(
-        n=errors.n, steps=steps, train_error=errors.gibbs, bounds=bounds, unavailable=unavailable
+        n=errors.n,
+        steps=steps,
+        train_error=errors.gibbs,
+        bounds=bounds,
+        unavailable=unavailable,
+        claims={x.name: passes.bound(x, upper, delta) for x in claims} if passes else {},
     )
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from itgen.core import guards, provenance
 from itgen.core.checksums import digest
 from itgen.core.examples import Examples
+from itgen.core.groups import Grouping
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, warn
 from itgen.pacbayes.feature_map import check_rows_stay_apart, knows_labels
@@ -41,8 +42,8 @@ class Independence:
         self._examples = Examples(TensorDataset(inputs, torch.from_numpy(targets)))
         self._checked: object = None
 
-    def check_repeats(self) -> None:
-        self.warnings += map(warn, guards.check_repeats(self._examples))
+    def check_repeats(self, grouping: Grouping | None) -> None:
+        self.warnings += map(warn, guards.check_repeats(self._examples, grouping))
 
     def check(self, model: Posterior) -> None:
         """Refuse or warn. The costly checks run again only if the model's past has changed."""

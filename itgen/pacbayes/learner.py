@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,11 @@ from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
+from itgen.pacbayes.claims import ClassErrors, class_claims
 from itgen.pacbayes.independence import Independence, check_unseen
 from itgen.pacbayes.objective import Objective
 from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
-from itgen.pacbayes.rows import Data, unpack
+from itgen.pacbayes.rows import Data, grouping_of, training_weights, unpack
 from itgen.theory import Bound, Report
 
 _FORMAT = 1
@@ -37,9 +38,9 @@ class Learner:
             learner.optimizer.step()
         print(learner.report())
 
-    The bound holds for all posteriors at once, so no argument but `delta` and `candidates` affects
-    its validity. Under `torch.distributed` every rank makes the same calls on the same rows, and
-    the work is shared out.
+    The bound holds for all posteriors at once, so no argument but `delta`, `candidates`, `groups`
+    and `claims` affects its validity. Under `torch.distributed` every rank makes the same calls on
+    the same rows, and the work is shared out.
 
     Args:
         rows: i.i.d. examples that the prior never saw, as (inputs, labels), (inputs, labels, ids)
@@ -57,6 +58,11 @@ class Learner:
         draws: networks for each row, where the certificate samples them.
         independent_prior: your word that the prior and the feature map saw none of these rows,
             where itgen cannot rule that out. Rows that it knows they saw are refused regardless.
+        groups: each row's group, unless the rows came from `learn_prior` and know theirs. The group
+            is then the example, which n and `batch_size` count.
+        claims: `recall` and `precision` for each class, or one class's as in `recall/yes`. They
+            divide `delta` equally with the error. With groups there is no precision.
+        class_weights: a weight for each class, in training.
     """
 
     # A split has looked for repeated rows in all of a file's columns, and a run sketches them.
@@ -80,6 +86,9 @@ class Learner:
         draws: int | None = None,
         independent_prior: bool = False,
         seed: int = 0,
+        groups: Any = None,
+        claims: Sequence[str] = (),
+        class_weights: Any = None,
     ) -> None:
         if not isinstance(model, Posterior):
             raise InputError(f"the model must be a SignNetwork, not {type(model).__name__}")
@@ -87,7 +96,15 @@ class Learner:
         self._inputs, self._targets, self._ids = unpack(model, rows)
         check_unseen(model, self._ids)
         self._embedded: tuple[object, Embedded] | None = None
-        self.n = n = len(self._targets)
+        if groups is not None and model.seen.size and not independent_prior:
+            raise InputError(
+                "the prior was learned, perhaps on other rows of these groups: give groups to "
+                "learn_prior instead; or, if it saw none of them, pass independent_prior=True"
+            )
+        self._grouping = grouping = grouping_of(rows, len(self._targets), groups)
+        self._weights = training_weights(model, self._targets, grouping, class_weights)
+        self.claims = class_claims(claims, model, grouped=grouping is not None)
+        self.n = n = len(self._targets if grouping is None else grouping)
         if batch_size is None:
             batch_size = defaults.default_batch_size(n)
         if samples is None:
@@ -108,8 +125,9 @@ class Learner:
         self._objective = Objective(objective, n=n, delta=delta / candidates, lam=lam)
         # Computed features may differ by rounding between machines, so ids come first.
         self._data = _digest([self._targets, self._inputs if self._ids is None else self._ids])
-        groups = [model.weights, [self._objective.log_c]]
-        self.optimizer = torch.optim.Adam([{"params": group} for group in groups])
+        self._data += "" if grouping is None else grouping.fingerprint()
+        trained = [model.weights, [self._objective.log_c]]
+        self.optimizer = torch.optim.Adam([{"params": part} for part in trained])
         self.optimizer.register_step_post_hook(self._count_step)
         self._terms: list[int] = []
         self._joined = Ranks()
@@ -122,7 +140,7 @@ class Learner:
         )
         self._independence.ids_follow_content = isinstance(rows, Rows)
         if not self._from_split:
-            self._independence.check_repeats()
+            self._independence.check_repeats(grouping)
         self._independence.check(model)
         self._note_rows()
 
@@ -147,7 +165,8 @@ class Learner:
         weights = model.weights
         if self._placement != (weights[0].device, weights[0].dtype):
             self._follow_model()
-        indices = self._sampler.indices(self.steps + 1)
+        examples = self._sampler.indices(self.steps + 1)
+        indices = examples if self._grouping is None else self._grouping.rows_of(examples)
         share = ranks.share(len(indices))
         sums = weights[0].new_zeros(1 + sum(w.numel() for w in weights))
         with torch.enable_grad(), torch.autocast(model.device.type, enabled=False):
@@ -155,10 +174,13 @@ class Learner:
                 mine = torch.from_numpy(indices[share]).to(model.device, non_blocking=True)
                 batch = Embedded(self._rows.features[mine], self._rows.targets[mine])
                 draws = Draws(stream(self.seed, "signs", self.steps), len(indices), share)
-                loss = self._loss(batch, draws, self.steps, self._terms).sum()
+                losses = self._loss(batch, draws, self.steps, self._terms)
+                if self._weights is not None:
+                    losses = losses * losses.new_tensor(self._weights[indices[share]])
+                loss = losses.sum()
                 parts = [loss.detach(), *torch.autograd.grad(loss, weights)]
                 sums = torch.cat([part.flatten() for part in parts])
-        return self._set_gradients(ranks.sum_(sums) / len(indices))
+        return self._set_gradients(ranks.sum_(sums) / len(examples))
 
     def fit(self, steps: int | None = None) -> "Learner":
         """Take `steps` more steps, by default those that the rate's decay has left."""
@@ -180,14 +202,22 @@ class Learner:
         """The report, with the Gibbs and vote errors of its pass.
 
         Where the error is sampled, `quick` takes a twentieth of the draws: valid, but looser.
+        It also leaves the claims unstated.
         """
         self._join_ranks()
         self._independence.check(self.model)
         key = (self.seed, "quick certificate" if quick else "certificate", self.steps)
-        errors = self.model.measure(self._embed(), draws=self._draws, key=key, quick=quick)
-        setting = f"{self.model.describe()}; i.i.d. rows; {self._independence.grounds(self.model)}"
-        report = certify(self.model, errors, setting, self.steps, self._delta, self.candidates)
-        return replace(report, warnings=tuple(self._independence.warnings)), errors
+        rows, model = self._embed(), self.model
+        errors = model.measure(rows, draws=self._draws, key=key, quick=quick)
+        if errors.n != self.n:
+            raise InputError(f"a {model.describe()} takes rows as independent, and no groups")
+        unit = "rows" if self._grouping is None else "groups"
+        setting = f"{model.describe()}; i.i.d. {unit}; {self._independence.grounds(model)}"
+        passes = None if quick else ClassErrors(model, rows, self._draws, key)
+        settings = (self.steps, self._delta, self.candidates, self.claims)
+        report = certify(model, errors, setting, *settings, passes)
+        warnings, grouped = tuple(self._independence.warnings), self._grouping is not None
+        return replace(report, warnings=warnings, grouped=grouped), errors
 
     def record(self, after: int = 0) -> dict[str, np.ndarray]:
         """For each step that follows `after`, its batch's figures, and the KL after it.
@@ -225,7 +255,7 @@ class Learner:
                 f"{_FORMAT}; pass what Learner.state_dict returned, or upgrade itgen"
             )
         for key, value in self._setup().items():
-            if (old := state["setup"][key]) != value:
+            if (old := ({"claims": []} | state["setup"])[key]) != value:
                 change = "other data" if key == "data" else f"{key}={old!r}, not {value!r}"
                 raise InputError(
                     f"the {state['steps']:,} steps so far were taken with {change}; continue with "
@@ -294,6 +324,7 @@ class Learner:
             "batch_size": self._batch_size,
             "seed": self.seed,
             "draws": self._draws,
+            "claims": sorted(claim.name for claim in self.claims),
         }
 
     def _embed(self) -> Embedded:
@@ -303,7 +334,7 @@ class Learner:
         key = (like.device, like.dtype, id(model.feature_map), _digest(weights))
         if self._embedded is None or self._embedded[0] != key:
             targets = torch.from_numpy(self._targets).to(model.device)
-            self._embedded = (key, Embedded(model.embed(self._inputs), targets))
+            self._embedded = (key, Embedded(model.embed(self._inputs), targets, self._grouping))
         return self._embedded[1]
 
     def _follow_model(self) -> None:

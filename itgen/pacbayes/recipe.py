@@ -91,6 +91,8 @@ def build_learner(
     candidates: int,
     seed: int,
     train_prior: bool = True,
+    claims: Sequence[str] = (),
+    class_weights: Sequence[float] | None = None,
 ) -> Learner:
     """Learn the prior that a filled-in config asks for, and hand the other rows to a learner.
 
@@ -101,12 +103,19 @@ def build_learner(
         own, rows = split_rows(model, rows, fraction=config.prior_fraction, seed=seed)
         model.exclude(own.ids)
         if train_prior:
-            _train_prior(config, model, own, seed)
+            _train_prior(config, model, own, seed, class_weights)
     options = {key: getattr(config, key) for key in _LEARNER_KEYS}
+    options |= {"claims": claims, "class_weights": class_weights}
     return _SplitLearner(model, rows, delta=delta, candidates=candidates, seed=seed, **options)
 
 
-def _train_prior(config: PacBayesConfig, model: SignNetwork, rows: Rows, seed: int) -> None:
+def _train_prior(
+    config: PacBayesConfig,
+    model: SignNetwork,
+    rows: Rows,
+    seed: int,
+    class_weights: Sequence[float] | None,
+) -> None:
     if config.extractor:
         assert isinstance(model.feature_map, extractor.Extractor)
         extractor.train_extractor(
@@ -117,4 +126,4 @@ def _train_prior(config: PacBayesConfig, model: SignNetwork, rows: Rows, seed: i
             shift=config.extractor_shift,
             seed=seed,
         )
-    fit_prior(model, rows, steps=config.prior_steps, seed=seed)
+    fit_prior(model, rows, steps=config.prior_steps, seed=seed, class_weights=class_weights)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.core.groups import Grouping
 from itgen.core.streams import stream
+from itgen.core.training_loss import relative_weights
 from itgen.data import Rows
 from itgen.errors import InputError
 from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids, as_inputs
@@ -19,8 +21,6 @@ def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray
     inputs: Any
     ids: np.ndarray | None
     if isinstance(rows, Rows):
-        if rows.groups is not None:
-            raise InputError("PAC-Bayes takes rows as independent, so it cannot certify groups")
         inputs, targets, ids = rows.inputs, np.asarray(rows.targets), as_ids(rows.ids)
         if targets.ndim != 1 or not np.isin(targets, range(-1, len(model.classes))).all():
             raise InputError(
@@ -43,19 +43,45 @@ def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray
     return inputs, targets.astype(np.int64), ids
 
 
-def embed_rows(model: Posterior, rows: Data) -> Embedded:
+def grouping_of(rows: Data, count: int, groups: Any = None) -> Grouping | None:
+    """That of `groups`, or else the one that `Rows` bring along."""
+    own = rows.groups if isinstance(rows, Rows) else None
+    if own is not None and groups is not None:
+        raise InputError("these rows know their groups already; leave groups out")
+    return Grouping.of(own if groups is None else groups, count)
+
+
+def embed_rows(model: Posterior, rows: Data, groups: Any = None) -> Embedded:
     inputs, targets, _ = unpack(model, rows)
-    return Embedded(model.embed(inputs), torch.from_numpy(targets).to(model.device))
+    grouping = grouping_of(rows, len(targets), groups)
+    return Embedded(model.embed(inputs), torch.from_numpy(targets).to(model.device), grouping)
 
 
-def evaluate(model: Posterior, rows: Data, *, draws: int | None = None, seed: int = 0) -> Errors:
+def training_weights(
+    model: Posterior, targets: np.ndarray, grouping: Grouping | None, class_weights: Any
+) -> np.ndarray | None:
+    """What each row's loss is multiplied by, such that an example weighs 1 on average."""
+    weights = None if grouping is None else grouping.shares()
+    if class_weights is None:
+        return weights
+    by_class = np.array(relative_weights(class_weights))
+    if len(by_class) != len(model.classes):
+        raise InputError(f"class_weights needs one weight for each of {len(model.classes)} classes")
+    weights = by_class[targets.clip(min=0)] * (1 if weights is None else weights)
+    return weights * len(targets if grouping is None else grouping) / weights.sum()
+
+
+def evaluate(
+    model: Posterior, rows: Data, *, draws: int | None = None, seed: int = 0, groups: Any = None
+) -> Errors:
     """The Gibbs error and the vote's error. Under `torch.distributed`, call it on every rank.
 
     Args:
         rows: (inputs, labels), or `itgen.data.Rows`.
         draws: networks for each row, if the posterior is sampled; by default two million in all.
+        groups: each row's group. Each group then counts the same.
     """
-    return model.measure(embed_rows(model, rows), draws=draws, key=(seed, "evaluate"))
+    return model.measure(embed_rows(model, rows, groups), draws=draws, key=(seed, "evaluate"))
 
 
 def predict(

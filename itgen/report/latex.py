@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
-from itgen.report.rows import NO_BOUND, BoundRow
-from itgen.report.text import as_latex
+from itgen.report.rows import NO_BOUND, BoundRow, ClaimRow
+from itgen.report.text import as_latex, delta_text, percent_floor, table_figure
 from itgen.theory.bound import format_bound
 
 _CERTIFICATES = (
     r"Certificates. Each bounds the risk of its own predictor with probability at least "
     r"$1-\delta$; the best of several holds with one minus the sum of their $\delta$. "
     r"Bounds are rounded up, and the two errors are measured."
+)
+_CLAIMS = (
+    r"Recall and precision. Those of one run hold together with its certificate, with probability "
+    r"at least one minus the sum of their $\delta$. Bounds are rounded down."
 )
 _GAPS = (
     r"Bounds on the expected generalization gap, an average over training sets; they certify no "
@@ -19,8 +23,10 @@ _GAPS = (
 _VACUOUS = r"$^\dagger$Vacuous: it says no more than the range of the loss does."
 
 
-def latex_tables(rows: Sequence[BoundRow], notes: Sequence[str]) -> str:
-    """Certificates and bounds on the expected gap, each in a table of their own."""
+def latex_tables(
+    rows: Sequence[BoundRow], notes: Sequence[str], claims: Sequence[ClaimRow] = ()
+) -> str:
+    """Certificates, claims, and bounds on the expected gap, each in a table of their own."""
     certificates = [row for row in rows if row.kind == "certificate"]
     gaps = [row for row in rows if row.kind not in ("certificate", NO_BOUND, None)]
     remarks = [
@@ -46,12 +52,23 @@ def latex_tables(rows: Sequence[BoundRow], notes: Sequence[str]) -> str:
                 _error(row.train_error),
                 _error(row.test_error),
                 _bound(row.information_nats),
-                repr(row.delta),
+                delta_text(row.delta or 0),
                 _bound(row.certified_risk, row.vacuous),
             ]
             for row in certificates
         ]
         parts.append(_table("certificates", _CERTIFICATES, certificates, header, cells, remarks))
+    if claims:
+        header = ["$n$", "Train", "Test", r"$\delta$", r"Certified $\ge$"]
+        cells = [
+            [
+                *(_count(x.n), _error(x.train), _error(x.measured), delta_text(x.delta)),
+                as_latex(percent_floor(x.at_least)),
+            ]
+            for x in claims
+        ]
+        named = [BoundRow(run=x.run, method=x.method, bound=x.claim) for x in claims]
+        parts.append(_table("claims", _CLAIMS, named, header, cells, []))
     if gaps:
         header = ["Kind", "$n$", "Nats", r"Expected gap $\le$"]
         cells = [
@@ -74,7 +91,7 @@ def _count(value: int | None) -> str:
 
 
 def _error(value: float | None) -> str:
-    return "--" if value is None else f"{value:.4f}"
+    return "--" if value is None else table_figure(value)
 
 
 def _bound(value: float | None, vacuous: bool | None = False) -> str:

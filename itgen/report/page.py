@@ -13,6 +13,7 @@ from itgen.report import board, drawing, output
 from itgen.report.parts import Section, plots_of
 from itgen.report.reading import Finished, read_runs
 from itgen.report.sections import (
+    claims,
     comparison,
     curves,
     record,
@@ -22,7 +23,18 @@ from itgen.report.sections import (
     tables,
     verdict,
 )
-from itgen.report.text import listed, percent, percent_bound, visible
+from itgen.report.text import (
+    delta_text,
+    error,
+    error_bound,
+    listed,
+    percent,
+    percent_bound,
+    percent_floor,
+    promise,
+    table_figure,
+    visible,
+)
 from itgen.theory.bound import format_bound
 
 PAGE = "report.html"
@@ -64,6 +76,7 @@ def _sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
         *verdict.sections(runs),
         *studies.sections(runs),
         *study_sweep.sections(runs),
+        *claims.sections(runs),
         *tables.sections(runs),
         *comparison.risk_sections(runs),
         *curves.sections(runs),
@@ -86,6 +99,12 @@ def render(runs: Sequence[Finished], sections: Sequence[Section]) -> str:
         "bound": lambda value: "–" if value is None else format_bound(value),
         "percent_bound": percent_bound,
         "percent": percent,
+        "percent_floor": percent_floor,
+        "error": error,
+        "error_bound": error_bound,
+        "promise": promise,
+        "delta": delta_text,
+        "figure": table_figure,
         "thousands": lambda value: "–" if value is None else f"{value:,}",
         "base64": lambda content: base64.b64encode(content).decode(),
     }

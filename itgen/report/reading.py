@@ -71,7 +71,7 @@ def of_kind(runs: Sequence[Finished], kind: type[R]) -> list[Finished[R]]:
 
 
 def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Finished]:
-    """Each run once, in the order given. A comparison stands for its three runs."""
+    """Each run once, in the order given. A comparison stands for its runs."""
     if isinstance(paths, str | os.PathLike) or not paths:
         raise InputError("a report needs a list of one or more run folders, such as ['runs/a']")
     found = {part.resolve(): part for path in paths for part in _run_folders(Path(path))}
@@ -95,6 +95,9 @@ def _run_folders(path: Path) -> list[Path]:
     parts = [path / name for name in PARTS]
     if (path / folder.RESULT).exists() or not any(part.is_dir() for part in parts):
         return [path]
+    if (parts[0] / folder.RESULT).exists():
+        task = _read(RunFolder(parts[0])).result.task
+        parts = [path / method.folder for method in METHODS.values() if not method.refusal(task)]
     # Leaving a part out would also leave it out of the price of picking the best.
     for part in parts:
         if not (part / folder.RESULT).exists():

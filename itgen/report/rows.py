@@ -1,10 +1,15 @@
 """One row for each bound of a run; every form of the table is made from these."""
 
-from collections.abc import Iterator
+import csv
+import dataclasses
+import io
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from itgen._spreadsheets import as_cell
 from itgen.report.reading import Finished
+from itgen.report.text import visible
 from itgen.runs.result import RunResult
 from itgen.theory.bound import ESTIMATE_MEANING
 
@@ -37,11 +42,45 @@ class BoundRow:
     unavailable: str | None = None
     data_sha256: str | None = None
     estimated_gap: float | None = None
+    cap: float | None = None  # of a regression, whose risks and gaps are in the target's units
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimRow:
+    """The fields are the columns of `claims.csv`, and the keys of a claim in `bounds.json`."""
+
+    run: str
+    method: str
+    claim: str
+    at_least: float
+    measured: float | None
+    train: float | None
+    n: int
+    delta: float
+    vacuous: bool
+
+
+def claim_rows(run: Finished) -> Iterator[ClaimRow]:
+    for name, claim in run.result.claims.items():
+        figures = {key: x for key, x in vars(claim).items() if key != "at_most"}
+        yield ClaimRow(run=run.label, method=run.result.method, claim=name, **figures)
+
+
+def as_csv(kind: type[BoundRow | ClaimRow], rows: Sequence[Any]) -> bytes:
+    def cell(value: object) -> object:
+        if isinstance(value, bool):
+            return str(value).lower()
+        return as_cell(visible(value)) if isinstance(value, str) else value
+
+    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+    writer.writerow(field.name for field in dataclasses.fields(kind))
+    writer.writerows(map(cell, dataclasses.astuple(row)) for row in rows)
+    return buffer.getvalue().encode()
 
 
 def rows_of(run: Finished) -> Iterator[BoundRow]:
     result = run.result
-    shared: dict[str, Any] = {"run": run.label, "method": result.method}
+    shared: dict[str, Any] = {"run": run.label, "method": result.method, "cap": result.task.cap}
     shared["data_sha256"] = result.data and result.data.sha256
     n = result.certified_rows if isinstance(result, RunResult) else result.n
     for name, bound in result.bounds.items():

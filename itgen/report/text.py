@@ -4,9 +4,10 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable
-from decimal import Decimal
+from decimal import ROUND_FLOOR, Decimal
 
-from itgen.theory.bound import format_bound
+from itgen.tasks import TaskFacts
+from itgen.theory.bound import format_bound, format_measure
 
 _JOINERS = "\u200c\u200d"  # Part of ordinary spelling in Persian and in Indic scripts.
 _LATEX = {
@@ -80,6 +81,35 @@ def percent_bound(value: float) -> str:
 def percent(value: float | None) -> str:
     """A measured share, rounded to the nearest."""
     return "–" if value is None else f"{value:.2%}" if abs(value) < 0.1 else f"{value:.1%}"
+
+
+def percent_floor(value: float) -> str:
+    """A lower bound as a percentage, rounded down."""
+    return f"{Decimal(repr(value)).scaleb(2).quantize(Decimal('0.1'), ROUND_FLOOR)}%"
+
+
+def error(value: float | None, task: TaskFacts) -> str:
+    """A measured error: a share, or for a regression a number in the target's units."""
+    return percent(value) if task.cap is None or value is None else format_measure(value)
+
+
+def error_bound(value: float, task: TaskFacts) -> str:
+    return percent_bound(value) if task.cap is None else format_bound(value)
+
+
+def table_figure(value: float) -> str:
+    """A measurement in a table of bounds: four decimals, unless its size calls for another form."""
+    return f"{value:.4f}" if abs(value) <= 1 else format_measure(value)
+
+
+def promise(risk: float, task: TaskFacts) -> str:
+    """What a certificate says, in words."""
+    return f"{task.an_error} of at most {error_bound(risk, task)} on {task.new_examples}"
+
+
+def delta_text(delta: float) -> str:
+    """A δ as it was typed; a share of one, rounded up."""
+    return repr(delta) if len(repr(delta)) <= 10 else format_bound(delta)
 
 
 def confidence(deltas: Iterable[float]) -> Decimal:

@@ -56,6 +56,7 @@ class Fit:
 
 def prepare_arrays(config: Config, inputs: Any, targets: Any, **options: Any) -> Prepared:
     """Split and encode an array or a data frame; `options` are those of `split_in_memory`."""
+    options = {"kind": config.task.kind} | options
     split = split_in_memory(inputs, targets, config.data, seed=config.seed, **options)
     return prepare(config, split)
 

@@ -145,7 +145,7 @@ class OpenRun:
 
 def write_fit(path: Path, fit: Fit, split: Split) -> None:
     """Store the predictor, then `result.json`, which marks the run as finished."""
-    if split.encoder.axes is not None:
+    if split.encoder.axes is not None and split.classes:
         rows = split.train.take(slice(_DRAWN_POINTS))
         folder.write_arrays(path / folder.POINTS, {"inputs": rows.inputs, "targets": rows.targets})
     write_memorized(path / folder.MEMORIZED, fit.memorized, split)

@@ -1,6 +1,8 @@
 """A run's certified predictor, with its preprocessing."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +16,13 @@ from itgen.methods import METHODS
 from itgen.models import Features
 from itgen.runs.fit import Fit
 from itgen.runs.folder import RunFolder, check_factory, read_model
-from itgen.tasks import load_task
+from itgen.tasks import Task, load_task
 
 _CHUNK_ROWS = 4096
 
 
 class Predictor:
-    """Predicts the original labels for new rows. Loading executes no code from the run.
+    """Predicts the original labels, or numbers, for new rows. Loading runs no code from the run.
 
     Args:
         run: the folder of a finished run.
@@ -40,7 +42,7 @@ class Predictor:
         seed: int | None = None,
     ) -> None:
         stored = run.stored if isinstance(run, Fit) else read_model(RunFolder(run))
-        method, self._task = METHODS[stored["method"]], load_task(stored)
+        method, self._task = METHODS[stored["method"]], self._load_task(stored)
         self.classes: tuple[str, ...] = tuple(stored["classes"])
         self.encoder = Encoder.from_dict(stored["encoder"])
         self._features = Features.from_state(stored["features"])
@@ -55,15 +57,22 @@ class Predictor:
             stored["model"], self._task, shape, seed=stored["seed"], factory=factory, vote=vote
         )
 
-    def predict_file(self, path: str | os.PathLike[str]) -> list[str]:
-        """The label for each data row of a table or a file of arrays, in the file's order."""
+    def _load_task(self, stored: Mapping[str, Any]) -> Task:
+        return load_task(stored)
+
+    def predict(self, rows: Any) -> list[Any]:
+        """The label or number for each row of an array or a data frame, in its original units."""
+        return self._task.original(self.predict_encoded(self.encoder.encode(rows), check=False))
+
+    def predict_file(self, path: str | os.PathLike[str]) -> list[Any]:
+        """The label or number for each data row of a table or a file of arrays, in its order."""
         return self._task.original(
             self.predict_encoded(self.encoder.encode_file(path), check=False)
         )
 
     @torch.no_grad()
     def predict_encoded(self, inputs: np.ndarray, *, check: bool = True) -> np.ndarray:
-        """Positions in `classes`, for rows that `encoder` has produced.
+        """Positions in `classes`, or a regression's numbers, for rows that `encoder` has produced.
 
         Args:
             check: refuse rows that look as if they were still in their original units.

@@ -18,10 +18,14 @@ from itgen.tasks import task_for
 
 def prepare(config: Config, split: Split | None = None) -> Prepared:
     """`split` stands in for the data that the config names."""
-    split = split or load_split(config.data, seed=config.seed, kind="classification")
-    if split.train.groups is not None or not split.classes:
-        raise InputError("no method certifies groups or a numeric target yet")
-    return Prepared(split, fit_features(config.features, split.reserved.inputs), task_for(split))
+    split = split or load_split(config.data, seed=config.seed, kind=config.task.kind)
+    task = task_for(split, config.task)
+    return Prepared(split, fit_features(config.features, split.reserved.inputs), task)
+
+
+def check_applies(method: type[Method], prepared: Prepared) -> None:
+    if refusal := method.refusal(prepared.facts):
+        raise InputError(f"{refusal}: use SGLD (itgen train), or change the task section")
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -41,6 +45,7 @@ def ready_for(
     method: type[Method], config: Config, prepared: Prepared, *, resumed: bool = False
 ) -> tuple[Config, Prepared]:
     """Read the run that the method continues from, if any, and warn of what the data showed."""
+    check_applies(method, prepared)
     if (run := method.earlier_run(config)) is not None:
         stored = read_model(earlier := RunFolder(path := _absolute(run)))
         _check_pick(run, earlier.result())

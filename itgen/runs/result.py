@@ -14,10 +14,11 @@ from itgen.data import Split
 from itgen.data.config import BUILT_IN
 from itgen.errors import InputError, check_choice, check_integer, check_number
 from itgen.methods import METHODS, Method
-from itgen.methods.problem import Prepared
+from itgen.methods.problem import Prepared, independent
 from itgen.runs import folder, schema
+from itgen.tasks import TaskFacts
 from itgen.theory import Bound, Report
-from itgen.theory.bound import Estimate, no_better_than_constant
+from itgen.theory.bound import ClaimBound, Estimate, format_measure, no_better_than_constant
 
 TUNED = (
     "This is a built-in set, and itgen's default settings were tuned on the built-in sets. No "
@@ -28,7 +29,7 @@ TUNED = (
 
 @dataclass(frozen=True, kw_only=True)
 class DataFacts:
-    """What was read, and how it was split."""
+    """What was read, and how it was split. Where rows come in groups, the sizes count groups."""
 
     name: str
     sha256: str
@@ -40,7 +41,8 @@ class DataFacts:
     warnings: tuple[str, ...]
 
     def __post_init__(self) -> None:
-        check_integer("the number of classes", len(self.classes), at_least=2)
+        if self.classes:
+            check_integer("the number of classes", len(self.classes), at_least=2)
 
     @classmethod
     def of(cls, split: Split) -> "DataFacts":
@@ -48,9 +50,9 @@ class DataFacts:
             name=split.name,
             sha256=split.fingerprint,
             classes=split.classes,
-            train_size=len(split.train),
-            test_size=len(split.test),
-            reserved=len(split.reserved),
+            train_size=independent(split.train),
+            test_size=independent(split.test),
+            reserved=independent(split.reserved),
             summary=split.summary,
             warnings=split.warnings,
         )
@@ -71,6 +73,8 @@ class Result:
     notes: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
+    claims: Mapping[str, ClaimBound] = field(default_factory=dict)
+    task: TaskFacts = field(default_factory=TaskFacts)
     seed: int
     data: DataFacts | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -78,7 +82,13 @@ class Result:
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
             if key.endswith("_error") and value is not None:
-                check_number(key, value, at_least=0, at_most=1)
+                # A mean of capped errors may round a hair above the cap.
+                check_number(key, value, at_least=0, at_most=self.task.worst * (1 + 1e-12))
+        if self.data is not None and bool(self.data.classes) == (self.task.cap is not None):
+            raise InputError("it must have either classes or a cap")
+        for name, claim in self.claims.items():
+            check_number(f"the claim {name!r}", claim.at_least, at_least=0, at_most=1)
+            check_number("a claim's delta", claim.delta, above=0, below=1)
         for bound in self.bounds.values():
             for key in ("information", "gap", "risk"):
                 check_number(f"a bound's {key}", getattr(bound, key) or 0, at_least=0)
@@ -98,7 +108,7 @@ class Result:
     @property
     def report(self) -> Report:
         shared = [key.name for key in dataclasses.fields(Report) if key.name in vars(self)]
-        return Report(**{key: getattr(self, key) for key in shared})
+        return Report(**{key: getattr(self, key) for key in shared}, grouped=self.task.grouped)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,9 +147,19 @@ class RunResult(Result):
     @property
     def weakness(self) -> str:
         """The note that the certificate is no better than a constant prediction, if it is not."""
-        if self.certificate is None or self.commonest_class_error is None:
+        if self.certificate is None or self.certificate.risk is None:
             return ""
-        return no_better_than_constant(self.certificate, self.commonest_class_error)
+        if self.commonest_class_error is not None:
+            return no_better_than_constant(self.certificate, self.commonest_class_error)
+        error = self.task.constant_train_error
+        if error is None or self.certificate.risk < error:
+            return ""
+        return (
+            "The certificate is no better than always predicting "
+            f"{format_measure(self.task.constant)}, whose capped error on the training rows is "
+            f"{format_measure(error)}. It holds, but does not show that the model has learned "
+            "anything."
+        )
 
     @property
     def certified_rows(self) -> int:
@@ -149,7 +169,10 @@ class RunResult(Result):
     def to_dict(self) -> dict[str, Any]:
         kept = ["test_error", *["vote_test_error"] * self.trained_by.randomized]
         fields = {k: x for k, x in dataclasses.asdict(self).items() if x is not None or k in kept}
-        return fields | {"bounds": {name: bound.to_dict() for name, bound in self.bounds.items()}}
+        fields["task"] = {key: x for key, x in fields["task"].items() if x is not None}
+        for key, bounds in (("bounds", self.bounds), ("claims", self.claims)):
+            fields[key] = {name: bound.to_dict() for name, bound in bounds.items()}
+        return fields
 
 
 def distinct(*groups: Iterable[str]) -> tuple[str, ...]:
@@ -158,6 +181,18 @@ def distinct(*groups: Iterable[str]) -> tuple[str, ...]:
 
 def tuning_notes(config: Config, split: Split) -> list[str]:
     return [TUNED] * (config.data.path is None and split.name in BUILT_IN)
+
+
+def _task_notes(task: TaskFacts) -> list[str]:
+    notes = []
+    if task.cap is not None:
+        notes.append(
+            f"Every error and risk is a mean of min(|prediction − target|, {task.cap:,.15g}), in "
+            "the target's units. Nothing is certified about how far an error goes beyond that cap."
+        )
+    if task.class_weights is not None:
+        notes.append("Training weighed the classes. Errors count every example the same.")
+    return notes
 
 
 def finite(report: Report) -> Report:
@@ -190,14 +225,16 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
         bounds=report.bounds,
         unavailable=report.unavailable,
         estimates=report.estimates,
-        notes=(*report.notes, *tuning_notes(config, prepared.split)),
+        claims=report.claims,
+        task=prepared.facts,
+        notes=(*_task_notes(prepared.facts), *report.notes, *tuning_notes(config, prepared.split)),
         warnings=distinct(prepared.split.warnings, report.warnings),
         seed=config.seed,
         delta=config.delta,
         candidates=config.candidates,
         data=DataFacts.of(prepared.split),
         versions=versions(),
-        commonest_class_error=prepared.task.commonest_class_error(prepared.problem.train.targets),
+        commonest_class_error=prepared.task.commonest_class_error(prepared.problem.train),
         **own,
     )
     return dataclasses.replace(

@@ -35,12 +35,15 @@ class Difficulty:
         unexplained: the share of the targets' variance that a ridge regression leaves over, when
             it predicts each row from the others.
         norm: the typical norm of a row, or 1 if it is smaller.
+        weight, squared_weight: the means of the rows' class weights, which shorten each gradient.
     """
 
     outputs: int
     directions: float = 12.0
     unexplained: float = 0.75
     norm: float = 1.0
+    weight: float = 1.0
+    squared_weight: float = 1.0
 
     @classmethod
     def measure(cls, inputs: np.ndarray, targets: np.ndarray, *, outputs: int) -> "Difficulty":

@@ -111,6 +111,11 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
         folder.check_factory(stored.model.factory, config.model.factory)
         config = resuming.inherit(config, stored)
     config, prepared = ready_for(method, config, prepare(_whole_pool(config)))
+    if prepared.facts.grouped or prepared.facts.cap is not None:
+        raise InputError(
+            "itgen gap pairs single rows and compares their predicted classes, so it takes neither "
+            "data.group nor a regression; itgen train and itgen compare take both"
+        )
     problem, (size, n) = prepared.problem, _sizes(method, config, prepared.problem)
     config = with_absolute_paths(load_config(config, {"data.train_size": size}))
     # The runs give their own warnings.

@@ -11,8 +11,8 @@ from itgen.config.loading import load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.methods import STEPPED
-from itgen.methods.problem import Prepared
-from itgen.runs.prepare import prepare
+from itgen.methods.problem import Prepared, independent
+from itgen.runs.prepare import check_applies, prepare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,8 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 
 def _resolved(config: Config, prepared: Prepared) -> Config:
-    shape, n = prepared.features.output_shape, len(prepared.split.train)
+    shape, n = prepared.features.output_shape, independent(prepared.split.train)
+    check_applies(STEPPED[config.sweep.method], prepared)
     return STEPPED[config.sweep.method].resolve(config, prepared.task, shape, n, prepared.reserved)
 
 
@@ -78,8 +79,8 @@ def candidates(config: Config) -> list[Candidate]:
             own = load_config(config, point, shared)
             for key in point:
                 _check_key(key, method)
-            inputs = {"seed": own.seed, "data": vars(own.data), "features": vars(own.features)}
-            prepared = read(json.dumps(inputs))
+            inputs = {key: vars(getattr(own, key)) for key in ("data", "task", "features")}
+            prepared = read(json.dumps(inputs | {"seed": own.seed}))
             _resolved(own, prepared)
         except InputError as error:
             raise InputError(f"the candidate {describe(point)} is refused: {error}") from None

@@ -13,6 +13,7 @@ from itgen.config.schema import Budget, Config
 from itgen.core.evaluated_loss import ZERO_ONE
 from itgen.errors import InputError
 from itgen.methods.network import count_parameters, network_for
+from itgen.methods.problem import independent
 from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, sgld_plan
 from itgen.runs.prepare import prepare
 from itgen.sgld.bounds.information import Tally
@@ -30,8 +31,9 @@ CONVEX_CONDITIONS = (
     "average of the iterates 0 to T-1, and the comparator is any fixed one within the radius."
 )
 _NOTE = (
-    "These hold for i.i.d. rows and a loss in [0, 1], with the settings and the number of steps "
-    "fixed before training. The estimates and the certificate need a run."
+    "These hold for i.i.d. examples and a loss in [0, 1], with the settings and the number of "
+    "steps fixed before training. For a regression, a gap is a share of the cap. The estimates "
+    "and the certificate need a run."
 )
 _PICKED = "They do not hold for a run that is picked from {:,} candidates by its results."
 
@@ -60,7 +62,7 @@ def _sizes(config: Config) -> tuple[int, Difficulty, int]:
         prepared = prepare(config)
         network = network_for(config, prepared.task, prepared.features.output_shape)
         difficulty = difficulty_of(prepared.task, prepared.reserved)
-        return len(prepared.split.train), difficulty, count_parameters(network)
+        return independent(prepared.split.train), difficulty, count_parameters(network)
     sgld = config.sgld
     solved = config.plan.solve == "noise" and (config.plan.gap or config.plan.information)
     noise = sgld.noise_std is not None or sgld.inverse_temperature is not None or solved

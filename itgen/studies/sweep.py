@@ -43,8 +43,8 @@ _OTHER_SPLITS = (
     "test rows may be another's training rows, so the pick's test error may be a little low."
 )
 _OTHER_TASKS = (
-    "The candidates differ in their data. Each certificate speaks of its own task, and the "
-    "smallest need not belong to the best model."
+    "The candidates differ in their data or cap. Each certificate speaks of its own task, and "
+    "the smallest need not belong to the best model."
 )
 _FAILED = "{:,} of the {:,} candidates failed. Their share of delta is spent all the same."
 
@@ -123,7 +123,7 @@ def _entry(candidate: Candidate, result: RunResult | Failure) -> Entry:
 
 def _notes(config: Config, results: Sequence[RunResult | Failure]) -> list[str]:
     finished = [result for result in results if not isinstance(result, Failure)]
-    tasks = {(result.data.sha256, result.data.classes) for result in finished}
+    tasks = {(x.data.sha256, x.data.classes, x.task.cap, x.task.grouped) for x in finished}
     splits = {(x.seed, x.data.reserved, x.data.test_size) for x in finished}
     notes = [_UNION.format(len(results), config.candidates * len(results))]
     notes += [_OTHER_TASKS] * (len(tasks) > 1) + [_OTHER_SPLITS] * (len(splits) > 1)

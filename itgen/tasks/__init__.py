@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+from itgen.config.task import TaskConfig
 from itgen.data import Split
 from itgen.tasks.classification import Classification
-from itgen.tasks.task import Task
+from itgen.tasks.regression import Regression
+from itgen.tasks.task import Task, TaskFacts
 
-TASKS: dict[str, type[Task]] = {task.kind: task for task in (Classification,)}
+__all__ = ["TASKS", "Task", "TaskFacts", "load_task", "task_for"]
+
+TASKS: dict[str, type[Task]] = {task.kind: task for task in (Classification, Regression)}
 
 
-def task_for(split: Split) -> Task:
-    return Classification(split.classes)
+def task_for(split: Split, config: TaskConfig) -> Task:
+    """Only the config and the reserved rows have a say."""
+    return TASKS[split.kind].fit(config, split.classes, split.reserved)
 
 
 def load_task(stored: Mapping[str, Any]) -> Task:

@@ -164,7 +164,11 @@ class Report:
         return f"<div>{''.join(parts)}</div>"
 
     def _heading(self) -> str:
-        error = "" if self.train_error is None else f", training error {_near(self.train_error)}"
+        error = (
+            ""
+            if self.train_error is None
+            else f", training error {format_measure(self.train_error)}"
+        )
         return f"{self.steps:,} steps on {self.n:,} {self._unit}{error}"
 
     @property
@@ -177,12 +181,28 @@ class Report:
             figures = [format_bound(x) for x in (bound.information, bound.gap, bound.risk)]
             rows.append((name, bound.kind, *figures, _remarks(bound)))
         for name, estimate in self.estimates.items():
-            rows.append((name, "no bound", "-", _near(estimate.gap), _near(estimate.risk), ""))
+            rows.append(
+                (
+                    name,
+                    "no bound",
+                    "-",
+                    format_measure(estimate.gap),
+                    format_measure(estimate.risk),
+                    "",
+                )
+            )
         return rows
 
     def _claim_rows(self) -> list[tuple[str, ...]]:
         return [("claim", "certified", self._unit, "training", "test", "")] + [
-            (_printable(name), str(x), f"{x.n:,}", _near(x.train), _near(x.measured), _remarks(x))
+            (
+                _printable(name),
+                str(x),
+                f"{x.n:,}",
+                format_measure(x.train),
+                format_measure(x.measured),
+                _remarks(x),
+            )
             for name, x in self.claims.items()
         ]
 
@@ -211,11 +231,11 @@ def _printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _near(value: float | None) -> str:
+def format_measure(value: float | None) -> str:
     """A measurement, rounded to the nearest."""
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e10 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def _remarks(bound: Bound | ClaimBound) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from itgen.core import provenance
 from itgen.core.checksums import checksums
+from itgen.core.groups import Grouping
 from itgen.data.overlap import Sketch
 from itgen.errors import InputError, check_integer
 
@@ -21,15 +22,28 @@ _CHUNK_VALUES = 1 << 18
 
 @dataclass(frozen=True, eq=False)
 class Embedded:
-    """Rows as features, and as positions in the model's classes (−1 is always an error)."""
+    """Rows as features, and as positions in the model's classes (−1 is always an error).
+
+    With a `grouping`, an example is a group, and its loss is the mean over its rows.
+    """
 
     features: Tensor
     targets: Tensor
+    grouping: Grouping | None = None
+
+    @property
+    def n(self) -> int:
+        return len(self.targets if self.grouping is None else self.grouping)
+
+    def take(self, rows: np.ndarray) -> "Embedded":
+        index = torch.from_numpy(rows).to(self.targets.device)
+        groups = None if self.grouping is None else self.grouping.owners[rows]
+        return Embedded(self.features[index], self.targets[index], Grouping.of(groups, len(rows)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Errors:
-    """A posterior's errors on `n` rows.
+    """A posterior's errors on `n` examples: rows, or groups if they have a grouping.
 
     Attributes:
         gibbs: the error of a network drawn afresh for each row.

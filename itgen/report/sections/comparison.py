@@ -7,14 +7,22 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from itgen.report import drawing
-from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, EXPECTED, GUESSED, MEASURED, as_label
+from itgen.report.drawing import (
+    CERTIFIED,
+    CERTIFIED_LIGHT,
+    EXPECTED,
+    GUESSED,
+    MEASURED,
+    MUTED,
+    as_label,
+)
 from itgen.report.parts import Exhibit, Section
 from itgen.report.reading import Finished, Trained, of_kind
 from itgen.report.sections.verdict import differences, methods_of
-from itgen.report.text import percent_bound
+from itgen.report.text import error_bound
 from itgen.runs.result import RunResult
 from itgen.sgld.bounds.records import CONDITIONAL
-from itgen.theory.bound import format_bound
+from itgen.theory.bound import format_bound, format_measure
 
 _WIDTH = 5.4
 _KIND_STYLES = {
@@ -39,12 +47,17 @@ def risk_sections(runs: Sequence[Finished]) -> list[Section]:
     caption = " ".join([caption, *filter(None, remarks)])
     if differences(certified):
         caption += " These runs are not comparable; read each bar by itself."
-    plot = drawing.finish(
-        risk_figure(certified),
-        "certified-risk",
-        "Bars of each run's certified risk, split into training error and margin",
-    )
-    exhibit = Exhibit(plots=[plot], caption=caption)
+    # Shares and errors in a target's units have no axis in common.
+    kinds = [[x for x in certified if bool(x.result.task.cap) == capped] for capped in (0, 1)]
+    plots = [
+        drawing.finish(
+            risk_figure(alike),
+            "certified-risk" + "-regression" * number,
+            "Bars of each run's certified risk, split into training error and margin",
+        )
+        for number, alike in enumerate(filter(None, kinds))
+    ]
+    exhibit = Exhibit(plots=plots, caption=caption)
     return [Section(anchor="risk", title="What makes up the certified risk", exhibits=[exhibit])]
 
 
@@ -70,7 +83,12 @@ def risk_figure(runs: Sequence[Trained]) -> Figure:
             # At the bar's edge, where it does not hide a test error that it matches.
             mark = axes.plot(estimate.risk, place - 0.3, "v", color=GUESSED, mec="white", ms=8)
             markers[as_label(name)] = mark[0]
-        text = f"≤ {percent_bound(risk)}" + ", vacuous" * run.result.certificate.vacuous
+        if (constant := run.result.task.constant_train_error) is not None:
+            line = axes.plot([constant] * 2, [place - 0.4, place + 0.4], color=MUTED, ls="--")
+            markers["a constant's error"] = line[0]
+        text = (
+            f"≤ {error_bound(risk, run.result.task)}" + ", vacuous" * run.result.certificate.vacuous
+        )
         axes.annotate(
             text,
             (max(risk, test or 0), place),
@@ -83,8 +101,14 @@ def risk_figure(runs: Sequence[Trained]) -> Figure:
     axes.set_yticks(range(len(runs)), labels)
     axes.tick_params(axis="y", length=0)
     axes.set(xlabel="error on new examples", ylim=(len(runs) - 0.45, -0.55))
-    axes.set_xlim(0, min(1.0, 1.15 * axes.dataLim.x1) or 1.0)
-    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    worst = max(run.result.task.worst for run in runs)
+    axes.set_xlim(0, min(worst, 1.15 * axes.dataLim.x1) or worst)
+    if runs[0].result.task.cap is None:
+        axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    else:
+        axes.set_xlabel("capped absolute error on new examples")
+        axes.locator_params("x", nbins=5)
+        axes.xaxis.set_major_formatter(lambda value, _: format_measure(value))
     axes.grid(axis="x")
     entries |= markers
     drawing.legend(

@@ -125,24 +125,28 @@ def thinned(count: int) -> np.ndarray:
 def _exhibit(
     run: Finished, name: str, quantity: str, lines: Sequence[Line], caption: str
 ) -> Exhibit:
+    worst = run.result.task.worst
     plots = [
         drawing.finish(
-            curve_figure(lines, title=run.label, quantity=quantity, scale=scale),
+            curve_figure(lines, title=run.label, quantity=quantity, scale=scale, worst=worst),
             f"{run.slug}-{name}-{scale}",
             f"{run.label}: {quantity} against the step, on {scale} axes",
         )
         for scale in ("linear", "log")
     ]
-    if any(line.values.max() > 1 for line in lines):
+    if any(line.values.max() > worst for line in lines):
         caption += (
-            " A bound above 1 is vacuous. It may run off the linear axes, but never the others."
+            f" A bound above {worst:,.15g} is vacuous. It may run off the linear axes, but never "
+            "the others."
         )
     if any((line.values[line.steps > 0] <= 0).any() for line in lines):
         caption += " Values of 0 or less have no place on the logarithmic axes."
     return Exhibit(plots=plots, caption=caption)
 
 
-def curve_figure(lines: Sequence[Line], *, title: str, quantity: str, scale: str) -> Figure:
+def curve_figure(
+    lines: Sequence[Line], *, title: str, quantity: str, scale: str, worst: float = 1.0
+) -> Figure:
     columns = 3 if len(lines) <= 3 and max(len(line.label) for line in lines) < 16 else 2
     text_lines = sum(1 + line.label.count("\n") for line in lines)
     figure, axes = drawing.canvas(drawing.HALF, 2.55 + 0.19 * -(-text_lines // columns))
@@ -163,7 +167,7 @@ def curve_figure(lines: Sequence[Line], *, title: str, quantity: str, scale: str
         drawing.plain_ticks(axes.yaxis)
     else:
         # A vacuous bound leaves the axes, where it would flatten all the others.
-        within = [line for line in lines if line.values.max() <= 1]
+        within = [line for line in lines if line.values.max() <= worst]
         shown = within if any(line.style not in (_DOTS, _RINGS) for line in within) else lines
         top = 1.1 * max(line.values.max() for line in shown)
         bottom = min(0, 1.1 * min(line.values.min() for line in lines))
@@ -171,8 +175,8 @@ def curve_figure(lines: Sequence[Line], *, title: str, quantity: str, scale: str
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    if highest > 1 and (top := axes.get_ylim()[1]) > 1:
-        axes.axhspan(1, top, color="#f0f1f2", zorder=0)
+    if highest > worst and (top := axes.get_ylim()[1]) > worst:
+        axes.axhspan(worst, top, color="#f0f1f2", zorder=0)
         axes.annotate("vacuous", (0.02, 0.985), xycoords="axes fraction", va="top", color=MUTED)
         axes.set_ylim(top=top)
     axes.set(xlabel="step", ylabel=quantity, title=f"{as_label(title, 26)}, {scale} axes")

@@ -1,19 +1,16 @@
 """The table of every bound, for the page and as CSV, JSON and Markdown."""
 
-import csv
 import dataclasses
-import io
 import json
 from collections.abc import Sequence
 
-from itgen._spreadsheets import as_cell
 from itgen.report.board import markdown_paragraphs, markdown_table
 from itgen.report.latex import latex_tables
 from itgen.report.parts import Section
 from itgen.report.reading import Finished, of_kind
-from itgen.report.rows import NO_BOUND, BoundRow, rows_of
+from itgen.report.rows import NO_BOUND, BoundRow, as_csv, claim_rows, rows_of
 from itgen.report.sections.verdict import attributed, differences
-from itgen.report.text import listed, visible
+from itgen.report.text import delta_text, listed
 from itgen.runs.result import RunResult
 from itgen.theory.bound import ESTIMATE_MEANING, KIND_MEANINGS, format_bound
 
@@ -22,6 +19,7 @@ _FORMAT = 1
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
     rows = [row for run in runs for row in rows_of(run)]
+    claims = [row for run in runs for row in claim_rows(run)]
     notes = attributed(runs, _notes)
     mismatch = differences(of_kind(runs, RunResult))
     if mismatch:
@@ -31,12 +29,13 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "comparable": not mismatch,
         "kinds": KIND_MEANINGS | {NO_BOUND: ESTIMATE_MEANING},
         "bounds": [dataclasses.asdict(row) for row in rows],
+        "claims": [dataclasses.asdict(row) for row in claims],
         "notes": notes,
     }
     files = {
-        "bounds.csv": _csv(rows),
+        "bounds.csv": as_csv(BoundRow, rows),
         "bounds.json": (json.dumps(stored, indent=2, allow_nan=False) + "\n").encode(),
-        "bounds.tex": latex_tables(rows, notes).encode(),
+        "bounds.tex": latex_tables(rows, notes, claims).encode(),
     }
     return [
         Section(
@@ -55,18 +54,6 @@ def _notes(run: Finished) -> list[str]:
     return [*run.result.notes, *(f"Warning: {text}" for text in run.result.all_warnings)]
 
 
-def _csv(rows: Sequence[BoundRow]) -> bytes:
-    def cell(value: object) -> object:
-        if isinstance(value, bool):
-            return str(value).lower()
-        return as_cell(visible(value)) if isinstance(value, str) else value
-
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(field.name for field in dataclasses.fields(BoundRow))
-    writer.writerows(map(cell, dataclasses.astuple(row)) for row in rows)
-    return buffer.getvalue().encode()
-
-
 def _markdown(rows: Sequence[BoundRow]) -> str:
     header = ["run", "bound", "kind", "certified risk", "δ", "expected gap", "nats", "conditions"]
     cells = [
@@ -75,7 +62,7 @@ def _markdown(rows: Sequence[BoundRow]) -> str:
             row.bound,
             (row.kind or "unavailable") + " (vacuous)" * bool(row.vacuous),
             format_bound(row.certified_risk),
-            "-" if row.delta is None else repr(row.delta),
+            "-" if row.delta is None else delta_text(row.delta),
             format_bound(row.expected_gap) if row.kind != NO_BOUND else f"{row.estimated_gap:.4g}",
             format_bound(row.information_nats),
             row.conditions or row.unavailable or "",

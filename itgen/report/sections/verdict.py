@@ -1,5 +1,6 @@
 """Which guarantee is tightest, what it promises, and how to cite it."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
@@ -8,7 +9,7 @@ from itgen.methods import METHODS, Method
 from itgen.report.board import markdown_paragraphs
 from itgen.report.parts import Section
 from itgen.report.reading import Finished, Trained, of_kind
-from itgen.report.text import confidence, listed, percent_bound
+from itgen.report.text import confidence, error_bound, listed, promise
 from itgen.runs.result import TUNED, RunResult
 
 
@@ -32,15 +33,17 @@ def differences(runs: Sequence[Trained]) -> list[str]:
     """What keeps these runs from being ranked; nothing if they can be."""
 
     def differ(*keys: str) -> bool:
-        facts = (vars(run.result) | vars(run.result.data) for run in runs)
+        facts = (vars(run.result) | vars(run.result.data) | vars(run.result.task) for run in runs)
         return len({repr([known[key] for key in keys]) for known in facts}) > 1
 
     found = []
     if differ("sha256", "classes"):
         found.append("data")
+    elif differ("grouped"):
+        found.append("groups")
     elif differ("seed", "train_size", "test_size", "reserved"):
         found.append("splits")
-    return found + ["δ"] * differ("delta")
+    return found + ["cap"] * differ("cap") + ["δ"] * differ("delta")
 
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
@@ -71,6 +74,9 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "quote": quote,
         "warnings": attributed(trained, _warnings),
         "tuned": attributed(trained, lambda run: [TUNED] * (TUNED in run.result.notes)),
+        "left_out": _left_out(trained),
+        "grouped": {run.result.task.grouped for run in trained},
+        "capped": any(run.result.task.cap for run in trained),
         "conditions": [x.words.condition for x in methods_of(trained) if x.words.condition],
     }
     weak = attributed(trained, lambda run: filter(None, [run.result.weakness]))
@@ -87,14 +93,31 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
     ]
 
 
+def _left_out(runs: Sequence[Trained]) -> list[str]:
+    """Why a comparison lacks a method."""
+    if len(methods_of(runs)) < 2:
+        return []
+    absent = [method for method in METHODS.values() if method not in methods_of(runs)]
+    return [why for method in absent if (why := method.refusal(runs[0].result.task))]
+
+
+def _subject(run: Trained) -> str:
+    model = "classifier" if run.result.task.cap is None else "regression model"
+    return run.result.trained_by.words.subject.format(model=model)
+
+
 def _delta(run: Trained) -> float:
+    """That of all the run's claims together."""
+    if run.result.claims:
+        return run.result.delta
     return (run.result.certificate and run.result.certificate.delta) or run.result.delta
 
 
 def _claim(run: Trained) -> dict[str, Any]:
     certificate = run.result.certificate
     risk = None if certificate is None else certificate.risk
-    guess = 1 - 1 / len(run.result.data.classes)
+    classes = run.result.data.classes
+    guess = 1 - 1 / len(classes) if classes else math.inf
     vacuous = certificate is not None and certificate.vacuous
     return {
         "run": run,
@@ -102,7 +125,7 @@ def _claim(run: Trained) -> dict[str, Any]:
         "vacuous": vacuous,
         "guess": guess if risk is not None and risk >= guess and not vacuous else None,
         "constant": run.result.commonest_class_error if run.result.weakness else None,
-        "subject": run.result.trained_by.words.subject,
+        "subject": _subject(run),
         "held_out": run.result.trained_by.needs_test_rows,
         "rows": run.result.certified_rows,
         "confidence": f"{confidence([_delta(run)]):f}%",
@@ -124,21 +147,27 @@ def _headline(
         return "Nothing is certified: no run here has a certificate."
     if not joint:
         return f"No winner can be named: the δ of these {len(claims)} runs add up to 1 or more."
-    promise = (
-        f"with probability {joint:f}%, an error of at most {percent_bound(best['risk'])} on new "
-        "examples"
-    )
+    promised = f"with probability {joint:f}%, {promise(best['risk'], best['run'].result.task)}"
     if len(claims) == 1:
-        return f"{best['run'].label} gives a guarantee: {promise}."
+        return f"{best['run'].label} gives a guarantee: {promised}."
     tied = [claim["run"].label for claim in claims if claim["risk"] == best["risk"]]
     verb = "gives" if len(tied) == 1 else "give"
-    return f"{listed(tied)} {verb} the tightest guarantee: {promise}."
+    return f"{listed(tied)} {verb} the tightest guarantee: {promised}."
 
 
 def _quote(run: Trained, rivals: Sequence[Trained]) -> str:
     assert run.result.certificate is not None and run.result.certificate.risk is not None
-    method = run.result.trained_by
-    evidence = method.words.evidence.format(n=run.result.certified_rows)
+    method, task, risk = run.result.trained_by, run.result.task, run.result.certificate.risk
+    evidence = method.words.evidence.format(
+        n=run.result.certified_rows,
+        examples="groups" if task.grouped else "examples",
+        inequality="Hoeffding-Bentkus" if task.grouped or task.cap else "Clopper-Pearson",
+    )
+    statement = f"misclassifies at most {error_bound(risk, task)} of {task.new_examples}"
+    if task.cap is not None:
+        statement = f"has {promise(risk, task)}"
+    if task.grouped:
+        evidence += "; each group counts the same"
     if (candidates := run.result.candidates) > 1:
         evidence += f"; corrected for a search over {candidates:,} configurations"
     if len(rivals) > 1:
@@ -148,8 +177,7 @@ def _quote(run: Trained, rivals: Sequence[Trained]) -> str:
         )
     return (
         f"With probability at least {confidence(map(_delta, rivals)):f}% over the draw of the data "
-        f"and the randomness of training, {method.words.subject} misclassifies at most "
-        f"{percent_bound(run.result.certificate.risk)} of new examples from the same distribution"
+        f"and the randomness of training, {_subject(run)} {statement} from the same distribution"
         f"{' on average' * method.randomized} "
         f"({evidence})."
     )

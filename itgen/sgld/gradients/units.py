@@ -8,7 +8,6 @@ is at most 1, so that the clip norm still bounds g.
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from torch.utils.data import Subset
 from itgen.core.evaluation import read_labels
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
+from itgen.core.training_loss import relative_weights
 from itgen.errors import InputError
 from itgen.sgld.gradients.agreement import Path
 from itgen.sgld.gradients.layers import Dense, Gradient
@@ -39,7 +39,7 @@ class Units:
 
     def __init__(self, rows: Examples, grouping: Grouping | None, class_weights: Any) -> None:
         self.rows, self.grouping = rows, grouping
-        self.class_weights = None if class_weights is None else _relative(class_weights)
+        self.class_weights = None if class_weights is None else relative_weights(class_weights)
         self._weights: np.ndarray | None = None
         self._shares = None if grouping is None else grouping.shares()
         if self.class_weights is not None:
@@ -126,23 +126,6 @@ def _add_by_group(
         return
     for total, add in zip(totals[first:], gradient.adders(shares, runs.tolist()), strict=False):
         add(total)
-
-
-def _relative(class_weights: Any) -> tuple[float, ...]:
-    given = class_weights.cpu() if isinstance(class_weights, Tensor) else class_weights
-    try:
-        if isinstance(given, Mapping):
-            given = [given[position] for position in range(len(given))]
-        weights = np.asarray(given, np.float64)
-    except (TypeError, ValueError, KeyError):
-        weights = np.zeros(0)
-    if weights.ndim != 1 or len(weights) < 2 or not (np.isfinite(weights) & (weights > 0)).all():
-        raise InputError(
-            "class_weights must hold a positive number for each class, from class 0 on. To balance "
-            "the classes, take 1 over their counts among rows that are not in the training set; "
-            f"got {class_weights!r}"
-        )
-    return tuple((weights / weights.max()).tolist())
 
 
 def _row_weights(rows: Examples, class_weights: tuple[float, ...]) -> np.ndarray:

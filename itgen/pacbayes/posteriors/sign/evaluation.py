@@ -27,12 +27,13 @@ _DRAWS_IN_ALL, _MOST_DRAWS, _VOTERS = 2_000_000, 2_000, 101
 def measure(
     model: Signs, examples: Embedded, draws: int | None, key: tuple[Any, ...], quick: bool
 ) -> Errors:
-    n, ranks, device = len(examples.targets), Ranks.current(), model.layers[0].mean.device
+    n, ranks, device = examples.n, Ranks.current(), model.layers[0].mean.device
     usual = min(_MOST_DRAWS, max(11, math.ceil(_DRAWS_IN_ALL / n)))
     draws = usual if draws is None else check_integer("draws", draws)
     draws = math.ceil(draws / _QUICK_DIVISOR) if quick else draws
     tolerance = _tolerance(model)
-    starts = range(0, n, _ROWS)
+    starts = range(0, len(examples.targets), _ROWS)
+    shares = None if examples.grouping is None else torch.from_numpy(examples.grouping.shares())
     sums = torch.zeros(len(starts), 2, dtype=torch.float64, device=device)
     for block in range(len(starts))[ranks.share(len(starts))]:
         rows = slice(starts[block], starts[block] + _ROWS)
@@ -44,13 +45,14 @@ def measure(
         else:
             right = chance_right(scores, targets, tolerance=_TOLERANCE)
         lost = model.hopeless(features, targets)
-        sums[block, 0] = (1 - right.masked_fill(lost, 0)).sum()
-        sums[block, 1] = (lost | (scores.argmax(1) != targets)).sum()
+        own = 1 if shares is None else shares[rows].to(device)
+        sums[block, 0] = (own * (1 - right.masked_fill(lost, 0))).sum()
+        sums[block, 1] = (own * (lost | (scores.argmax(1) != targets))).sum()
     gibbs, vote = (ranks.sum_(sums).sum(0) / n).tolist()
     return Errors(
         n=n,
         gibbs=float(np.clip(gibbs, 0, 1)),
-        vote=vote,
+        vote=min(1.0, vote),
         draws=draws if model.sampled else None,
         tolerance=tolerance,
     )
