@@ -23,6 +23,8 @@ _FEWEST_ROWS, _MOST_ROWS = 10, 1000
 _FEWEST_STEPS, _MOST_STEPS, _MOST_SMALL_STEPS = 40, 150, 2000
 # The square of the constant input that a built-in network's last bias multiplies.
 _BIAS = 1 / 16
+# Near its optimum a mean absolute error is flat, so noise costs it little. Fitted on five tables.
+_REGRESSION_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +100,8 @@ class Rule:
         task = self.difficulty
         useful = 4 * (max(1, task.outputs - 1) * task.directions) ** 0.75 / task.unexplained**3
         affordable = 70 * self.n**0.3
-        return min(useful, affordable) / self._sampling_cost**0.7
+        share = _REGRESSION_SHARE if task.outputs == 1 else 1
+        return share * min(useful, affordable) / self._sampling_cost**0.7
 
     @property
     def _distance(self) -> float:

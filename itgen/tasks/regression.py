@@ -18,7 +18,7 @@ from itgen.data import Rows, Split
 from itgen.errors import InputError
 from itgen.tasks.task import Task, TaskFacts, row_shares
 
-_SPREAD, _BEND = 1.5, 2.0
+_SPREAD, _BEND = 2.0, 2.0
 # The default cap is the error that the constant stays below on this share of the reserved rows.
 _CAP_QUANTILE = 0.95
 _LARGEST_ENCODED = 1e30

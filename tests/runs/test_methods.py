@@ -50,7 +50,7 @@ def test_a_fit_writes_nothing_and_predicts_as_measured(method, prepared, tmp_pat
     assert not list(tmp_path.iterdir())
     assert result.trained_by is method and result.parameters > 0
     assert result.test_error < result.certificate.risk < 0.5
-    assert f"{result.certified_rows:,}" in method.words.evidence.format(n=result.certified_rows)
+    assert "{n:,}" in method.words.evidence
     predictor = Predictor(fitted, seed=0)
     errors = [predictor.predict_encoded(test.inputs) != test.targets for _ in range(30)]
     assert predictor.classes == ("no", "yes")
