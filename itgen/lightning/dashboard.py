@@ -63,6 +63,10 @@ def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in plain.items() if settings[k] is not None and v != "[]"}
 
 
+def _add_summary(writer: SummaryWriter, summary: Summary, step: int | None = None) -> None:
+    writer._get_file_writer().add_summary(summary, step)
+
+
 class Dashboard:
     """Writes with explicit step numbers; `self.log` would skip steps and average running totals.
 
@@ -93,7 +97,7 @@ class Dashboard:
             for tag, value in row.items():
                 summary.value.add(tag=tag, simple_value=value)
             for writer in self._writers:
-                writer._get_file_writer().add_summary(summary, int(step))
+                _add_summary(writer, summary, int(step))
             for logger in self._others:
                 logger.log_metrics(row, step=int(step))
 
@@ -118,7 +122,7 @@ class Dashboard:
         for writer in self._writers:
             writer.add_text("bounds", text_card(report), report.steps)
             for summary in hparams(_plain(settings), final):
-                writer._get_file_writer().add_summary(summary)
+                _add_summary(writer, summary)
             for tag, value in final.items():
                 writer.add_scalar(tag, value, report.steps)
         self.flush()

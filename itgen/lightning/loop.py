@@ -84,6 +84,7 @@ class StepHooks(_Module):
     Attributes:
         figures: the scalars of the last evaluation, by tag.
         history: all curves so far.
+        interrupted: whether a stopped fit ends with no closing evaluation; alike on all ranks.
         settings: shown as hyperparameters in TensorBoard.
         warnings: about the data, which the report gives before its own.
     """
@@ -112,7 +113,7 @@ class StepHooks(_Module):
         self.settings: dict[str, Any] = {}
         self.warnings: tuple[str, ...] = ()
         self._dashboard, self._log_timer = Dashboard([]), LogTimer()
-        self._interrupted = self._is_followed = False
+        self.interrupted = self._is_followed = False
         self._last_row: dict[str, float] = {}
         self._published: dict[str, float] = {}
 
@@ -233,7 +234,7 @@ class StepHooks(_Module):
         self._dashboard.scalars(self.history.steps.columns())
         self._dashboard.scalars(self.history.evaluations.columns())
         self._dashboard.histograms(self.history.histograms)
-        self._interrupted = False
+        self.interrupted = False
         self.trainer.should_stop = self.steps_done >= self.steps
 
     def training_step(self, tick: Any, batch_idx: int) -> None:
@@ -250,13 +251,9 @@ class StepHooks(_Module):
             elif self._log_timer.due(step):
                 self._record_steps()
 
-    def _interrupt(self) -> None:
-        """End the fit after this step, with no closing evaluation. Call it on every rank."""
-        self._interrupted = self.trainer.should_stop = True
-
     def on_train_end(self) -> None:
         self._record_steps()
-        if not self._interrupted:
+        if not self.interrupted:
             if self._current_report() is None:
                 self._record_evaluation(final=True)
             self._dashboard.conclude(self.report, self.settings, self.figures)

@@ -140,7 +140,7 @@ class SGLDHooks(StepHooks):
         return report, figures
 
     def _distributions(self) -> Mapping[str, Tensor]:
-        norms = self.accountant._last_norms
+        norms = self.accountant.optimizer.release.example_norms
         return {} if norms is None else {"train/example_gradient_norm": norms.double().norm(dim=1)}
 
     def _method_state(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Keeper(pl.Callback):
         if stop:
             self._agree(trainer, save=True, status=0)
             self.stopped_by = stop
-            pl_module._interrupt()
+            pl_module.interrupted = trainer.should_stop = True
 
     def _agree(self, trainer: Any, *, save: bool, status: int) -> int:
         failure = None

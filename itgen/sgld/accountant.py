@@ -177,7 +177,6 @@ class Accountant:
         self._joined = Ranks()
         self._offered: tuple[Batch, Draw] | None = None
         self._differentiated: Differentiated | None = None
-        self._last_norms: Tensor | None = None
         optimizer.release.recorder.flush().adopt(self._given)
         optimizer.release.contributions = self._describe_batch
         for warning in repeats:
@@ -380,5 +379,5 @@ class Accountant:
         fixed = statistics.FixedStateCheck(release.fixed_state(self.model))
         if done is None or done.step != release.steps + 1 or not done.is_in(release.trainable()):
             return [fixed]
-        self._last_norms = done.sums.norms
+        release.example_norms = done.sums.norms
         return [fixed, *done.readers(self._setup, rates, noise)]

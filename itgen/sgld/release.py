@@ -61,6 +61,7 @@ class Release:
         contributions: whoever draws the batches; from a step's rates and noise, its readers.
         declared_bound: a bound on the gradient's norm that somebody else enforces.
         candidates: the number of configurations that this run is picked from.
+        example_norms: of the last step's gradients before clipping, by example and group.
     """
 
     def __init__(self, optimizer: Optimizer, *, seed: int | None, independent_start: bool) -> None:
@@ -72,6 +73,7 @@ class Release:
         self.contributions: Callable[..., list[Reader]] | None = None
         self.declared_bound: float | None = None
         self.candidates = 1
+        self.example_norms: Tensor | None = None
         self.recorder = Recorder(Ledger())
         self.tally = Tally(self.recorder.ledger)
         self._noise_label = ""

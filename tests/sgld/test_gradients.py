@@ -23,7 +23,9 @@ def check_against_loop(model, inputs, path, loss_fn=F.cross_entropy, **options):
     clipped = expected * (clip / (1 + 1e-6) / norms).clamp(max=1)[:, None]
     torch.testing.assert_close(gradient, clipped.mean(0), rtol=1e-9, atol=1e-11)
     accountant.optimizer.step()
-    torch.testing.assert_close(accountant._last_norms[:, 0].sort().values, norms.sort().values)
+    torch.testing.assert_close(
+        accountant.optimizer.release.example_norms[:, 0].sort().values, norms.sort().values
+    )
 
 
 @st.composite

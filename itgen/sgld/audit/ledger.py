@@ -1,6 +1,5 @@
 """The plain record of what each step did. Every bound is a pure function of it."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -91,12 +90,11 @@ class Ledger:
             self.void("all", step, reason)
         self.steps = step
 
-    def with_noise_scaled(self, factor: float) -> "Ledger":
-        """A planned ledger, as it would be with every σ_t multiplied by `factor`."""
-        scaled = copy.deepcopy(self)
+    def scale_noise(self, factor: float) -> "Ledger":
+        """Make a planned ledger what it would be with every σ_t multiplied by `factor`."""
         for name, power in (("noise_std", 1), ("precision", -2), ("exposure_roots", -1)):
-            scaled._rows[: self.steps, COLUMNS.index(name)] *= factor**power
-        return scaled
+            self._rows[: self.steps, COLUMNS.index(name)] *= factor**power
+        return self
 
     def columns(self, after: int = 0) -> dict[str, np.ndarray]:
         """The rows of the steps that follow step `after`, with their numbers under `step`."""

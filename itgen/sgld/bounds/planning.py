@@ -1,5 +1,6 @@
 """The a priori bounds of a run that has not been made, and the noise that meets a budget."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class Plan:
             )
 
         def value(log_factor: float) -> float:
-            curves = _curves(ledger.with_noise_scaled(math.exp(log_factor)), quantity)
+            curves = _curves(copy.deepcopy(ledger).scale_noise(math.exp(log_factor)), quantity)
             return min(curves[name][-1] for name in ([bound] if bound else available))
 
         low, high = -40.0, 40.0

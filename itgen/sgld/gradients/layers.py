@@ -218,9 +218,19 @@ def _convolution(layer: nn.Conv1d | nn.Conv2d, x: Tensor, grad: Tensor) -> Gradi
     return Dense(result.flatten(1))
 
 
+def _padding(layer: nn.Conv1d | nn.Conv2d) -> list[int]:
+    """Before and after each axis, from the last axis on, as `F.pad` takes it."""
+    if isinstance(layer.padding, str):
+        reaches = zip(layer.dilation, layer.kernel_size, strict=True)
+        totals = [dilation * (size - 1) * (layer.padding == "same") for dilation, size in reaches]
+    else:
+        totals = [2 * side for side in layer.padding]
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+
+
 def _patches(layer: nn.Conv1d | nn.Conv2d, x: Tensor) -> Tensor:
     """(examples, channels·kernel, positions), through strides: far faster than `F.unfold`."""
-    if any(padding := layer._reversed_padding_repeated_twice):
+    if any(padding := _padding(layer)):
         x = F.pad(x, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
     rank = x.ndim - 2
     for axis in range(rank):

@@ -25,6 +25,11 @@ from itgen.sgld.gradients.layers import (
 _REORDERING = ("Index", "Gather", "Take", "Scatter", "MaskedScatter", "Flip", "Roll", "Sort")
 
 
+def _edits(tensor: Tensor) -> int:
+    """How often its memory has been written in place."""
+    return tensor._version
+
+
 class OnePass:
     """Keeps each layer's input and the gradient at its output; autograd forms no weight gradient.
 
@@ -93,7 +98,7 @@ class OnePass:
             if output._is_view():
                 # An in-place activation on a view would route its gradient around this edge.
                 output = output.clone()
-            calls[layer] = (x, x._version, get_gradient_edge(output))
+            calls[layer] = (x, _edits(x), get_gradient_edge(output))
             return output
 
         hooks = [layer.register_forward_hook(record, prepend=True) for layer in self._layers]
@@ -120,7 +125,7 @@ class OnePass:
         gradients: dict[Tensor, Gradient] = {}
         with torch.no_grad():
             for (layer, (x, version, _)), grad in zip(calls.items(), grads, strict=False):
-                if x._version != version:
+                if _edits(x) != version:
                     raise UnsupportedError(f"the input of {self._layers[layer]} is overwritten")
                 if grad is not None:
                     gradients |= dict(layer_gradients(layer, x, grad))
