@@ -54,7 +54,9 @@ def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
     return steps, lr, sgld.momentum or 0.0
 
 
-def _default_noise(config: Config, rule: Rule, lr: Any, steps: int) -> dict[str, Any]:
+def _default_noise(
+    config: Config, rule: Rule, lr: Any, steps: int, momentum: float
+) -> dict[str, Any]:
     rate = schedules.from_config("sgld.lr", lr, steps=steps)
     rates = [schedules.value_at(rate, step) for step in range(1, steps + 1)]
     norm = config.sgld.clip_norm or 1.0
@@ -62,7 +64,8 @@ def _default_noise(config: Config, rule: Rule, lr: Any, steps: int) -> dict[str,
         # A built-in network's gradients are about as long as its rows, however high the limit.
         norm = min(norm, 1.5 * rule.difficulty.norm)
     norm *= math.sqrt(rule.difficulty.squared_weight)
-    return {"kind": "polynomial", "scale": rule.noise_scale(rates, norm), "power": NOISE_DECAY}
+    scale = rule.noise_scale(rates, momentum, norm)
+    return {"kind": "polynomial", "scale": scale, "power": NOISE_DECAY}
 
 
 def _with_horizon(setting: Any, steps: int) -> Any:
@@ -108,11 +111,12 @@ def resolve_sgld(config: Config, *, n: int, difficulty: Difficulty, parameters: 
         batch_size=nominal,
         smoothing=sgld.smoothing,
         hidden_layers=config.model.kind != "linear",
+        clip_norm=sgld.clip_norm or 1.0,
     )
     steps, lr, momentum = _pace(config, rule)
     noise = sgld.noise_std
     if noise is None and sgld.inverse_temperature is None:
-        noise = _default_noise(config, rule, lr, steps)
+        noise = _default_noise(config, rule, lr, steps, momentum)
     config = _with(
         config,
         steps=steps,

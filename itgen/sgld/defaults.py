@@ -7,7 +7,7 @@ The constants were fitted to linear models on thirty sets; see docs/results.md.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,6 +33,8 @@ class Difficulty:
 
     Attributes:
         outputs: the number of classes, or 1 for a regression.
+        common_classes: how many equally common classes would mix the labels as well; if not
+            known, all count.
         directions: how many directions the inputs vary in, as (Σλ)²/Σλ² over their second moment.
         unexplained: the share of the targets' variance that a ridge regression leaves over, when
             it predicts each row from the others.
@@ -41,11 +43,17 @@ class Difficulty:
     """
 
     outputs: int
+    common_classes: float = math.inf
     directions: float = 12.0
     unexplained: float = 0.75
     norm: float = 1.0
     weight: float = 1.0
     squared_weight: float = 1.0
+
+    @property
+    def classes(self) -> float:
+        """Rare classes add little to learn, so they hardly count. A regression counts as two."""
+        return max(2, min(self.outputs, self.common_classes))
 
     @classmethod
     def measure(cls, inputs: np.ndarray, targets: np.ndarray, *, outputs: int) -> "Difficulty":
@@ -62,8 +70,10 @@ class Difficulty:
         between = float((kernel[~np.eye(count, dtype=bool)] ** 2).mean())
         wanted = targets[usable].reshape(count, -1)
         wanted = (wanted == np.unique(wanted) if classifies else wanted).astype(np.float64)
+        alike = float(wanted.sum(0) @ (wanted.sum(0) - 1)) if classifies else 0
         return cls(
             outputs=outputs,
+            common_classes=count * (count - 1) / alike if alike else math.inf,
             directions=float(np.clip(own**2 / max(between, 1e-300), 1, rows.shape[1])),
             unexplained=_unexplained(kernel / max(1.0, own), wanted),
             norm=math.sqrt(max(1.0, own)),
@@ -87,6 +97,7 @@ class Rule:
     batch_size: int
     smoothing: float = 0.0
     hidden_layers: bool = False
+    clip_norm: float = 1.0
 
     @property
     def _sampling_cost(self) -> float:
@@ -98,22 +109,25 @@ class Rule:
     def information(self) -> float:
         """The nats that the run may spend, counted as if every gradient had the clipping norm."""
         task = self.difficulty
-        useful = 4 * (max(1, task.outputs - 1) * task.directions) ** 0.75 / task.unexplained**3
+        useful = 4 * ((task.classes - 1) * task.directions) ** 0.75 / task.unexplained**3
         affordable = 70 * self.n**0.3
-        share = _REGRESSION_SHARE if task.outputs == 1 else 1
+        share = _REGRESSION_SHARE if task.outputs == 1 else 1.0
+        # Under harder clipping more of the gradients do have that norm.
+        share *= min(1.0, self.clip_norm)
         return share * min(useful, affordable) / self._sampling_cost**0.7
 
     @property
     def _distance(self) -> float:
         """The sum of the step sizes, with momentum. Beyond it the noise carries the weights off."""
-        return (200 + 2.2 * math.sqrt(self.n * self.information)) / self.difficulty.norm
+        distance = 200 + 2.2 * math.sqrt(self.n * self.information)
+        return distance / self.difficulty.norm / min(1, self.clip_norm)
 
     def _largest_lr(self, momentum: float) -> float:
         """The curvature is about 1/classes, times the variance along the inputs' main direction."""
         task = self.difficulty
         # The units of a hidden layer share a main direction, whatever the inputs.
         directions = min(task.directions, 9) if self.hidden_layers else task.directions
-        largest = 0.8 * min(max(2, task.outputs), 30) * math.sqrt(directions) / task.norm
+        largest = 0.8 * min(task.classes, 30) * math.sqrt(directions) / task.norm
         # Momentum and smoothing together make the weights swing.
         return largest * (1 - min(momentum, self.smoothing))
 
@@ -133,10 +147,14 @@ class Rule:
     def lr(self, steps: int, momentum: float) -> float:
         return _rounded(min(self._largest_lr(momentum), self._distance * (1 - momentum) / steps))
 
-    def noise_scale(self, rates: Sequence[float], gradient_norm: float) -> float:
-        """σ at step 1, such that steps of these sizes spend `information`."""
+    def noise_scale(self, rates: Sequence[float], momentum: float, gradient_norm: float) -> float:
+        """σ at step 1, such that steps of these sizes spend `information`, or less if short."""
+        # An easy task is cheap only once it is learned. A run that stops far short of that is not.
+        reach = min(1, 2 * sum(rates) * self.difficulty.weight / (1 - momentum) / self._distance)
+        unlearned = replace(self, difficulty=replace(self.difficulty, unexplained=1.0))
+        information = max(reach * self.information, unlearned.information)
         spent = sum((rate * t**NOISE_DECAY) ** 2 for t, rate in enumerate(rates, start=1))
-        return _rounded(gradient_norm * math.sqrt(spent / (2 * self.n * self.information)))
+        return _rounded(gradient_norm * math.sqrt(spent / (2 * self.n * information)))
 
 
 def _rounded(value: float) -> float:
@@ -209,5 +227,5 @@ def default_settings(
     )
     momentum = rule.momentum()
     lr = rule.lr(steps := rule.steps(momentum), momentum)
-    noise_std = Polynomial(rule.noise_scale([lr] * steps, Settings.clip_norm), NOISE_DECAY)
+    noise_std = Polynomial(rule.noise_scale([lr] * steps, momentum, rule.clip_norm), NOISE_DECAY)
     return Settings(steps=steps, lr=lr, noise_std=noise_std, momentum=momentum)

@@ -68,7 +68,9 @@ def test_a_run_in_a_folder_is_the_fit_in_memory(method, prepared, tmp_path):
 @every_stepped_method
 def test_a_template_trains_on_other_rows_and_stays_as_it_was(method, prepared):
     first, rows = method(CONFIG, prepared.problem), prepared.problem.test
-    resolved = method.resolve(CONFIG, prepared.task, (3,), len(prepared.problem.train))
+    resolved = method.resolve(
+        CONFIG, prepared.task, (3,), len(prepared.problem.train), prepared.reserved
+    )
     assert first.config == resolved and first.checked_steps() == [4, 6]
     assert all(
         load_config({k: x[0]}) for k, x in method.default_grid(CONFIG, lambda: resolved).items()

@@ -66,7 +66,10 @@ def test_more_steps_continue_the_run_without_stretching_its_schedule(run, tmp_pa
     longer = run_sgld(load_config(SMALL, COSINE, {"sgld.steps": 12}), run, resume=True)
     whole = run_sgld(longer.config(), tmp_path / "whole")
     assert longer.config().sgld.lr["steps"] == 8
-    assert longer.result()["bounds"] == whole.result()["bounds"]
+    extended, straight = longer.result()["bounds"], whole.result()["bounds"]
+    # Half of δ went to step 8, where the run had planned to end.
+    assert extended.pop("certificate")["risk"] > straight.pop("certificate")["risk"]
+    assert extended == straight
     assert "extended" in longer.result()["notes"][-1]
     assert [step for step, _ in logged(run)["information/folds"]] == list(range(1, 13))
 

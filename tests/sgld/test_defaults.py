@@ -32,6 +32,22 @@ def test_the_directions_leave_out_columns_that_never_vary():
     assert found.directions == pytest.approx(8, rel=0.05)
 
 
+def test_rare_classes_hardly_count():
+    rows, common = sphere(400), np.arange(400) % 4
+    assert Difficulty.measure(rows, common, outputs=4).classes == 4
+    rare = np.r_[common[:-3], 4, 5, 6]
+    assert Difficulty.measure(rows, rare, outputs=9).classes == pytest.approx(4, abs=0.15)
+
+
+def test_steps_too_short_to_learn_an_easy_task_spend_as_little_as_on_a_hard_one():
+    easy, hard = (
+        Rule(difficulty=Difficulty(outputs=2, unexplained=u), n=4000, batch_size=4000)
+        for u in (0.3, 1.0)
+    )
+    assert easy.noise_scale([0.1] * 40, 0, 1) == hard.noise_scale([0.1] * 40, 0, 1)
+    assert easy.noise_scale([10] * 100, 0.8, 1) < hard.noise_scale([10] * 100, 0.8, 1) / 3
+
+
 def test_labels_that_are_coins_get_far_more_noise():
     rows = sphere(200)
     labels = (rows[:, 0] > 0, np.random.default_rng(1).integers(2, size=200))
