@@ -16,9 +16,11 @@ from itgen.core.ranks import Ranks
 
 _MARK = "_itgen_trained"
 _CPU = torch.device("cpu")
-# The checksums after recent steps of this process, each with those that its run began with.
-_recent: deque[tuple[Tensor, Tensor]] = deque(maxlen=20_000)
+# The checksums after recent steps of this process, each with those that its run began with, and
+# the fingerprint of its rows.
+_recent: deque[tuple[Tensor, Tensor, str]] = deque(maxlen=20_000)
 _known: deque[int] = deque(maxlen=200_000)
+_known_with_rows: deque[tuple[int, str]] = deque(maxlen=200_000)
 
 
 def mark_trained(parameters: Iterable[Tensor]) -> None:
@@ -26,15 +28,17 @@ def mark_trained(parameters: Iterable[Tensor]) -> None:
         setattr(parameter, _MARK, True)
 
 
-def remember(sums: Tensor, initial: Tensor) -> None:
-    _recent.append((sums, initial))
+def remember(sums: Tensor, initial: Tensor, rows: str) -> None:
+    _recent.append((sums, initial, rows))
 
 
 def _settle() -> None:
     while _recent:
-        sums, initial = _recent.popleft()
+        sums, initial, rows = _recent.popleft()
         # A tensor that never moved may well start another run too.
-        _known.extend(set(sums.tolist()) - {0, *initial.tolist()})
+        moved = set(sums.tolist()) - {0, *initial.tolist()}
+        _known.extend(moved)
+        _known_with_rows.extend((value, rows) for value in moved if rows)
 
 
 def _telling_sums(parameters: Iterable[Tensor]) -> list[int]:
@@ -47,6 +51,12 @@ def was_trained(parameters: Sequence[Tensor]) -> bool:
     _settle()
     marked = any(hasattr(parameter, _MARK) for parameter in parameters)
     return marked or not set(_telling_sums(parameters)).isdisjoint(_known)
+
+
+def was_trained_on(parameters: Sequence[Tensor], rows: str) -> bool:
+    """Whether any of them is as a run on the rows with this fingerprint left it."""
+    _settle()
+    return not {(value, rows) for value in _telling_sums(parameters)}.isdisjoint(_known_with_rows)
 
 
 class _ExportLog:

@@ -34,6 +34,10 @@ _NO_LEDGER = (
     "state_dict too, or build a new model; or pass independent_start=True if the weights were "
     "reset, or never saw these examples"
 )
+_SAME_ROWS = (
+    "independent_start is set, but an earlier run trained these very weights on these very rows; "
+    "build or load the model anew for each run, or continue that run with its state_dict"
+)
 _REPLICAS_DIFFER = (
     "the replicas' weights differ, so their gradients were not averaged; under manual "
     "optimization call self.manual_backward, not loss.backward"
@@ -161,7 +165,7 @@ class Release:
     def close(self) -> None:
         """End a step. From here to the next, nothing may change the weights."""
         self._checksums = self._checksummer(self.parameters())
-        provenance.remember(self._checksums, self._initial_checksums)
+        provenance.remember(self._checksums, self._initial_checksums, self._rows)
         if self.steps % SYNC_INTERVAL == 0 or self.recorder.is_full:
             self.recorder.flush()
 
@@ -206,7 +210,7 @@ class Release:
                 parameter.data.copy_(value)
             if kept:
                 self._substitutes = self._checksummer(self.parameters())
-                provenance.remember(self._substitutes, self._initial_checksums)
+                provenance.remember(self._substitutes, self._initial_checksums, self._rows)
             yield
         finally:
             self._substituted, self._substitutes = outside
@@ -254,6 +258,11 @@ class Release:
         if self.steps:
             provenance.mark_trained(self.parameters())
 
+    @property
+    def _rows(self) -> str:
+        setup = self.recorder.ledger.setup
+        return "" if setup is None else setup.data
+
     def _weights(self) -> Unchanged:
         before = self._checksums if self._substitutes is None else self._substitutes
         known = self.parameters()[: None if before is None else len(before)]
@@ -262,6 +271,9 @@ class Release:
     def _check_start(self, parameters: list[Tensor]) -> None:
         if not self.independent_start and provenance.was_trained(parameters):
             self.void(_NO_LEDGER)
+        elif self.independent_start and provenance.was_trained_on(parameters, self._rows):
+            self.void(_SAME_ROWS)
+            self.warn(f"There will be no bound: {_SAME_ROWS}.")
 
     def _check_settings(self) -> None:
         groups = self._optimizer.param_groups

@@ -1,5 +1,6 @@
 """Rows, weights and starts that change behind the accountant's back."""
 
+import copy
 import random
 
 import numpy as np
@@ -172,3 +173,17 @@ def test_the_monitor_does_not_count_a_row_twice():
 def test_settings_from_as_many_rows_as_are_trained_on_are_warned_of():
     with pytest.warns(UserWarning, match="as many as n"):
         itgen.default_settings(*blobs().tensors, n=60)
+
+
+@pytest.mark.filterwarnings("ignore:There will be no bound")
+@pytest.mark.parametrize("averaged", [False, True])
+def test_independent_start_does_not_excuse_a_run_on_the_same_rows(averaged):
+    first = train(make_accountant(sgld={"average_power": 0}), 3)
+    start = first.predictor().requires_grad_() if averaged else first.model
+
+    def second(data):
+        model = copy.deepcopy(start)
+        return train(make_accountant(model, data, {"independent_start": True}), 1).report()
+
+    assert "these very rows" in second(blobs()).unavailable["certificate"]
+    assert "certificate" in second(blobs(seed=1)).bounds
