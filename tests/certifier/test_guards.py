@@ -53,6 +53,17 @@ def test_gradients_left_between_batches_reach_nothing():
     assert same_state(model, other)
 
 
+def test_a_gradient_left_on_a_frozen_weight_moves_nothing():
+    model = mlp()
+    frozen = model[0].bias.requires_grad_(False)
+    first, (_, _, certifier) = frozen.clone(), make(model)
+    for x, y in certifier.batches(1):
+        F.cross_entropy(model(x), y).backward()
+        frozen.grad = model[0].weight.grad[:, 0].clone()
+        certifier.step()
+    assert torch.equal(frozen, first)
+
+
 @pytest.mark.parametrize("inside", [True, False])
 def test_a_second_optimizer_voids_the_certificate_even_for_weights_outside_the_model(inside):
     model, head = mlp(), nn.Linear(3, 3).double()

@@ -24,7 +24,7 @@ def test_the_certificate_follows_from_the_loops_own_gradients_and_the_weights_it
     _, _, certifier = make(model, data, optimizer=optimizer, steps=steps, smoothing=beta)
     homes = deal_folds(96, folds, seed=0)
     home_of = {float(x[0]): home for (x, _), home in zip(data, homes, strict=True)}
-    z = (steps * (folds - 1) * ((1 - beta) / (1 + beta) + 8 / 24) / (2 * 96 / 50)) ** 0.5
+    z = (steps * (folds - 1) * ((1 - beta) / (1 + beta) + 8 / 24) / (2 * 96 / 8)) ** 0.5
     smoothed = np.zeros((folds, len(flat(model.parameters()))))
     gram, r, iterates, noises = 0, 0, [flat(model.parameters())], []
     for x, y in certifier.batches():
@@ -122,7 +122,7 @@ def coin_run(seed, noise):
 
 @pytest.mark.slow
 def test_certificates_cover_on_coin_labels_that_the_model_memorizes():
-    reports = [coin_run(*pair) for pair in itertools.product(range(20), (0.2, 0.5))]
+    reports = [coin_run(*pair) for pair in itertools.product(range(20), (0.5, 1.25))]
     risks = np.array([report.bounds["certificate"].risk for report in reports])
     assert np.mean([report.train_error for report in reports]) < 0.3
     assert (risks < 0.5).sum() <= 2 and np.median(risks) < 0.7

@@ -36,7 +36,8 @@ class Reporting:
     @property
     def is_due(self) -> bool:
         """Whether this epoch gets a certificate."""
-        return (self._trainer.current_epoch + 1) % self._every == 0
+        epochs = self._trainer.current_epoch + 1
+        return epochs % self._every == 0 or epochs == self._trainer.max_epochs
 
     def report(self) -> Report:
         with self._fitting.holding(predictor=False):

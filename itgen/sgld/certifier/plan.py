@@ -11,7 +11,7 @@ from itgen.errors import InputError, check_integer, check_number
 from itgen.sgld.certifier.guards.buffers import norm_layers
 from itgen.sgld.folds import can_hold
 
-_NATS_PER_ROW = 0.02
+_NATS_PER_ROW, _LEAST_NATS, _MOST_NATS_PER_ROW = 0.02, 60, 0.125
 _MOST_RESERVED, _RESERVED_SHARE = 512, 20
 _LEAST_STEPS_PER_PASS = 4
 _MOST_NUMBERS = 2**28
@@ -120,7 +120,9 @@ class Levels:
             smoothing = 1 - 1 / max(1, memory)
         share = min(1, sizes.batch_size * sizes.folds / sizes.n)
         spread = min(1, (1 - smoothing) / (1 + smoothing) + share)
-        variance = steps * (sizes.folds - 1) * spread / (2 * _NATS_PER_ROW * sizes.n)
+        # Even a small model needs some tens of nats to learn anything.
+        nats = max(_NATS_PER_ROW * sizes.n, min(_LEAST_NATS, _MOST_NATS_PER_ROW * sizes.n))
+        variance = steps * (sizes.folds - 1) * spread / (2 * nats)
         return cls(smoothing=float(smoothing), noise=float(options.noise) * math.sqrt(variance))
 
 

@@ -214,6 +214,8 @@ class CertifiedRun:
         if checking:
             self._check_gradients()
         release.open()
+        for parameter in release.parameters():
+            parameter.grad = None  # The optimizer would also step a frozen weight that has one.
         contributions.set_gradients(contributions.release(release, setting.levels))
         self.releasing = True
         try:

@@ -17,7 +17,9 @@ ELSEWHERE = (
 def traced(batch: Any, model: nn.Module) -> tuple[Any, Callable[[], bool]]:
     """The same batch, and a function that tells whether any of its tensors has been read."""
     compiled = any(
-        hasattr(module, "_orig_mod") or vars(module).get("_compiled_call_impl")
+        hasattr(module, "_orig_mod")
+        or isinstance(module, torch.jit.ScriptModule)
+        or vars(module).get("_compiled_call_impl")
         for module in model.modules()
     )
     if compiled or not all(map(_is_plain_tensor, leaves(batch))):
