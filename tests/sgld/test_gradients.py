@@ -239,6 +239,7 @@ def test_clipping_is_exact_under_autocast():
         assert 0.01 * (1 - 1e-5) < norm <= 0.01
 
 
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs a newer torch")
 @pytest.mark.parametrize("operation", ["matmul", "conv", "rnn"])
 def test_reduced_precision_is_off_for_the_gradient_and_back_on_after_it(operation):
     backend, seen = getattr(torch.backends.mkldnn, operation), set()

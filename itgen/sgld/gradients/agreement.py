@@ -82,7 +82,7 @@ class Agreement:
                 self._negligible = 1e-4 * float(np.median(finite))
             floor = _NORM_TOLERANCE * np.median(finite) + self._negligible
             size = np.linalg.norm(
-                finite.clip(max=self._clip_norm) + self._negligible / _SUM_TOLERANCE
+                finite.clip(0, self._clip_norm) + self._negligible / _SUM_TOLERANCE
             )
             faulty = set()
             for order in layout.wholes:

@@ -18,7 +18,9 @@ from itgen.sgld.gradients.layers import Dense, Gradient, UnsupportedError
 def plain_gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
     if not loss.requires_grad:
         return [torch.zeros_like(p) for p in parameters]
-    return [g.to_dense() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    # In torch 2.6 the zeros of an unused parameter require a gradient themselves.
+    return [grad.detach().to_dense() for grad in grads]
 
 
 class Looped:
