@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from itgen import pacbayes, schedules, theory
     from itgen.core.claims import Claim
     from itgen.core.evaluated_loss import EvaluatedLoss
+    from itgen.estimators.held_out import certify_held_out
     from itgen.sgld.accountant import Accountant, Batch
     from itgen.sgld.certifier.certifier import Certifier
     from itgen.sgld.defaults import default_settings
@@ -27,13 +28,24 @@ __all__ = [
     "EvaluatedLoss",
     "InputError",
     "Report",
+    "certify_held_out",
     "default_settings",
     "pacbayes",
     "schedules",
     "theory",
 ]
 
-_SUBPACKAGES = ("data", "lightning", "models", "pacbayes", "report", "runs", "schedules", "studies")
+_SUBPACKAGES = (
+    "data",
+    "estimators",
+    "lightning",
+    "models",
+    "pacbayes",
+    "report",
+    "runs",
+    "schedules",
+    "studies",
+)
 
 __getattr__ = lazy_exports(
     __name__,
@@ -42,6 +54,7 @@ __getattr__ = lazy_exports(
         ".sgld.certifier.certifier": ["Certifier"],
         ".core.claims": ["Claim"],
         ".core.evaluated_loss": ["EvaluatedLoss"],
+        ".estimators.held_out": ["certify_held_out"],
         ".sgld.defaults": ["default_settings"],
         ".sgld.optimizer": ["SGLD"],
         ".theory": ["Bound", "Report", "theory"],

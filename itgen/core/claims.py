@@ -160,12 +160,17 @@ def meets(claim: Claim, inputs: Any, outputs: Any, targets: Any, like: Tensor) -
     return met.reshape(len(like))
 
 
-def with_masks(table: np.ndarray, claims: Sequence[Claim], *, certified: bool = True) -> np.ndarray:
-    """A `loss_table` under the conditions that are arrays. Those know only the certified rows."""
+def with_masks(
+    table: np.ndarray, claims: Sequence[Claim], rows: np.ndarray | slice | None = slice(None)
+) -> np.ndarray:
+    """A `loss_table` under the conditions that are arrays.
+
+    `rows` are the table's places in those arrays; None for other rows, of which they know nothing.
+    """
     table = table.copy()
     for column, claim in enumerate(claims, start=1):
         if isinstance(claim.given, np.ndarray):
-            table[~claim.given if certified else slice(None), column] = np.nan
+            table[slice(None) if rows is None else ~claim.given[rows], column] = np.nan
     return table
 
 

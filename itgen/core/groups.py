@@ -40,9 +40,11 @@ class Grouping:
         shifts = self._starts[chosen] - (np.cumsum(sizes) - sizes)
         return self._order[np.arange(sizes.sum()) + shifts.repeat(sizes)]
 
-    def one_row_each(self) -> np.ndarray:
-        """A random row of each group: independent rows, the same at each call."""
-        return self._order[self._starts + stream(0, "one row each").integers(self.sizes)]
+    def one_row_each(self, generator: np.random.Generator | None = None) -> np.ndarray:
+        """A random row of each group: independent rows, by default the same at each call."""
+        # One draw for each group, so that no group's size has a say in another's row.
+        draws = (generator or stream(0, "one row each")).random(len(self))
+        return self._order[self._starts + (draws * self.sizes).astype(np.int64)]
 
     def shares(self) -> np.ndarray:
         """Each row's part of its group."""

@@ -93,7 +93,8 @@ class Scoring:
             seeded_torch(optimizer.seed, "evaluation", optimizer.steps, ranks.rank, device=device),
         ):
             table = loss_table(self._model, rows, loss, listed, chunk_size, ranks)
-        return by_example(with_masks(table, listed, certified=dataset is None), grouping)
+        table = with_masks(table, listed, slice(None) if dataset is None else None)
+        return by_example(table, grouping)
 
     def notes(self) -> list[str]:
         averaged = any("average" in state for state in self._optimizer.state.values())

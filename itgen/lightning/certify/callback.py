@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from itgen.core import provenance
+from itgen.core.claims import Claim
 from itgen.errors import InputError, check_integer, warn
 from itgen.lightning import metrics
 from itgen.lightning.certify import trainers
@@ -56,7 +57,8 @@ class Certify(pl.Callback):
             of `max_epochs` or `max_steps`. Give it if you expect to stop much earlier.
         evaluate_every: epochs between certificates, each of which costs a pass over the rows.
         seed, noise, losses, eval_set, independent_start, folds, smoothing, average_power, delta,
-            candidates: as for `itgen.Certifier`. The model that `losses` gets is the module.
+            candidates, groups, claims: as for `itgen.Certifier`. The model that `losses` gets is
+            the module.
     """
 
     def __init__(
@@ -72,6 +74,8 @@ class Certify(pl.Callback):
         average_power: float | None = 3,
         delta: float = 0.05,
         candidates: int = 1,
+        groups: Any = None,
+        claims: Sequence[Claim | str] = (),
         steps: int | None = None,
         evaluate_every: int = 1,
     ) -> None:
@@ -86,6 +90,8 @@ class Certify(pl.Callback):
             average_power=average_power,
             delta=delta,
             candidates=candidates,
+            groups=groups,
+            claims=claims,
         )
         self._steps = None if steps is None else check_integer("steps", steps)
         self._evaluate_every = check_integer("evaluate_every", evaluate_every)

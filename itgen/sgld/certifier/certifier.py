@@ -1,7 +1,7 @@
 """A certificate for a training loop of your own."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from itgen.core.claims import Claim
 from itgen.core.examples import Examples
 from itgen.errors import check_integer
 from itgen.sgld.certifier.guards import stepping, usage
@@ -57,6 +58,11 @@ class Certifier:
             None predicts with the last iterate.
         delta: the chance that the certificate may fail.
         candidates: the number of configurations, fixed in advance, that this one is picked from.
+        groups: the group of each row of the loader's dataset, where rows belong together as a
+            patient's visits do. The group is then the example: folds hold whole groups, a pass
+            reads one random row of each, and the certificate is about a row of a new group.
+            Validation rows must be of other groups.
+        claims: what to certify beside the error, as for `Accountant`.
     """
 
     def __init__(
@@ -76,6 +82,8 @@ class Certifier:
         average_power: float | None = 3,
         delta: float = 0.05,
         candidates: int = 1,
+        groups: Any = None,
+        claims: Sequence[Claim | str] = (),
     ) -> None:
         options = Options(
             seed=seed,
@@ -88,6 +96,8 @@ class Certifier:
             average_power=average_power,
             delta=delta,
             candidates=candidates,
+            groups=groups,
+            claims=claims,
         )
         self._last_step = check_integer("steps", steps)
         self._setting = Setting(model, optimizer, loader, self._last_step, options)

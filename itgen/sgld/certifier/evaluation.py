@@ -4,7 +4,7 @@ Every loss that a certifier reports comes from `EvaluatedView.losses`.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,9 +16,11 @@ from torch.utils.data import DataLoader, Subset
 
 from itgen.core import guards
 from itgen.core.calling import Keywords, scores, split_batch, tensors_in
+from itgen.core.claims import Claim
 from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
-from itgen.core.evaluation import example_losses, fit_zero_one
+from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
 from itgen.core.examples import Examples
+from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, check_apart, outputs_of
 from itgen.core.guards.randomness import find_randomness
 from itgen.core.guards.repeats import check_distinct_sources
@@ -49,8 +51,15 @@ class EvaluatedView:
     """
 
     def __init__(
-        self, model: nn.Module, loader: DataLoader, eval_set: Any, losses: Losses | None, chunk: int
+        self,
+        model: nn.Module,
+        loader: DataLoader,
+        eval_set: Any,
+        losses: Losses | None,
+        chunk: int,
+        grouping: Grouping | None,
     ) -> None:
+        self._grouping = grouping
         self._model, self._losses, self._chunk = model, losses, chunk
         self._scorer = model if losses is None else _Scorer(model, losses)
         self._collate_fn = (eval_set if isinstance(eval_set, DataLoader) else loader).collate_fn
@@ -59,12 +68,14 @@ class EvaluatedView:
         self.sources = [loader.dataset, self.rows.dataset]
         self.notes = [_AS_LOADED]
         if eval_set is not None:
-            check_distinct_sources(loader.dataset)
+            check_distinct_sources(loader.dataset, grouping)
             self.notes = [_FROM_EVAL_SET, *check_same_rows(*self.sources)]
         with self._explaining(), seeded_globals(0, "fingerprint"):
             self.fingerprint = self.rows.fingerprint()
             self.loss = self._fit_loss()
-        self.warnings = guards.check_repeats(self.rows) + [_AUGMENTED] * self.rows.augmented
+        self.warnings = (
+            guards.check_repeats(self.rows, grouping) + [_AUGMENTED] * self.rows.augmented
+        )
         weights = [p for p in model.parameters() if p.is_floating_point()]
         with guards.trial_weights(model, weights), guards.evaluation_mode(self._scorer):
             guards.check_examples_stay_apart(self._scorer, self.rows, weights[0], batch_size=chunk)
@@ -84,11 +95,25 @@ class EvaluatedView:
     def part(self, indices: np.ndarray) -> Examples:
         return Examples(Subset(self.rows.dataset, indices), collate_fn=self.rows.collate_fn)  # type: ignore[arg-type]
 
-    def losses(self, examples: Examples, ranks: Ranks) -> np.ndarray:
-        """Each row's loss under the model's present weights. Every rank calls it."""
+    def fit_claims(self, listed: Sequence[Claim | str]) -> tuple[Claim, ...]:
+        if not listed:
+            return ()
+        if self._losses is not None and not all(
+            isinstance(x, Claim) and x.loss is None and not callable(x.given) for x in listed
+        ):
+            raise InputError(
+                "with losses=, itgen sees no outputs or targets, so a claim can only pick rows: "
+                "use itgen.Claim(name, given=booleans), or leave losses out"
+            )
+        claims = fit_claims(self._model, self.rows, _log_loss, listed)  # type: ignore[arg-type]
+        try_claims(self._scorer, self.rows, self.loss, claims)
+        return claims
+
+    def losses(self, examples: Examples, ranks: Ranks, claims: Sequence[Claim]) -> np.ndarray:
+        """The `loss_table` under the model's present weights. Every rank calls it."""
         with guards.evaluation_mode(self._scorer):
             self._compare_alone(examples)
-        return example_losses(self._scorer, examples, self.loss, self._chunk, ranks)
+        return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
     def outputs(self, indices: np.ndarray) -> list[Tensor]:
         """Run the model on these rows as one batch, in the modes that it is in."""
@@ -97,10 +122,11 @@ class EvaluatedView:
 
     def check_start(self) -> list[str]:
         """A warning if the weights already fit the rows."""
+        rows = self.rows if self._grouping is None else self.part(self._grouping.one_row_each())
         if self._losses is None:
-            return guards.check_start(self._model, self.rows, _log_loss, self._chunk)  # type: ignore[arg-type]
+            return guards.check_start(self._model, rows, _log_loss, self._chunk)  # type: ignore[arg-type]
         try:
-            pairs = Examples(self.rows.dataset, collate_fn=self._collate_fn)
+            pairs = Examples(rows.dataset, collate_fn=self._collate_fn)
             batch = self._collate_fn([pairs.row(0)])
             inputs, _ = split_batch(batch)
         except InputError:

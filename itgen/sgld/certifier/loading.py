@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from itgen.core.groups import Grouping
 from itgen.core.ranks import Ranks
 from itgen.core.samplers import deal_folds
 from itgen.core.streams import stream
@@ -74,17 +75,28 @@ class Request(NamedTuple):
 class FoldBatches:
     """Which rows are reserved, and each step's batches. All follows from the seed and the sizes.
 
+    With a `grouping` the sizes count groups, and each pass reads one random row of each.
+
     Attributes:
-        certified: the n rows that count, as indices into the loader's dataset.
+        certified: the rows that count, as indices into the loader's dataset.
         reserved: the others.
     """
 
-    def __init__(self, loader: data.DataLoader, sizes: Sizes, seed: int, ranks: Ranks) -> None:
-        self._sizes, self._seed, self._ranks = sizes, seed, ranks
+    def __init__(
+        self,
+        loader: data.DataLoader,
+        sizes: Sizes,
+        seed: int,
+        ranks: Ranks,
+        grouping: Grouping | None,
+    ) -> None:
+        self._sizes, self._seed, self._ranks, self._grouping = sizes, seed, ranks, grouping
         order = stream(seed, "reserved rows").permutation(sizes.n + sizes.reserved)
         self.reserved, self.certified = order[: sizes.reserved], np.sort(order[sizes.reserved :])
         homes = deal_folds(sizes.n, sizes.folds, seed=seed)
         self._members = [self.certified[homes == fold] for fold in range(sizes.folds)]
+        if grouping is not None:
+            self.reserved, self.certified = map(grouping.rows_of, (self.reserved, self.certified))
         self._pass: tuple[int, list[list[np.ndarray]]] = (-1, [])
         self._reader, self._queue = _Reader(loader.dataset, loader.collate_fn, seed), _Queue()
         self._loader = data.DataLoader(
@@ -100,7 +112,11 @@ class FoldBatches:
         number, place = divmod(step - 1, self._sizes.steps_per_pass)
         if self._pass[0] != number:
             generator = stream(self._seed, "fold batches", number)
-            self._pass = (number, [self._cut(generator.permutation(m)) for m in self._members])
+            orders = [generator.permutation(members) for members in self._members]
+            if self._grouping is not None:
+                picked = self._grouping.one_row_each(generator)
+                orders = [picked[order] for order in orders]
+            self._pass = (number, [self._cut(order) for order in orders])
         laps, fold = divmod(turn * self._ranks.size + self._ranks.rank, self._sizes.folds)
         return Request(step, turn, fold, self._pass[1][fold][place].tolist(), spare=laps > 0)
 

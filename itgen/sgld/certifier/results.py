@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from itgen.core import guards, provenance
+from itgen.core.claims import Claim, with_masks
 from itgen.core.examples import Examples
+from itgen.core.groups import Grouping, by_example
 from itgen.core.torch_streams import seeded_torch
 from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import PICKED_STEP, build_report
@@ -64,12 +66,22 @@ class Results:
 
     def losses(self, examples: Examples) -> np.ndarray:
         """The predictor's loss on each row."""
+        return self._table(examples, ())[:, 0]
+
+    def _certified_table(self) -> np.ndarray:
+        """With a row for each of the n examples, and a column for the error and for each claim."""
+        setting, rows = self._setting, self._setting.rows.certified
+        table = with_masks(self._table(setting.certified, setting.claims), setting.claims, rows)
+        groups = None if setting.grouping is None else setting.grouping.owners[rows]
+        return by_example(table, Grouping.of(groups, len(rows)))
+
+    def _table(self, examples: Examples, claims: Sequence[Claim]) -> np.ndarray:
         setting = self._setting
         labels = ("evaluation", self._run.steps, setting.ranks.rank)
         device = next(setting.model.parameters()).device
         try:
             with self.predicting(), seeded_torch(setting.release.seed, *labels, device=device):
-                return setting.view.losses(examples, setting.ranks)
+                return setting.view.losses(examples, setting.ranks, claims)
         except guards.MixingError as error:
             self._run.refuse(str(error))
 
@@ -77,7 +89,7 @@ class Results:
         run, setting = self._run, self._setting
         run.audit()
         if self._losses is None or self._losses[0] != run.steps:
-            self._losses = (run.steps, self.losses(setting.certified))
+            self._losses = (run.steps, self._certified_table())
         setting.release.agree(setting.ranks)
         ledger = setting.release.settle()
         key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), ledger.step_is_picked)
@@ -86,8 +98,8 @@ class Results:
             self._report = (key, self._build(self._losses[1], at_plan))
         return self._report[1]
 
-    def _build(self, losses: np.ndarray, at_plan: bool) -> Report:
-        setting = self._setting
+    def _build(self, table: np.ndarray, at_plan: bool) -> Report:
+        setting, losses = self._setting, table[:, 0]
         report = build_report(
             setting.release.tally,
             n=setting.sizes.n,
@@ -98,6 +110,8 @@ class Results:
             candidates=setting.release.candidates,
             losses=losses,
             seed=setting.release.seed,
+            claims=setting.claims,
+            claim_losses=table[:, 1:],
         )
         # The other bounds on the average rest on SGLD's update, or on each example's gradient.
         shown = ("certificate", FOLDS.name)
@@ -107,5 +121,10 @@ class Results:
             unavailable[FOLDS.name] = PICKED_STEP
         notes = (setting.summary(), *setting.view.notes, _CONDITIONS)
         return dataclasses.replace(
-            report, bounds=bounds, unavailable=unavailable, notes=notes, estimates={}
+            report,
+            bounds=bounds,
+            unavailable=unavailable,
+            notes=notes,
+            estimates={},
+            grouped=setting.grouping is not None,
         )

@@ -10,7 +10,9 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from itgen.core import guards
 from itgen.core.checksums import digest
+from itgen.core.claims import check_claims, signatures
 from itgen.core.examples import Examples
+from itgen.core.groups import Grouping
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
@@ -37,7 +39,7 @@ _OVERLAP = (
 
 def choose_sizes(model: nn.Module, loader: Any, options: Options) -> Sizes:
     size, drop_last = batching(loader)
-    rows = len(loader.dataset)
+    rows = len(Grouping.of(options.groups, len(loader.dataset)) or loader.dataset)
     return Sizes.choose(model, rows=rows, batch_size=size, drop_last=drop_last, folds=options.folds)
 
 
@@ -47,7 +49,7 @@ class Setting:
     Attributes:
         rows: which rows are reserved, and the batches.
         view: the rows and the loss that the certificate speaks of.
-        certified: the n rows of `view` that count.
+        certified: the rows of `view` that count.
     """
 
     def __init__(
@@ -66,6 +68,12 @@ class Setting:
         self.model, self.optimizer, self.options = model, optimizer, options
         self._loader, self.ranks = loader, Ranks.current()
         self.sizes = choose_sizes(model, loader, options)
+        rows = len(loader.dataset)  # type: ignore[arg-type]
+        self.grouping, claims = (
+            Grouping.of(options.groups, rows),
+            check_claims(options.claims, rows),
+        )
+        self._claims = signatures(claims)
         stepping.check_optimizer(optimizer, model)
         check_layers(model)
         for tensor in (*model.parameters(), *model.buffers()):
@@ -75,7 +83,10 @@ class Setting:
         self.levels = Levels.choose(self.sizes, steps, options)
         with attributes.preserved(model):
             chunk = max(8, 2 * self.sizes.batch_size)
-            self.view = EvaluatedView(model, loader, options.eval_set, options.losses, chunk)
+            self.view = EvaluatedView(
+                model, loader, options.eval_set, options.losses, chunk, self.grouping
+            )
+            self.claims = self.view.fit_claims(claims)
         # Wrapped, so that the watch reads as the batches do, through a Subset's present indices.
         as_read = Examples(ConcatDataset([loader.dataset]), collate_fn=list)
         self._watches = [guards.RowWatch(self.view.rows), guards.RowWatch(as_read)]
@@ -93,7 +104,8 @@ class Setting:
         self.warn(self.view.warnings)
 
     def summary(self) -> str:
-        return describe(self.sizes, self.levels, self.release.recorder.ledger.planned or 0)
+        planned = self.release.recorder.ledger.planned or 0
+        return describe(self.sizes, self.levels, planned, "groups" if self.grouping else "rows")
 
     def edited_rows(self, *, whole: bool) -> str | None:
         """The fault, if the rows are no longer as they were. Unless `whole`, it is a glance."""
@@ -179,12 +191,15 @@ class Setting:
             batch_size=self.sizes.batch_size,
             clip_norm=None,
             folds=self.sizes.folds,
-            data=self.view.fingerprint,
+            data=self.view.fingerprint + (self.grouping.fingerprint() if self.grouping else ""),
+            claims=self._claims,
             smoothing=levels.smoothing,
         )
 
     def _divide_rows(self) -> None:
-        self.rows = FoldBatches(self._loader, self.sizes, self.release.seed, self.ranks)
+        self.rows = FoldBatches(
+            self._loader, self.sizes, self.release.seed, self.ranks, self.grouping
+        )
         self.certified = self.view.part(self.rows.certified)
         self.statistics = NormStatistics(
             self.model, self.view, self.rows.reserved, self.sizes.batch_size

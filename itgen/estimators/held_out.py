@@ -1,0 +1,198 @@
+"""The held-out bound, for a model that was trained in any way."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from itgen.core import guards
+from itgen.core.calling import scores
+from itgen.core.claims import (
+    Claim,
+    check_claims,
+    spelled_out,
+    with_masks,
+)
+from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
+from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
+from itgen.core.examples import Examples
+from itgen.core.groups import Grouping, by_example
+from itgen.core.held_out import held_out_bounds
+from itgen.core.ranks import Ranks
+from itgen.core.torch_streams import seeded_torch
+from itgen.core.training_loss import ExampleLoss
+from itgen.errors import InputError, check_integer, check_number, warn
+from itgen.estimators.predictions import (
+    NEEDS_A_CAP,
+    as_array,
+    as_tensor,
+    is_unsteady,
+    label_keys,
+    positions,
+    predictions_of,
+    table_of,
+)
+from itgen.theory.bound import Bound, ClaimBound
+
+_CHUNK_ROWS = 256
+_UNSTEADY = (
+    "The predictor gave other predictions when it was asked for some of the rows again. If it "
+    "draws afresh for each row, the bound holds. If one draw serves a whole call, or it takes "
+    "statistics over the rows of a call, THE BOUND DOES NOT HOLD."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOutBound(Bound):
+    """A certificate, whose `risk` is the figure to quote.
+
+    Attributes:
+        error: the mean loss that was measured.
+        n: the number of examples: rows, or groups.
+        claims: the further certificates, by name.
+        warnings: what may overturn them all.
+    """
+
+    error: float
+    n: int
+    claims: Mapping[str, ClaimBound] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+def certify_held_out(
+    predictor: Any,
+    inputs: Any,
+    targets: Any,
+    delta: float = 0.05,
+    *,
+    groups: Any = None,
+    claims: Sequence[Claim | str] = (),
+    classes: Any = None,
+    cap: float | None = None,
+    evaluated_loss: EvaluatedLoss | None = None,
+    candidates: int = 1,
+) -> HeldOutBound:
+    """With probability 1 − `delta`, the predictor's error on new examples is at most `risk`.
+
+    The rows must be independent draws that had no say in the predictor: not in its training, its
+    preprocessing or its settings. itgen cannot check that.
+
+    Args:
+        predictor: a torch module, an object with `predict`, or a function. It gives a label, a
+            number, or a score for each class, for each row of `inputs`.
+        groups: each row's group. The predictor must have seen no row of these groups.
+        claims: what to certify beside the error: `recall`, `precision`, or any `Claim`.
+        classes: the labels, in the order of the scores; by default the predictor's `classes_`.
+        cap: for a regression. The error is then the mean of min(|prediction − target|, cap).
+        evaluated_loss: any other loss with a range, of (predictions, targets).
+        candidates: the number of predictors that this one is picked from by these rows.
+
+    >>> rows = np.linspace(-1, 1, 200)[:, None]
+    >>> round(certify_held_out(lambda x: x[:, 0] > 0, rows, rows[:, 0] > 0).risk, 4)
+    0.0149
+    """
+    delta, true = check_number("delta", delta, above=0, below=1), as_array(targets)
+    count = len(true) if true.ndim else 0
+    if not count or (np.shape(inputs)[0] if hasattr(inputs, "shape") else len(inputs)) != count:
+        raise InputError("inputs and targets must have the same number of rows, at least 1")
+    grouping, listed = Grouping.of(groups, count), check_claims(claims, count)
+    loss = _loss(cap, evaluated_loss)
+    warnings = _repeated_rows(inputs, true, grouping)
+    if isinstance(predictor, nn.Module) and any(True for _ in predictor.parameters()):
+        table, spelled = _module_table(predictor, inputs, true, loss, listed, classes)
+    else:
+        call = getattr(predictor, "predict", predictor)
+        if not callable(call):
+            raise InputError("the predictor must be a function, or have a predict method")
+        outputs = predictions_of(call, inputs, count)
+        classes = getattr(predictor, "classes_", None) if classes is None else classes
+        table, spelled = table_of((inputs, outputs, true), loss, listed, classes)
+        warnings += [_UNSTEADY] * is_unsteady(call, inputs, outputs)
+    table = with_masks(table, spelled)
+    certificate, stated = held_out_bounds(
+        table,
+        loss or ZERO_ONE,
+        spelled,
+        grouping,
+        counts_errors=loss is None,
+        delta=delta,
+        candidates=check_integer("candidates", candidates),
+    )
+    losses = by_example(table[:, 0], grouping)
+    return HeldOutBound(
+        **vars(certificate),
+        error=float(losses.mean()),
+        n=len(losses),
+        claims=stated,
+        warnings=tuple(map(warn, warnings)),
+    )
+
+
+def _loss(cap: float | None, given: EvaluatedLoss | None) -> EvaluatedLoss | None:
+    """None stands for the share of wrong labels."""
+    if cap is not None and given is not None:
+        raise InputError("give either cap or evaluated_loss, not both")
+    if cap is not None:
+        cap = check_number("cap", cap, above=0)
+        return EvaluatedLoss(functools.partial(_capped_error, cap=cap), low=0, high=cap)
+    if given is not None and not (isinstance(given, EvaluatedLoss) and given.bounded):
+        raise InputError("evaluated_loss must be an itgen.EvaluatedLoss with low and high")
+    return given
+
+
+def _capped_error(outputs: Any, targets: Any, *, cap: float) -> Tensor:
+    outputs = scores(outputs)
+    if not all(isinstance(x, Tensor) and x.numel() == len(x) for x in (outputs, targets)):
+        raise InputError("with cap, predictions and targets must be one number for each row")
+    errors = (outputs.double().flatten() - targets.double().flatten()).abs()
+    return errors.nan_to_num(cap).clamp(max=cap)
+
+
+def _module_table(
+    model: nn.Module,
+    inputs: Any,
+    true: np.ndarray,
+    loss: EvaluatedLoss | None,
+    listed: Sequence[Claim | str],
+    classes: Any,
+) -> tuple[np.ndarray, tuple[Claim, ...]]:
+    """Through the checks of every other evaluation, which refuse a model that mixes its rows."""
+    labels = None if classes is None else label_keys(np.asarray(classes))
+    if labels is not None:
+        true = positions(label_keys(true), labels)
+    rows = inputs if isinstance(inputs, Tensor) else as_tensor(as_array(inputs))
+    if not all(isinstance(x, Tensor) for x in (rows, as_tensor(true))):
+        raise InputError("a torch module needs numbers; for labels that are text, pass classes")
+    examples = Examples(TensorDataset(rows.cpu(), as_tensor(true)))
+    unknown = ExampleLoss(lambda outputs, _: scores(outputs).sum())  # Its training loss is.
+    if loss is None:
+        if true.dtype.kind == "f" and (true % 1).any():
+            raise InputError(NEEDS_A_CAP)
+        loss = fit_zero_one(model, examples, unknown)[0]
+    if classes is None:
+        claims = fit_claims(model, examples, unknown, listed)
+    else:
+        errors = fit_zero_one(model, examples, unknown)[0]
+        claims = spelled_out(listed, list(map(str, np.asarray(classes).tolist())), errors)
+    if claims:
+        try_claims(model, examples, loss, claims)
+    with seeded_torch(0, "held-out evaluation", device=next(model.parameters()).device):
+        return loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks()), claims
+
+
+def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
+    def numbers(values: np.ndarray) -> Tensor:
+        if values.dtype.kind not in "biuf":
+            values = np.unique(values.astype(str), return_inverse=True)[1].reshape(values.shape)
+        return as_tensor(values)
+
+    try:
+        rows = as_array(inputs.toarray() if hasattr(inputs, "toarray") else inputs)
+    except (ValueError, TypeError, MemoryError):  # Rows of different lengths, for one.
+        return []
+    found = guards.check_repeats(Examples(TensorDataset(numbers(rows), numbers(true))), grouping)
+    return [text.replace("training rows", "held-out rows") for text in found]

@@ -1,0 +1,140 @@
+"""The losses of a predictor of which nothing is known but what it returns."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import _safe_indexing
+from torch import Tensor
+
+from itgen.core.calling import scores
+from itgen.core.claims import (
+    RECALL,
+    Claim,
+    ClassClaim,
+    meets,
+    spelled_out,
+)
+from itgen.core.evaluated_loss import EvaluatedLoss, checked_losses
+from itgen.core.streams import stream
+from itgen.errors import InputError
+
+_ASKED_ALONE, _ASKED_TOGETHER = 4, 128
+NEEDS_A_CAP = (
+    "these are numbers, not class labels. For a regression pass cap=, a limit on each absolute "
+    "error that you did not take from these rows; for probabilities, predict the labels"
+)
+
+
+def as_array(values: Any) -> np.ndarray:
+    values = scores(values)
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+
+
+def as_tensor(values: np.ndarray) -> Any:
+    """Text stays an array."""
+    return torch.tensor(values.copy()) if values.dtype.kind in "biuf" else values
+
+
+def predictions_of(call: Callable[[Any], Any], inputs: Any, count: int) -> np.ndarray:
+    with torch.no_grad():
+        outputs = as_array(call(inputs))
+    if outputs.shape[:1] != (count,):
+        raise InputError(f"the predictor gave shape {outputs.shape} for {count:,} rows")
+    return outputs
+
+
+def label_keys(labels: np.ndarray) -> list[Any]:
+    """Under which 1, 1.0, True and '1' are one label. Other text is compared as it stands."""
+    if labels.size != len(labels):
+        raise InputError(f"there must be one label for each row; got shape {labels.shape}")
+
+    def key(label: Any) -> Any:
+        whole = isinstance(label, str) and re.fullmatch("0|-?[1-9][0-9]{0,17}", label)
+        return int(label) if whole else label
+
+    return [key(label) for label in labels.ravel().tolist()]
+
+
+def positions(keys: list[Any], labels: list[Any]) -> np.ndarray:
+    places = {label: k for k, label in enumerate(labels)}
+    return np.array([places.get(key, -1) for key in keys])
+
+
+def table_of(
+    batch: tuple[Any, np.ndarray, np.ndarray],
+    loss: EvaluatedLoss | None,
+    listed: Sequence[Claim | str],
+    classes: Any,
+) -> tuple[np.ndarray, tuple[Claim, ...]]:
+    """A `loss_table`, from predictions of any type."""
+    (inputs, outputs, true), count = batch, len(batch[1])
+    scored = outputs.ndim == 2 and outputs.shape[1] > 1
+    if classes is None and scored:
+        classes = np.arange(outputs.shape[1])
+    if classes is None and not all(isinstance(claim, Claim) for claim in listed):
+        raise InputError("claims are listed before the rows are seen, so pass classes=[...] too")
+    names = [] if classes is None else np.asarray(classes).tolist()
+    claims = spelled_out(listed, list(map(str, names)))
+    pair = as_tensor(outputs), as_tensor(true)
+
+    @functools.cache
+    def labels() -> tuple[np.ndarray, np.ndarray]:
+        return _labels(outputs, true, names, scored=scored)
+
+    def values(own: EvaluatedLoss | None) -> np.ndarray:
+        if own is None:
+            return (labels()[0] != labels()[1]).astype(np.float64)
+        return checked_losses(own, *pair, count).numpy()
+
+    columns = [values(loss)]
+    for claim in claims:
+        if isinstance(claim, ClassClaim):
+            met, own = labels()[claim.kind == RECALL] == claim.position, values(None)
+        else:
+            met = meets(claim, inputs, *pair, like=torch.zeros(count)).numpy()
+            own = values(claim.loss or loss)
+        columns.append(np.where(met, own, np.nan))
+    return np.stack(columns, 1), claims
+
+
+def _labels(
+    outputs: np.ndarray, true: np.ndarray, classes: list[Any], *, scored: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The predicted and the true labels as numbers, which begin with the positions in `classes`."""
+    known, wanted = label_keys(np.array(classes, object)), label_keys(true)
+    if scored and outputs.shape[1] != len(known):
+        raise InputError(f"the predictor gave {outputs.shape[1]} scores for {len(known)} classes")
+    given = label_keys(outputs) if not scored else [known[k] for k in outputs.argmax(1)]
+    if any(isinstance(x, float) and x % 1 > 0 for x in (*given, *wanted) if x not in known):
+        raise InputError(NEEDS_A_CAP)
+    if {isinstance(x, str) for x in given}.isdisjoint(isinstance(x, str) for x in wanted):
+        raise InputError(
+            f"the predictor gives labels like {given[0]!r}, and the targets are like "
+            f"{wanted[0]!r}; convert one, or name the labels of its scores with classes=[...]"
+        )
+    labels = list(dict.fromkeys([*known, *wanted]))
+    predicted = positions(given, labels)
+    if scored:
+        predicted[np.isnan(outputs).any(1)] = -1
+    return predicted, positions(wanted, labels)
+
+
+def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) -> bool:
+    """Whether some rows get other predictions alone, or in other company."""
+    order = stream(0, "asked again").permutation(len(outputs))
+    parts = [*order[:_ASKED_ALONE, None], order[: max(1, min(_ASKED_TOGETHER, len(order) // 2))]]
+    for rows in parts:
+        part = inputs[rows] if isinstance(inputs, Tensor) else _safe_indexing(inputs, rows)
+        with torch.no_grad():
+            again, before = as_array(call(part)).ravel(), outputs[rows].ravel()
+        if outputs.dtype.kind == "f" and again.shape == before.shape:
+            slack = 1e-3 * np.nan_to_num(outputs, posinf=0, neginf=0).std()
+            if not np.allclose(again, before, 1e-4, slack, equal_nan=True):
+                return True
+        elif not np.array_equal(again, before):
+            return True
+    return False

@@ -1,0 +1,109 @@
+"""The held-out bound for any predictor, and for losses between 0 and 1."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
+
+import itgen
+from itgen.errors import collected_warnings
+from itgen.theory.generalization import held_out_mean_bound
+
+GENERATOR = np.random.default_rng(0)
+ROWS = GENERATOR.normal(size=(400, 2))
+LABELS = (ROWS[:, 0] + 0.5 * GENERATOR.normal(size=400) > 0).astype(int)
+
+
+def sign(rows):
+    return (rows[:, 0] > 0).astype(int)
+
+
+def linear():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Dropout(0.5))
+    model[0].weight.data = torch.tensor([[-1.0, 0], [1, 0]])
+    return model
+
+
+@pytest.mark.parametrize("predictor", [sign, linear(), lambda x: x[:, :1] * [-1, 1]])
+def test_labels_scores_and_modules_get_the_limits_of_clopper_and_pearson(predictor):
+    claims = ["recall/1", "precision/0", itgen.Claim("upper", given=ROWS[:, 1] > 0)]
+    bound = itgen.certify_held_out(predictor, ROWS, LABELS, 0.1, claims=claims, classes=[0, 1])
+    wrong = sign(ROWS) != LABELS
+
+    def limit(own):
+        return stats.beta.isf(0.1 / 4, own.sum() + 1, (~own).sum())
+
+    assert (bound.error, bound.n, bound.delta, bound.warnings) == (wrong.mean(), 400, 0.025, ())
+    assert bound.risk == pytest.approx(limit(wrong))
+    assert bound.claims["recall/1"].at_least == pytest.approx(1 - limit(wrong[LABELS == 1]))
+    assert bound.claims["precision/0"].at_least == pytest.approx(1 - limit(wrong[sign(ROWS) == 0]))
+    assert bound.claims["upper"].at_most == pytest.approx(limit(wrong[ROWS[:, 1] > 0]))
+
+
+def test_an_estimator_brings_its_classes_and_takes_a_frame():
+    frame, names = pd.DataFrame(ROWS, columns=["a", "b"]), np.array(["no", "yes"])[LABELS]
+    tree = DecisionTreeClassifier(max_depth=1).fit(frame[:200], names[:200])
+    bound = itgen.certify_held_out(tree, frame[200:], names[200:], claims=["recall"])
+    assert list(bound.claims) == ["recall/no", "recall/yes"]
+    assert bound.error == pytest.approx(1 - tree.score(frame[200:], names[200:]))
+
+
+@pytest.mark.parametrize("n", [1, 7, 60])
+def test_the_bound_on_a_mean_fails_no_more_often_than_delta(n):
+    """Exactly, for every loss of two values on a grid, 0 and 1 among them."""
+    worst = 0
+    for low, high in [(0, 1), (0, 0.5), (0.1, 1), (0.4, 0.6)]:
+        highs = np.arange(n + 1)
+        totals = np.minimum(n, low * n + (high - low) * highs)
+        bounds = np.array([held_out_mean_bound(x, n=n, delta=0.1) for x in totals])
+        for chance in np.linspace(0.01, 0.99, 99):
+            failed = bounds < low + (high - low) * chance
+            worst = max(worst, stats.binom.pmf(highs, n, chance)[failed].sum())
+    assert 0.05 < worst <= 0.1
+
+
+def test_groups_and_caps_take_the_bound_for_fractions():
+    copies = np.arange(400).repeat(np.arange(400) % 3 + 1)
+    grouped = itgen.certify_held_out(sign, ROWS[copies], LABELS[copies], groups=copies)
+    total = (sign(ROWS) != LABELS).sum()
+    assert (grouped.n, grouped.warnings) == (400, ())
+    assert grouped.risk == held_out_mean_bound(total, n=400, delta=0.05)
+    assert grouped.risk > itgen.certify_held_out(sign, ROWS, LABELS).risk
+
+    capped = itgen.certify_held_out(lambda x: x[:, :1], ROWS, ROWS.sum(1), cap=2)
+    assert capped.error == pytest.approx(np.abs(ROWS[:, 1]).clip(max=2).mean())
+    assert capped.error < capped.risk < capped.error + 2 * math.sqrt(math.log(20) / 800)
+
+
+@pytest.mark.parametrize(
+    ("predictor", "rows", "message"),
+    [
+        (lambda x: x[:, 0] > np.median(x[:, 0]), np.arange(400), "asked for some of the rows"),
+        (sign, np.arange(400) // 2, "200 of the 400 held-out rows equal"),
+    ],
+)
+def test_what_may_overturn_the_bound_is_warned_of(predictor, rows, message):
+    with collected_warnings() as warnings:
+        bound = itgen.certify_held_out(predictor, ROWS[rows], LABELS[rows])
+    assert message in warnings[0] and bound.warnings == tuple(warnings)
+
+
+@pytest.mark.parametrize(
+    ("predictor", "targets", "options", "message"),
+    [
+        (sign, LABELS[1:], {}, "same number of rows"),
+        (lambda x: x[:, 0], ROWS[:, 1], {}, "pass cap="),
+        (linear(), ROWS[:, 1], {}, "pass cap="),
+        (sign, np.array(["no", "yes"])[LABELS], {}, "convert one"),
+        (sign, LABELS, {"claims": ["recall"]}, "pass classes="),
+        (nn.Sequential(linear(), nn.Softmax(0)), LABELS, {}, "depends on the others"),
+    ],
+)
+def test_refusals(predictor, targets, options, message):
+    with pytest.raises(itgen.InputError, match=message):
+        itgen.certify_held_out(predictor, ROWS, targets, **options)
