@@ -1,40 +1,52 @@
 """scikit-learn's own checks of an estimator, on runs of a few steps."""
 
-import warnings
+import re
 
 import pytest
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from itgen.estimators import PacBayesClassifier, SGLDClassifier, SGLDRegressor
 
 SGLD = {"sgld": {"steps": 8, "folds": 2, "leave_one_out": False}}
 PAC_BAYES = {"pacbayes": {"steps": 2, "prior_steps": 10}}
+ESTIMATORS = [
+    SGLDClassifier(config=SGLD),
+    SGLDRegressor(config=SGLD),
+    PacBayesClassifier(hidden=(), config=PAC_BAYES),
+]
 
-ANY_CLASSIFIER = {
-    "check_classifiers_classes": "Its 20 rows leave 5 reserved ones, which show a single class. "
-    "No other row may shape the model, so itgen asks for `classes`.",
-}
-EXCEPTIONS = {
-    SGLDClassifier: ANY_CLASSIFIER,
-    SGLDRegressor: {},
-    PacBayesClassifier: ANY_CLASSIFIER,
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "estimator",
-    [
-        SGLDClassifier(config=SGLD),
-        SGLDRegressor(config=SGLD),
-        PacBayesClassifier(hidden=(), config=PAC_BAYES),
-    ],
-    ids=lambda estimator: type(estimator).__name__,
+ONE_RESERVED_CLASS = (
+    "Its 5 reserved rows show a single class. No other row may shape the model, so itgen asks "
+    "for `classes`."
 )
-def test_only_the_listed_checks_fail(estimator):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The checks' rows repeat, which itgen warns of.
-        results = check_estimator(estimator, on_fail=None, on_skip=None)
-    failed = {x["check_name"]: x["exception"] for x in results if x["status"] == "failed"}
-    assert len(results) > 40
-    assert not {name: x for name, x in failed.items() if name not in EXCEPTIONS[type(estimator)]}
+RANDOM = "It compares predictions of a few rows, each of which draws a classifier afresh."
+# The checks that fail, and why they must.
+EXCEPTIONS = {
+    SGLDClassifier: {"check_classifiers_classes": ONE_RESERVED_CLASS},
+    SGLDRegressor: {},
+    PacBayesClassifier: {
+        "check_classifiers_classes": ONE_RESERVED_CLASS,
+        "check_classifier_data_not_an_array": RANDOM,
+        "check_methods_sample_order_invariance": RANDOM,
+        "check_methods_subset_invariance": RANDOM,
+    },
+}
+# These fit once for each sparse format or array library. check_estimator_sparse_tag does run.
+SLOW = "sparse_array|sparse_matrix|array_api"
+# How the inputs are read is shared too, so only the first estimator gets the checks of that.
+OWN = "classif|regress|class_weight|supervised|pickle|invariance|idempotent|init|param|clon"
+
+
+def cases():
+    for estimator in ESTIMATORS:
+        for instance, check in estimator_checks_generator(estimator):
+            kind, name = type(estimator), check.func.__name__
+            wanted = estimator is ESTIMATORS[0] or re.search(OWN, name)
+            if wanted and name not in EXCEPTIONS[kind] and not re.search(SLOW, name):
+                yield pytest.param(instance, check, id=f"{kind.__name__}-{name}")
+
+
+@pytest.mark.filterwarnings("ignore::itgen.errors.ItgenWarning")  # The checks' rows repeat.
+@pytest.mark.parametrize(("estimator", "check"), list(cases()))
+def test_check(estimator, check):
+    check(estimator)

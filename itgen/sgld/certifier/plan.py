@@ -32,6 +32,8 @@ class Options:
     average_power: float | None
     delta: float
     candidates: int
+    groups: Any = None
+    claims: Any = ()
 
     def __post_init__(self) -> None:
         check_number("noise", self.noise, at_least=1e-3, at_most=1e6)
@@ -56,7 +58,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """How the rows are divided. It is known before the optimizer and the number of steps are."""
+    """How the rows, or groups, are divided. It is known before the optimizer and the steps are."""
 
     n: int
     reserved: int
@@ -126,14 +128,14 @@ class Levels:
         return cls(smoothing=float(smoothing), noise=float(options.noise) * math.sqrt(variance))
 
 
-def describe(sizes: Sizes, levels: Levels, steps: int) -> str:
+def describe(sizes: Sizes, levels: Levels, steps: int, unit: str = "rows") -> str:
     """What differs from the user's own training, in one line."""
     reserved = f", with {sizes.reserved:,} more reserved for batch norm" * bool(sizes.reserved)
     return (
         f"itgen takes one optimizer step for every {sizes.folds} batches, one from each fold "
         f"({steps:,} steps planned), scales each batch's gradient to norm 1, smooths it by "
         f"{levels.smoothing:.2f}, adds noise of {levels.noise:.2g}, and certifies on "
-        f"{sizes.n:,} rows{reserved}."
+        f"{sizes.n:,} {unit}{reserved}."
     )
 
 
