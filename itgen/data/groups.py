@@ -17,6 +17,9 @@ _NAME = re.compile(
     rf"(?i:(^|[\W_])(id|uuid|guid|pid|uid|mrn)$|^id[\W_]|^({_ENTITIES})"
     r"[\W_]?(id|no|nr|nbr|num|number|code|key|name|#)?\.?$)|[a-z](Id|ID)$"
 )
+# A few values under such a name are people, and no categories.
+_PEOPLE = "patient|participant|respondent|speaker"
+_PERSON = re.compile(rf"(?i)^({_PEOPLE}|({_PEOPLE}|subject|person)[\W_]?id)$")
 _CODE = re.compile(r"[a-z]{1,12}[ _-]?[0-9]{2,}|[0-9a-f-]{12,}")
 _FEWEST_NAMED, _FEWEST_UNNAMED = 8, 20
 _NOTABLE_SHARE = 0.05
@@ -52,20 +55,32 @@ def rows_of(chosen: Indices, groups: Indices, rows: Indices) -> Indices:
 
 
 def group_warnings(source: Source) -> list[str]:
-    """About columns that seem to name a group, dropped ones too, where no group is given."""
-    if source.groups is not None or source.classes is not None:
+    """About columns, dropped ones too, that seem to name groups which the split would cut."""
+    if source.classes is not None:
         return []
-    return [
-        f"Column {quoted(column.name)} looks like an identifier, yet its {len(sizes):,} values "
-        f"repeat over {sizes.sum():,} rows. If rows with one value belong together, as a "
-        "patient's visits do, they are not independent and THE BOUNDS DO NOT HOLD for new ones: "
-        "name the column in data.group."
-        for column in source.columns
-        if (sizes := _group_sizes(column, source)) is not None
-    ][:3]
+    given, warnings = source.groups, []
+    for column in source.columns:
+        if (found := _group_codes(column, source)) is None:
+            continue
+        rows, codes = found
+        values, where = codes.max() + 1, f"{len(rows):,} rows"
+        if given is not None:
+            spans = len(np.unique(np.stack([codes, given.codes[rows]]), axis=1).T)
+            if spans - values <= _NOTABLE_SHARE * spans:
+                continue
+            where = f"the groups of {quoted(source.group or 'the given groups')}"
+        text = (
+            f"Column {quoted(column.name)} looks like an identifier, yet its {values:,} values "
+            f"repeat over {where}. If rows with one value belong together, as a patient's visits "
+            "do, they are not independent and THE BOUNDS DO NOT HOLD for new ones: name the column "
+            "in data.group."
+        )
+        warnings.append((values, text))
+    return [text for _, text in sorted(warnings)[:3]]  # The coarsest is the one to group by.
 
 
-def _group_sizes(column: Column, source: Source) -> Indices | None:
+def _group_codes(column: Column, source: Source) -> tuple[Indices, Indices] | None:
+    """The rows that have a value, and the number of that value, if it seems to name a group."""
     present = ~np.isnan(column.numbers)
     if column.dates is not None or np.any(
         column.numbers != np.floor(column.numbers), where=present
@@ -78,15 +93,15 @@ def _group_sizes(column: Column, source: Source) -> Indices | None:
     keys[present] = column.numbers[present]
     filled = np.union1d(np.flatnonzero(present), column.word_rows())
     _, codes, sizes = np.unique(keys[filled], return_inverse=True, return_counts=True)
-    fewest = _FEWEST_NAMED if named else _FEWEST_UNNAMED
+    fewest = 2 if _PERSON.search(column.name) else _FEWEST_NAMED if named else _FEWEST_UNNAMED
     if len(sizes) < fewest or len(filled) - len(sizes) <= _NOTABLE_SHARE * len(keys):
         return None
     if named or (column.words is None and sizes.min() == sizes.max()):
-        return sizes
+        return filled, codes
     if column.words is None:
         return None
     coded = np.mean([bool(_CODE.fullmatch(word)) for word in column.words.values]) > 0.9
-    return sizes if coded or _share_labels(codes, source.labels.codes[filled]) else None
+    return (filled, codes) if coded or _share_labels(codes, source.labels.codes[filled]) else None
 
 
 def _in_runs(numbers: np.ndarray) -> bool:

@@ -11,12 +11,12 @@ from itgen.data.config import DataConfig
 from itgen.data.encoding.encoder import Encoder
 from itgen.data.encoding.features import CategoryFeature, Feature, merged_spellings
 from itgen.data.encoding.fitting import Fitted, pixel_range
-from itgen.data.identity import example_hashes
+from itgen.data.identity import example_hashes, word_hashes
 from itgen.data.source import Column, Indices, Source
 from itgen.data.text import counted, listed, printable, quoted
 
 _MOST_LINES = 40
-_NOTABLE_SHARE = 0.05
+_NOTABLE_SHARE, _NOTABLE_IN_A_CLASS, _FEWEST_COPIES = 0.05, 0.25, 10
 
 
 def describe(
@@ -172,33 +172,50 @@ def _merged_values(source: Source, encoder: Encoder, used: Sequence[Column]) -> 
                 )
 
 
-def _count_repeats(hashes: NDArray[np.uint64]) -> int:
-    return int(np.sum(np.diff(np.sort(hashes)) == 0))
-
-
 def _tells_rows_apart(column: Column, rows: Indices) -> bool:
     numbers = column.numbers[rows]
     return len(np.unique(numbers[~np.isnan(numbers)])) > 0.9 * len(rows)
 
 
+def _copies(source: Source, hashes: NDArray[np.uint64], rows: Indices, noun: str) -> str | None:
+    """So many of so many `rows`, if they repeat notably: in all, or in one class.
+
+    A class's recall rests on its own rows alone, however few of all rows those are.
+    """
+    if source.groups is not None:  # Copies within a group do no harm, since it is the example.
+        rows = rows[np.unique((hashes + word_hashes(source.groups))[rows], return_index=True)[1]]
+    repeated = np.ones(len(rows), bool)
+    repeated[np.unique(hashes[rows], return_index=True)[1]] = False
+    if repeated.sum() > _NOTABLE_SHARE * len(rows):
+        return f"{repeated.sum():,} of {len(rows):,} {noun}"
+    labels = source.labels.codes[rows]
+    counts, sizes = np.bincount(labels, repeated).astype(int), np.bincount(labels)
+    for code in np.flatnonzero((counts >= _FEWEST_COPIES) & (counts > _NOTABLE_IN_A_CLASS * sizes)):
+        return f"{counts[code]:,} of {sizes[code]:,} {noun} of {quoted(source.labels.values[code])}"
+    return None
+
+
 def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
     count, warnings = len(source.contents) - source.held_out, []
-    own, held_out = np.split(example_hashes(source, used), [count])
-    # Copies within a group do no harm, since the group is the example.
-    if source.groups is None and (alike := _count_repeats(own)) > _NOTABLE_SHARE * count:
-        whole = _count_repeats(example_hashes(source)[:count])
-        distinct = np.unique(own, return_index=True)[1]
-        advice = (
-            "Every bound assumes independent rows, so copies of one case (oversampling, a join, a "
-            "file appended twice) make it false: remove those. Keep separate cases that happen to "
-            "be equal, since removing them would bias the sample."
-        )
-        if whole > _NOTABLE_SHARE * count:
-            warnings.append(f"{whole:,} of {count:,} rows repeat another row. {advice}")
-        elif len(distinct) >= 50 and any(_tells_rows_apart(column, distinct) for column in used):
+    hashes = example_hashes(source, used)
+    own, held_out = np.split(hashes, [count])
+    other = "another row" if source.groups is None else "a row of another group"
+    advice = (
+        "Every bound assumes independent rows, so copies of one case (oversampling, a join, a "
+        "file appended twice) make it false: remove those. Keep separate cases that happen to "
+        "be equal, since removing them would bias the sample."
+    )
+    parts = np.split(np.arange(len(hashes)), [count])
+    for rows, noun in zip(parts, ("rows", "test rows"), strict=True):
+        if not len(rows) or not (alike := _copies(source, hashes, rows, noun)):
+            continue
+        distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
+        if whole := _copies(source, example_hashes(source), rows, noun):
+            warnings.append(f"{whole} repeat {other}. {advice}")
+        elif len(distinct) >= 30 and any(_tells_rows_apart(column, distinct) for column in used):
             warnings.append(
-                f"{alike:,} of {count:,} rows equal another row but for the columns that were left "
-                f"out, and in values too fine to agree by chance. {advice}"
+                f"{alike} equal {other} but for the columns that were left out, and in values too "
+                f"fine to agree by chance. {advice}"
             )
     if source.held_out and (shared := int(np.isin(held_out, own).sum())):
         warnings.append(

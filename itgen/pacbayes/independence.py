@@ -18,8 +18,8 @@ from itgen.pacbayes.feature_map import check_rows_stay_apart, knows_labels
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 
 _SPLIT = (
-    "Split the rows at random, train it on one part, and certify on the others. If it never saw "
-    "these rows, set independent_prior=True"
+    "Split the rows at random (whole groups, if they come in groups), train it on one part, and "
+    "certify on the others. If it never saw these rows or their groups, set independent_prior=True"
 )
 
 

@@ -241,6 +241,7 @@ class Learner:
             "format": _FORMAT,
             "setup": self._setup(),
             "steps": self.steps,
+            "candidates": self.candidates,
             "model": self.model.state_dict(),
             "objective": self._objective.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -263,6 +264,7 @@ class Learner:
                 )
         self.model.load_state_dict(state["model"])
         check_unseen(self.model, self._ids)
+        self.candidates = max(self.candidates, state.get("candidates", 1))
         self._objective.load_state_dict(state["objective"])
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         self.steps, self._terms = state["steps"], list(state["terms"])

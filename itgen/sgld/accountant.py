@@ -154,7 +154,9 @@ class Accountant:
             claims=signatures(claims),
         )
         self._delta = check_number("delta", delta, above=0, below=1)
-        optimizer.release.candidates = check_integer("candidates", candidates)
+        # A search that was declared for the steps so far stays paid for.
+        earlier = optimizer.release.candidates if optimizer.steps else 1
+        optimizer.release.candidates = max(earlier, check_integer("candidates", candidates))
         self._planned = (
             None if planned_steps is None else check_integer("planned_steps", planned_steps)
         )
@@ -179,7 +181,7 @@ class Accountant:
         self._differentiated: Differentiated | None = None
         optimizer.release.recorder.flush().adopt(self._given)
         optimizer.release.contributions = self._describe_batch
-        for warning in repeats:
+        for warning in (*repeats, *units.warnings):
             optimizer.release.warn(warning)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -239,6 +239,7 @@ class Release:
         return {
             "ledger": self.settle().state_dict(),
             "seed": self.seed,
+            "candidates": self.candidates,
             "noise_label": self._noise_label,
             "checksums": self._checksums,
             "initial_checksums": self._initial_checksums,
@@ -253,6 +254,7 @@ class Release:
         self.recorder, self.tally = Recorder(ledger), Tally(ledger)
         self.seed, self._seed_is_private = state["seed"], False
         self._noise_label = state["noise_label"]
+        self.candidates = max(self.candidates, state.get("candidates", 1))
         self._checksums, self._initial_checksums = state["checksums"], state["initial_checksums"]
         self._fixed, self._differentiated_at = FixedState(*state["fixed_state"]), None
         if self.steps:

@@ -73,7 +73,7 @@ class TaskFacts:
 
     @property
     def new_examples(self) -> str:
-        return "rows of new groups" if self.grouped else "new examples"
+        return "a new group's rows, on average over groups" if self.grouped else "new examples"
 
 
 class Task(ABC):

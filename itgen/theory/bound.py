@@ -17,8 +17,9 @@ KIND_MEANINGS: dict[str, str] = {
 }
 ESTIMATE_MEANING = "a guess at the true gap and risk from this one run; it may fall on either side"
 GROUP_MEANING = (
-    "Each group counts as one example, with the mean loss of its rows. So every figure is about a "
-    "random row of a new group."
+    "Each group counts as one example, with the mean loss of its rows. So an error is that of a "
+    "new group, on average over groups, however large they are. A claim's figure is taken within "
+    "each group, and averaged over the groups that have such a row."
 )
 _CLAIM_COLUMNS = "{:<18} {:>9} {:>9} {:>9}  {}"
 

@@ -147,7 +147,7 @@ def test_a_run_with_groups_and_claims_is_stored_shown_and_kept_on_resume(tmp_pat
     assert not main(["report", str(out)])
     page = (out / "report.html").read_text()
     assert "recall/&lt;y&gt;" in page and "<y>" not in page
-    assert "with probability 95%" in page and "rows of new groups" in page
+    assert "with probability 95%" in page and "on average over groups" in page
     stored = {row["claim"]: row for row in csv.DictReader((out / "claims.csv").open())}
     assert float(stored["recall/n"]["at_least"]) == result["claims"]["recall/n"]["at_least"]
     with pytest.raises(InputError, match="nor a regression"):

@@ -11,7 +11,7 @@ from torch import nn
 
 import itgen
 from itgen import InputError, schedules
-from tests.helpers import flat, make_accountant, mlp, train
+from tests.helpers import blobs, flat, make_accountant, mlp, train
 
 
 def zeros(*shape, dtype=torch.float64):
@@ -244,7 +244,7 @@ def test_weights_without_their_ledger_get_no_bound(route):
     report = train(make_accountant(model, sgld=options), 2).report()
     assert not report.bounds
     assert "without their ledger" in report.unavailable["certificate"]
-    assert train(make_accountant(model, sgld={"independent_start": True}), 1).bounds()
+    assert train(make_accountant(model, blobs(seed=1), {"independent_start": True}), 1).bounds()
 
 
 def test_an_independent_start_does_not_replay_the_noise_in_its_weights():

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import itgen
-from tests.helpers import make_accountant, train
+from tests.helpers import blobs, make_accountant, train
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
@@ -50,3 +50,18 @@ def test_a_ledger_opens_without_a_column_that_came_later():
     report = train(accountant, 0).report()
     assert "incoherence" in report.unavailable
     assert report.bounds["certificate"] == expected["certificate"]
+
+
+def test_a_resume_still_pays_for_the_search():
+    picked, resumed = train(make_accountant(candidates=1000), 2), make_accountant()
+    resumed.model.load_state_dict(picked.model.state_dict())
+    resumed.optimizer.load_state_dict(picked.optimizer.state_dict())
+    assert resumed.report() == picked.report()
+    assert "1,000 candidates" in resumed.report().unavailable["folds"]
+
+
+def test_class_weights_that_were_counted_on_the_training_rows_are_warned_of():
+    counts = blobs().tensors[1].bincount()
+    with pytest.warns(UserWarning, match="balance the training rows exactly"):
+        make_accountant(class_weights=1 / counts)
+    assert not make_accountant(class_weights=1 / (counts + 1)).report().warnings

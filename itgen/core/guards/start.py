@@ -23,9 +23,10 @@ _KNOWS_THE_ROWS = (
     "on any of these rows, by any optimizer, THE BOUNDS DO NOT HOLD. Split the rows at random, "
     "train the start on one part, and certify on the others: `first, rest = "
     "torch.utils.data.random_split(data, [0.5, 0.5])`, train on `first`, and give itgen `rest` "
-    "with independent_start=True. If the weights never saw these rows, as with a model that was "
-    "pretrained on other data, set independent_start=True (in a config, "
-    "sgld.independent_start=true)."
+    "with independent_start=True. If rows come in groups, split whole groups instead, since the "
+    "start must have seen no row of a certified group. If the weights never saw these rows, as "
+    "with a model that was pretrained on other data, set independent_start=True (in a "
+    "config, sgld.independent_start=true)."
 )
 
 

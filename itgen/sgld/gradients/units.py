@@ -28,6 +28,10 @@ _MOST_GROUPS, _MOST_NUMBERS = 2**12, 2**24
 # Below this many numbers for a group's rows, writing them out beats one call for each group.
 _SMALL_GROUP = 2**12
 _LABEL_CHUNK = 256
+_FROM_THESE_ROWS = (
+    "class_weights balance the training rows exactly. If they were counted on those rows, the "
+    "bounds do not hold: count the classes on rows that are set aside, or use what you know."
+)
 
 
 class Units:
@@ -41,9 +45,13 @@ class Units:
         self.rows, self.grouping = rows, grouping
         self.class_weights = None if class_weights is None else relative_weights(class_weights)
         self._weights: np.ndarray | None = None
+        self.warnings: list[str] = []
         self._shares = None if grouping is None else grouping.shares()
         if self.class_weights is not None:
             own = _row_weights(rows, self.class_weights)
+            values, counts = np.unique(own, return_counts=True)
+            if len(values) > 1 and np.allclose(values * counts, values[0] * counts[0], rtol=1e-6):
+                self.warnings.append(_FROM_THESE_ROWS)
             self._weights = by_example(own, grouping)
             if grouping is not None:
                 self._shares = grouping.shares() * own / self._weights[grouping.owners]

@@ -1,0 +1,48 @@
+"""Warnings about rows that are not independent, where a count over the whole file sees nothing."""
+
+import numpy as np
+
+GENERATOR = np.random.default_rng(0)
+
+
+def cases(count, label=None):
+    return [[*GENERATOR.normal(size=2), label or "ab"[k % 2]] for k in range(count)]
+
+
+def warned(split, text):
+    return any(text in warning for warning in split.warnings)
+
+
+def test_copies_of_a_rare_class_are_counted_within_it(load):
+    common, rare = cases(1000, "no"), cases(8, "yes")
+    options = {"classes": ["no", "yes"]}
+    assert warned(load([["x", "y", "label"], *common, *rare * 5], **options), "32 of 40 rows of")
+    assert not warned(load([["x", "y", "label"], *common, *cases(40, "yes")], **options), "repeat")
+
+
+def test_copies_within_the_test_file_are_counted(load, save):
+    test = save([["x", "y", "label"], *cases(20) * 5], "test.csv")
+    split = load([["x", "y", "label"], *cases(200)], test_path=str(test))
+    assert warned(split, "80 of 100 test rows repeat")
+
+
+def test_copies_count_across_groups_but_not_within_them(load):
+    header, rows = ["g", "x", "y", "label"], cases(100)
+    within = [[k, *row] for k, row in enumerate(rows) for _ in range(3)]
+    across = [[3 * k + copy, *row] for k, row in enumerate(rows) for copy in range(3)]
+    assert not warned(load([header, *within], group="g"), "another group")
+    assert warned(load([header, *across], group="g"), "200 of 300 rows")
+
+
+def test_an_identifier_that_spans_the_given_groups_is_warned_of(load):
+    rows = [[f"P{k // 6:03}", k // 2, *row] for k, row in enumerate(cases(600))]
+    table = [["patient_id", "visit_id", "x", "y", "label"], *rows]
+    assert warned(load(table, group="visit_id", drop=["patient_id"]), "over the groups of")
+    assert not warned(load(table, group="patient_id", drop=["visit_id"]), "identifier")
+    assert "patient_id" in load(table, drop=["patient_id", "visit_id"]).warnings[0]
+
+
+def test_a_few_patients_are_no_categories(load):
+    for name, expected in (("patient_id", True), ("region_id", False)):
+        rows = [[f"P{k % 5}", *row] for k, row in enumerate(cases(200))]
+        assert warned(load([[name, "x", "y", "label"], *rows]), "data.group") == expected
