@@ -210,7 +210,7 @@ class StepHooks(_Module):
                 )
         self._is_followed = self._may_be_followed and bool(metrics.followers(trainer))
         epochs = -(-self.steps // self._evaluate_every)
-        if self._is_followed and 0 <= trainer.max_epochs < epochs:
+        if self._is_followed and trainer.max_epochs in range(epochs):
             raise InputError(
                 f"for callbacks that follow a metric, each of the {epochs:,} evaluations ends an "
                 "epoch; pass max_epochs=-1"

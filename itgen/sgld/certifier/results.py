@@ -117,7 +117,8 @@ class Results:
         shown = ("certificate", FOLDS.name)
         bounds = {name: report.bounds[name] for name in shown if name in report.bounds}
         unavailable = {name: report.unavailable[name] for name in shown if name not in bounds}
-        if not at_plan and bounds.pop(FOLDS.name, None):
+        if not at_plan and FOLDS.name in bounds:
+            del bounds[FOLDS.name]
             unavailable[FOLDS.name] = PICKED_STEP
         notes = (setting.summary(), *setting.view.notes, _CONDITIONS)
         return dataclasses.replace(

@@ -5,7 +5,7 @@ after the last the optimizer gets the release as its gradient.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -89,7 +89,7 @@ class CertifiedRun:
         step = self.steps + 1
         return step & (step - 1) == 0 or step % _CHECK_EVERY == 0
 
-    def batches(self, last_step: int) -> Iterator[Any]:
+    def batches(self, last_step: int) -> Generator[Any, None, None]:
         """Each batch from here to the end of `last_step`, opened."""
         self.stop()
         self._hook = hook = register_optimizer_step_pre_hook(self._on_any_step)

@@ -61,7 +61,7 @@ def overlap(training: Examples, sources: list[Any], other: Examples) -> tuple[bo
 
     `sources` are all datasets that hold the training rows.
     """
-    joined = (ConcatDataset([source, other.dataset]) for source in sources)
+    joined: Any = (ConcatDataset([source, other.dataset]) for source in sources)
     if _distinct(other.dataset) and not all(map(_distinct, joined)):
         return True, "the validation rows include training rows"
     known, counts = np.unique(training.survey.hashes, return_counts=True)
