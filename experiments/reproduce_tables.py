@@ -77,6 +77,7 @@ def _pacbayes_table(results: Results) -> str:
 
 def _sgld_tables(results: Results) -> str:
     poisson = results["fashion-mnist-poisson"]
+    ran = {name: model for name, model in TEN_CLASSES.items() if name in results}
 
     def gaps(name: str) -> str:
         return _up(run["bounds"][name]["gap"] for run in poisson)
@@ -88,7 +89,7 @@ def _sgld_tables(results: Results) -> str:
         "certificate holds by itself at δ = 0.05. The time is that of the slowest seed, on one "
         "thread. [Results](../results.md) says how to read the comparisons.",
         "## SGLD, ten classes",
-        _table(_header("model"), (_row(k, results[k], v) for k, v in TEN_CLASSES.items())),
+        _table(_header("model"), (_row(k, results[k], v) for k, v in ran.items())),
         "## Published figures, ten classes",
         _table(
             ["data", "source", "figure", "bounds", "differences"],
@@ -110,7 +111,7 @@ def write_tables(results: Results, path: Path) -> None:
     """A method that has no results keeps the tables that `path` has for it."""
     earlier = path.read_text(encoding="utf-8") if path.exists() else ""
     sgld, _, pacbayes = (text.strip() for text in earlier.partition(PACBAYES_HEADING))
-    if TEN_CLASSES.keys() <= results.keys():
+    if TEN_CLASSES.keys() & results.keys():
         sgld = _sgld_tables(results)
     if PBGNET.keys() <= results.keys():
         pacbayes = _pacbayes_table(results)
@@ -119,12 +120,14 @@ def write_tables(results: Results, path: Path) -> None:
 
 def write_picture(results: Results, path: Path) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
-    panels = figure.subplots(2, 1, sharex=True, height_ratios=[7, 4])
+    panels = figure.subplots(2, 1, sharex=True, height_ratios=[3, 2])
     for axes, (data, title) in zip(
         panels, [("mnist", "MNIST"), ("fashion-mnist", "Fashion-MNIST")], strict=True
     ):
         ours = {
-            f"itgen SGLD: {x}": results[k] for k, x in TEN_CLASSES.items() if k.startswith(data)
+            f"itgen SGLD: {x}": results[k]
+            for k, x in TEN_CLASSES.items()
+            if k.startswith(data) and k in results
         }
         bars = {label: max(map(certificate, runs)) for label, runs in ours.items()}
         bars |= {source: x for name, source, x, risk, _ in PUBLISHED if name == data and risk}
