@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
@@ -187,12 +188,16 @@ def _module_table(
 def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
     def numbers(values: np.ndarray) -> Tensor:
         if values.dtype.kind not in "biuf":
-            values = np.unique(values.astype(str), return_inverse=True)[1].reshape(values.shape)
+            values = np.array([hash(str(x)) for x in values.ravel()]).reshape(values.shape)
         return as_tensor(values)
 
+    if sparse.issparse(inputs):
+        matrix = sparse.csr_matrix(inputs).sorted_indices()
+        inputs = [hash((row.indices.tobytes(), row.data.tobytes())) for row in matrix]
     try:
-        rows = as_array(inputs.toarray() if hasattr(inputs, "toarray") else inputs)
-    except (ValueError, TypeError, MemoryError):  # Rows of different lengths, for one.
+        texts = isinstance(inputs, list) and isinstance(inputs[0], str)
+        rows = np.array(inputs, object) if texts else as_array(inputs)
+    except (ValueError, TypeError):  # Arrays of different shapes, for one.
         return []
     found = guards.check_repeats(Examples(TensorDataset(numbers(rows), numbers(true))), grouping)
     return [text.replace("training rows", "held-out rows") for text in found]

@@ -127,6 +127,7 @@ def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) ->
     """Whether some rows get other predictions alone, or in other company."""
     order = stream(0, "asked again").permutation(len(outputs))
     parts = [*order[:_ASKED_ALONE, None], order[: max(1, min(_ASKED_TOGETHER, len(order) // 2))]]
+    inputs = inputs.tocsr() if hasattr(inputs, "tocsr") else inputs
     for rows in parts:
         part = inputs[rows] if isinstance(inputs, Tensor) else _safe_indexing(inputs, rows)
         with torch.no_grad():

@@ -44,8 +44,7 @@ def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
         usual = rule.momentum() if sgld.inverse_temperature is None else 0.0
         momentum = usual if sgld.momentum is None else sgld.momentum
         steps = sgld.steps or rule.steps(momentum)
-        lr = float(f"{rule.lr(steps, momentum) / rule.difficulty.weight:.3g}")
-        return steps, lr, momentum
+        return steps, float(f"{rule.lr(steps, momentum) / rule.difficulty.weight:.3g}"), momentum
     # Momentum would lengthen steps that the user chose. Sizes alone decide, as a plan needs.
     full_steps = round(1.6 * math.sqrt(rule.n))
     steps = sgld.steps or rule.small_steps(full_steps)

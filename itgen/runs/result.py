@@ -149,6 +149,8 @@ class RunResult(Result):
         """The note that the certificate is no better than a constant prediction, if it is not."""
         if self.certificate is None or self.certificate.risk is None:
             return ""
+        if self.task.class_weights is not None:
+            return ""  # Such a model gives up some of its error on purpose.
         if self.commonest_class_error is not None:
             return no_better_than_constant(self.certificate, self.commonest_class_error)
         error = self.task.constant_train_error

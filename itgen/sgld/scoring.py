@@ -102,8 +102,8 @@ class Scoring:
         return [reading, _AUGMENTED * self._units.rows.augmented, _AVERAGED * averaged]
 
     def against_constant(self, certificate: Bound, chunk_size: int) -> str:
-        """A note if the commonest class would do as well."""
-        if not self._classifies:
+        """A note if the commonest class would do as well, unless the classes were weighed."""
+        if not self._classifies or self._units.class_weights:
             return ""
         if self._constant_error is None:
             units = self._units

@@ -56,7 +56,7 @@ class TaskFacts:
 
     @property
     def an_error(self) -> str:
-        capped = f"a mean absolute error, each capped at {self.worst:,.15g},"
+        capped = f"a mean absolute error, with each error capped at {self.worst:,.15g},"
         return "an error" if self.cap is None else capped
 
     @property

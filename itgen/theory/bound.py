@@ -195,7 +195,8 @@ class Report:
         return rows
 
     def _claim_rows(self) -> list[tuple[str, ...]]:
-        return [("claim", "certified", self._unit, "training", "test", "")] + [
+        header: tuple[str, ...] = ("claim", "certified", self._unit, "training", "test", "")
+        return [header] + [
             (
                 _printable(name),
                 str(x),

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
@@ -51,6 +51,14 @@ def test_an_estimator_brings_its_classes_and_takes_a_frame():
     bound = itgen.certify_held_out(tree, frame[200:], names[200:], claims=["recall"])
     assert list(bound.claims) == ["recall/no", "recall/yes"]
     assert bound.error == pytest.approx(1 - tree.score(frame[200:], names[200:]))
+
+
+def test_texts_and_sparse_rows_are_searched_for_repeats_too():
+    texts = [f"row {k // 2}" for k in range(20)]
+    for inputs in (texts, sparse.coo_matrix(np.eye(10).repeat(2, 0))):
+        with collected_warnings() as warnings:
+            itgen.certify_held_out(lambda x: np.zeros(np.shape(x)[0], int), inputs, [0] * 20)
+        assert len(warnings) == 1 and "10 of the 20 held-out rows" in warnings[0]
 
 
 @pytest.mark.parametrize("n", [1, 7, 60])
