@@ -1,6 +1,7 @@
 """What the estimators share: a run of the commands, in memory, with no test rows."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -43,7 +44,7 @@ class CertifiedEstimator(BaseEstimator):
             groups: each row's group, where rows belong together as a patient's visits do.
         """
         config, inputs = self._config(), _checked(X, at_least=4)
-        validate_data(self, inputs, y, skip_check_array=True)
+        self._note_columns(inputs, y)
         targets = self._targets(column_or_1d(np.asarray(y), warn=True))
         with_test = config.data.test_size is not None
         prepared = prepare_arrays(config, inputs, targets, groups=groups, test=with_test)
@@ -97,10 +98,19 @@ class CertifiedEstimator(BaseEstimator):
             raise InputError(f"an estimator gets its data from fit: remove data.{named[0]}")
         return config
 
+    def _note_columns(self, inputs: Any, y: Any) -> None:
+        named = isinstance(inputs, Mapping)  # scikit-learn knows no dict of columns.
+        validate_data(
+            self, np.zeros((1, len(inputs))) if named else inputs, y, skip_check_array=True
+        )
+        if named:
+            self.feature_names_in_ = np.array(list(map(str, inputs)), object)
+
     def _encoded(self, X: Any, predictor: Predictor) -> np.ndarray:
         inputs = _checked(X, at_least=1)
         # The encoder finds a frame's columns by their names, and passes over any others.
-        if not (hasattr(inputs, "columns") and hasattr(self, "feature_names_in_")):
+        by_name = hasattr(inputs, "columns") and hasattr(self, "feature_names_in_")
+        if not (by_name or isinstance(inputs, Mapping)):
             validate_data(self, inputs, reset=False, skip_check_array=True)
         return predictor.encoder.encode(inputs)
 
@@ -128,7 +138,7 @@ def _checked(X: Any, *, at_least: int) -> Any:
         X = X.toarray()
     if hasattr(X, "iloc") and X.ndim == 2 and not any(isinstance(name, str) for name in X.columns):
         X = np.asarray(X)  # Columns that are only numbered are known by their places.
-    if hasattr(X, "columns") or isinstance(X, list | tuple | dict) or hasattr(X, "detach"):
+    if hasattr(X, "columns") or isinstance(X, list | tuple | Mapping) or hasattr(X, "detach"):
         return X
     options = {"dtype": None, "allow_nd": True, "ensure_all_finite": False}
     return check_array(X, ensure_min_samples=at_least, **options)
