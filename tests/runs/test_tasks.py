@@ -102,6 +102,7 @@ def test_only_the_reserved_rows_shape_a_regression():
     assert usual <= prepared.facts.cap <= 1.1 * usual
 
 
+@pytest.mark.slow
 def test_a_comparison_of_regressions_goes_on_without_pac_bayes(tmp_path, capsys):
     inputs, targets = prices(900, 0)
     path = write_table(tmp_path / "prices.csv", a=inputs[:, 0], b=inputs[:, 1], price=targets)
