@@ -191,7 +191,8 @@ def _copies(source: Source, hashes: NDArray[np.uint64], rows: Indices, noun: str
     labels = source.labels.codes[rows]
     counts, sizes = np.bincount(labels, repeated).astype(int), np.bincount(labels)
     for code in np.flatnonzero((counts >= _FEWEST_COPIES) & (counts > _NOTABLE_IN_A_CLASS * sizes)):
-        return f"{counts[code]:,} of {sizes[code]:,} {noun} of {quoted(source.labels.values[code])}"
+        name = quoted(source.labels.values[int(code)])
+        return f"{counts[code]:,} of {sizes[code]:,} {noun} of {name}"
     return None
 
 

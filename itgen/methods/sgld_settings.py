@@ -49,8 +49,8 @@ def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
     full_steps = round(1.6 * math.sqrt(rule.n))
     steps = sgld.steps or rule.small_steps(full_steps)
     share = min(1, dataclasses.replace(rule, batch_size=rule.n).small_steps(full_steps) / steps)
-    lr = float(f"{_FACTORY_LR * share:.3g}") if sgld.lr is None else sgld.lr
-    return steps, lr, sgld.momentum or 0.0
+    own_lr = float(f"{_FACTORY_LR * share:.3g}") if sgld.lr is None else sgld.lr
+    return steps, own_lr, sgld.momentum or 0.0
 
 
 def _default_noise(
