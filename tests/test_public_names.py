@@ -10,6 +10,7 @@ from itgen.config.loading import KEYS
 PINNED = Path(__file__).parent / "fixtures" / "public-names.txt"
 MODULES = ["", ".schedules", ".theory", ".theory.pacbayes", ".data", ".models", ".pacbayes"]
 MODULES += [".lightning", ".lightning.unified", ".runs", ".studies", ".report", ".cli"]
+MODULES += [".estimators"]
 
 
 def arguments(function):
