@@ -215,7 +215,7 @@ class Certify(pl.Callback):
         frozen: nn.Module | str
         try:
             frozen = self.predictor().cpu()
-        except (TypeError, RuntimeError) as error:  # The training must not be lost for a copy.
+        except (TypeError, RuntimeError, InputError) as error:  # A copy must not cost the training.
             frozen = str(error)
         fitting.hold_predictor()
         self._outcome = Outcome(report=report, frozen=frozen, state=state, marks=marks(pl_module))

@@ -7,7 +7,7 @@ before the next begins, so nothing is ever summed or averaged outside the releas
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 from unittest import mock
@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
 from itgen.lightning.certify import trainers
-from itgen.lightning.certify.module import rehearse, swap_in, with_batch_hooks
+from itgen.lightning.certify.module import attached, rehearse, swap_in, with_batch_hooks
+from itgen.sgld.certifier.copying import same_outputs
 from itgen.sgld.certifier.loading import batching
 from itgen.sgld.certifier.plan import Options
 from itgen.sgld.certifier.results import Results
@@ -33,6 +35,15 @@ _GATHERS = (
 _OTHER_LOADER = (
     "the training loader was reloaded with other rows or another batch size; the folds are drawn "
     "once, so keep them the same for the whole run"
+)
+_READS_TRAINER = (
+    "The module's predictions depend on its trainer, as through current_epoch or global_step. The "
+    "certificate is about predictor() and loaded checkpoints, for which both are 0, and not about "
+    "the module under a trainer. Read them only if self.training."
+)
+_NEEDS_TRAINER = (
+    "The module cannot be evaluated without its trainer, so the certificate is about the module "
+    "with this trainer, at this epoch and step. Keep self.trainer out of forward and of losses."
 )
 
 
@@ -50,7 +61,7 @@ class Fitting:
         self.validation = trainers.Validation(trainer, self.setting)
         self._begun: tuple[CertifiedRun, Results] | None = None
         self._iterate: dict[Tensor, Tensor] | None = None
-        self._patches = ExitStack()
+        self._patches, self._needs_trainer = ExitStack(), False
         self._patch(optimizer, "step", self._optimizer_step)
         self._patch(trainer.strategy, "all_gather", self._all_gather)
 
@@ -76,6 +87,15 @@ class Fitting:
     def end_batch(self) -> None:
         if self.run.open is not None:
             self.run.step()
+
+    def agrees_with_trainer(self) -> bool:
+        """Whether the module under its trainer is the one that is certified. It warns if not."""
+        with self.results.predicting():
+            certified = self.setting.view.probe()
+            with attached(self._trainer.lightning_module, self._trainer):
+                same = same_outputs(certified, self.setting.view.probe())
+        self.setting.warn([] if same else [_READS_TRAINER])
+        return same
 
     def hold_predictor(self) -> None:
         """Put the predictor's weights into the module, until `hold_iterate`."""
@@ -108,7 +128,7 @@ class Fitting:
         trained = [p for group in self.setting.release.trainable() for p in group]
         swap_in(dict(zip(trained, state["iterate"], strict=True)))
         run = load_run(self.setting, state, self._rehearse)
-        self._begun = (run, Results(run))
+        self._adopt(run)
         # A rate other than the first fit's may have been picked by that fit's results.
         if new_optimizer and self.first_settings == state["first_settings"]:
             self.setting.settings.accept()
@@ -120,11 +140,25 @@ class Fitting:
             self.run.stop()
 
     def _begin(self) -> tuple[CertifiedRun, Results]:
-        if self._begun is None:
-            self.setting.check_start()
-            run = CertifiedRun(self.setting, self._rehearse)
-            self._begun = (run, Results(run))
+        if self._begun is not None:
+            return self._begun
+        self.setting.check_start()
+        return self._adopt(CertifiedRun(self.setting, self._rehearse))
+
+    def _adopt(self, run: CertifiedRun) -> tuple[CertifiedRun, Results]:
+        self._begun = (run, Results(run, self._alone))
+        try:
+            with self._alone(), run.isolation.pristine(), evaluation_mode(self.setting.model):
+                self.setting.view.probe()
+        except (RuntimeError, AttributeError):
+            self._needs_trainer = True
+            self.setting.warn([_NEEDS_TRAINER])
         return self._begun
+
+    def _alone(self) -> AbstractContextManager[None]:
+        """Copies and loaded checkpoints have no trainer, so the module is certified without."""
+        trainer = self._trainer
+        return attached(trainer.lightning_module, trainer if self._needs_trainer else None)
 
     def _patch(self, owner: Any, name: str, replacement: Any) -> None:
         original = getattr(owner, name)

@@ -1,8 +1,8 @@
 """Calling a user's LightningModule outside Lightning's own loop, and swapping its weights."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -23,6 +23,16 @@ def _batch_hook(trainer: Any, name: str) -> Callable[[Any, int], Any] | None:
     return None
 
 
+@contextmanager
+def attached(module: Any, trainer: Any) -> Iterator[None]:
+    """Inside this block the module has that trainer, or with None has none."""
+    former, module.trainer = vars(module)["_trainer"], trainer
+    try:
+        yield
+    finally:
+        module.trainer = former
+
+
 def with_batch_hooks(trainer: Any, losses: Any) -> Any:
     """`losses` on batches as validation sees them, if hooks change batches on their way."""
     hooks = [hook for name in _BATCH_HOOKS if (hook := _batch_hook(trainer, name))]
@@ -32,8 +42,9 @@ def with_batch_hooks(trainer: Any, losses: Any) -> Any:
     def hooked(model: Any, batch: Any) -> Any:
         stage, trainer.validating = trainer.state.stage, True
         try:
-            for hook in hooks:
-                batch = hook(batch, 0)
+            with attached(trainer.lightning_module, trainer):
+                for hook in hooks:
+                    batch = hook(batch, 0)
         finally:
             trainer.state.stage = stage
         if losses is not None:

@@ -1,6 +1,5 @@
 """What is left of a fit once Lightning has torn it down, also in the process that spawned it."""
 
-import copy
 import os
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from torch import nn
 from itgen.core import provenance
 from itgen.core.checksums import checksums
 from itgen.errors import InputError
+from itgen.sgld.certifier.copying import independent_copy
 from itgen.theory import Report
 
 
@@ -43,7 +43,7 @@ class Outcome:
                 f"the module cannot be copied ({self.frozen}); use the module itself, which holds "
                 "the predictor's weights after the fit, in evaluation mode"
             )
-        frozen = copy.deepcopy(self.frozen)
+        frozen = independent_copy(self.frozen)
         provenance.mark_trained(frozen.parameters())
         return frozen
 

@@ -22,7 +22,7 @@ class Reporting:
         self._trainer, self._fitting, self._every = trainer, fitting, every
         self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [])
         self._figures: dict[str, float] = {}
-        self._logged_step = 0
+        self._logged_step, self._compared = 0, (0, 0)
         followers = metrics.followers(trainer)
         fitting.setting.release.recorder.ledger.step_is_picked |= bool(followers)
         for callback in (c for c in followers if c.monitor in TAGS):
@@ -41,7 +41,12 @@ class Reporting:
 
     def report(self) -> Report:
         with self._fitting.holding(predictor=False):
-            return self._fitting.results.report()
+            report = self._fitting.results.report()
+            if (moment := (self._trainer.current_epoch, self._fitting.run.steps)) != self._compared:
+                self._compared = moment
+                if not self._fitting.agrees_with_trainer():
+                    report = self._fitting.results.report()  # It has gained a warning.
+            return report
 
     def show(self) -> Report:
         report, trainer = self.report(), self._trainer

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 from itgen.core import guards
-from itgen.core.calling import Keywords, scores, split_batch, tensors_in
+from itgen.core.calling import Keywords, eagerly, scores, split_batch, tensors_in
 from itgen.core.claims import Claim
 from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
 from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
@@ -115,10 +115,18 @@ class EvaluatedView:
             self._compare_alone(examples)
         return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
-    def outputs(self, indices: np.ndarray) -> list[Tensor]:
-        """Run the model on these rows as one batch, in the modes that it is in."""
-        like = next(self._model.parameters())
-        return tensors_in(outputs_of(self._scorer, self.rows.read(indices, like)))
+    def outputs(self, indices: np.ndarray, twin: nn.Module | None = None) -> list[Tensor]:
+        """Run the model, or its `twin`, on these rows as one batch, in the modes that it is in."""
+        like, scorer = next(self._model.parameters()), self._scorer
+        if twin is not None:
+            scorer = scorer.of(twin) if isinstance(scorer, _Scorer) else twin
+        return tensors_in(outputs_of(scorer, self.rows.read(indices, like)))
+
+    @torch.no_grad()
+    def probe(self, twin: nn.Module | None = None) -> list[Tensor]:
+        """The `outputs` on one batch, with the same rows and random draws in every call."""
+        with eagerly(), seeded_globals(0, "probe", device=next(self._model.parameters()).device):
+            return [t.clone() for t in self.outputs(self.rows.drawn_rows(self._chunk), twin)]
 
     def check_start(self) -> list[str]:
         """A warning if the weights already fit the rows."""
@@ -187,10 +195,13 @@ class _Scorer(nn.Module):
     """A user's `losses` as a model. It also returns the model's outputs, where they run over the
     rows: they show a dependence on the batch that a 0-1 loss would hide."""
 
-    def __init__(self, model: nn.Module, losses: Losses) -> None:
+    def __init__(self, model: nn.Module, losses: Losses, width: int = 0) -> None:
         super().__init__()
-        self.model, self._losses, self._width = model, losses, 0
+        self.model, self._losses, self._width = model, losses, width
         self.training = False
+
+    def of(self, model: nn.Module) -> "_Scorer":
+        return _Scorer(model, self._losses, self._width)
 
     def find_outputs(self, examples: Examples) -> None:
         like, widths = next(self.model.parameters()), set()

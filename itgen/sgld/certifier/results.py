@@ -1,9 +1,8 @@
 """What a certified run gives: its predictor, that predictor's losses, and the report."""
 
-import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,11 @@ from itgen.core.claims import Claim, with_masks
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.torch_streams import seeded_torch
+from itgen.errors import InputError
 from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import PICKED_STEP, build_report
+from itgen.sgld.certifier.copying import calls_back, independent_copy, same_outputs
+from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.precision import full_precision
 from itgen.theory import Report
@@ -25,12 +27,23 @@ _CONDITIONS = (
     "preprocessing chosen without them; and training code that carries nothing from one batch to "
     "another. The bound on the average also assumes that the number of steps was fixed in advance."
 )
+_NO_TWIN = (
+    "a copy of the model is not the function that was certified, since {}; reach layers and "
+    "weights only through self, in methods, and let losses= use the model that it is given"
+)
 
 
 class Results:
-    """Under `torch.distributed`, every rank must ask for the same results."""
+    """Under `torch.distributed`, every rank must ask for the same results.
 
-    def __init__(self, run: CertifiedRun) -> None:
+    Args:
+        alone: a block in which the model lacks what its copy would lack, such as a trainer.
+    """
+
+    def __init__(
+        self, run: CertifiedRun, alone: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> None:
+        self._alone = alone
         self._run, self._setting = run, run.setting
         self._losses: tuple[int, np.ndarray] | None = None
         self._report: tuple[Any, Report] | None = None
@@ -40,6 +53,7 @@ class Results:
         """Inside this block the model is the predictor."""
         run, setting = self._run, self._setting
         with (
+            self._alone(),
             run.isolation.pristine(),
             setting.release.substituted(run.average.values),
             guards.evaluation_mode(setting.model),
@@ -52,11 +66,35 @@ class Results:
         """A frozen copy. A reference to the object `without` becomes None in it."""
         self._run.audit()
         with self.predicting():
-            frozen = copy.deepcopy(self._setting.model, {id(without): None})
+            frozen = independent_copy(self._setting.model, without=without)
+            certified = self._setting.view.probe()
+        self._check_twin(frozen, certified)
         frozen.zero_grad()
         if self._run.steps:
             provenance.mark_trained(frozen.parameters())
         return frozen.requires_grad_(False)
+
+    def _check_twin(self, twin: nn.Module, certified: list[Tensor]) -> None:
+        """The copy must give the `certified` outputs while the original has other weights."""
+        model, trained = self._setting.model, self._run.contributions.parameters
+        with (
+            self._run.isolation.pristine(),
+            attributes.preserved(twin),
+            guards.trial_weights(model, trained),
+            guards.evaluation_mode(model),
+            full_precision(trained[0].device),
+            calls_back(twin, model) as called,
+        ):
+            for parameter in trained:
+                parameter.data.neg_()
+            try:
+                outputs = self._setting.view.probe(twin)
+            except (RuntimeError, AttributeError) as error:
+                raise InputError(_NO_TWIN.format(f"it fails on its own ({error})")) from error
+        if called:
+            raise InputError(_NO_TWIN.format(f"it calls the original's {type(called[0]).__name__}"))
+        if not same_outputs(certified, outputs):
+            raise InputError(_NO_TWIN.format("it gives other outputs"))
 
     def predictor_tensors(self) -> dict[Tensor, Tensor]:
         """For the model's trained parameters and its buffers, the predictor's values."""

@@ -1,0 +1,60 @@
+"""`predictor()` is the function that was certified, or it is refused."""
+
+import pytest
+import torch
+from torch import nn
+
+from itgen import InputError
+from tests.certifier.problems import make, train, why_void
+from tests.helpers import blobs, mlp
+
+
+class Indirect(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.net, self.drop = mlp(), nn.Dropout(0.7)
+        outside = [self]
+        self.block = {
+            "closure": lambda x: self.net(self.drop(x)),
+            "hook": nn.Identity(),
+            "hidden layer": lambda x: self.net(outside[0].drop(x)),
+            "hidden weight": lambda x: self.net(x) + outside[0].net[2].bias,
+        }[way]
+        if way == "hook":
+            self.block.register_forward_hook(lambda _, inputs, x: self.net(self.drop(x)))
+
+    def forward(self, x):
+        return self.block(x)
+
+
+@pytest.mark.parametrize("losses", [None, lambda m, b: m(b[0]).argmax(1) != b[1]])
+@pytest.mark.parametrize("way", ["closure", "hook"])
+def test_functions_that_close_over_the_model_run_the_copy(way, losses):
+    model, _, certifier = make(Indirect(way), losses=losses)
+    predictor, (x, y) = train(model, certifier).predictor(), blobs(120).tensors
+    assert torch.equal(predictor(x), predictor.net(x))
+    assert (predictor(x).argmax(1) != y).double().mean() == certifier.report().train_error
+
+
+@pytest.mark.parametrize(
+    ("way", "cause"), [("hidden layer", "original's Dropout"), ("hidden weight", "other outputs")]
+)
+def test_a_copy_that_still_reaches_the_original_is_refused(way, cause):
+    model, _, certifier = make(Indirect(way))
+    with pytest.raises(InputError, match=cause):
+        train(model, certifier, 2).predictor()
+    assert train(model, certifier).report().bounds
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm():
+    model, _, certifier = make(nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 3).double())))
+    predictor, (x, y) = train(model, certifier).predictor(), blobs(120).tensors
+    assert (predictor(x).argmax(1) != y).double().mean() == certifier.report().train_error
+
+
+def test_independent_start_does_not_excuse_a_run_on_the_same_rows():
+    model, _, first = make()
+    train(model, first, 2)
+    with pytest.warns(UserWarning, match="very rows"):
+        assert "very rows" in why_void(train(model, make(model)[2], 2))
