@@ -261,3 +261,38 @@ def test_rows_that_are_shuffled_or_edited_during_the_run(edit):
         labels = (plain if edit == "eval_set" else rows.dataset).tensors[1]
         labels[7] = (labels[7] + 1) % 3
     assert "shuffled or edited" in why_void(certifier)
+
+
+def test_moving_a_batch_or_asking_for_its_shape_is_no_use_of_it():
+    (model, _, certifier), (x, y) = make(), blobs(120).tensors
+    with pytest.raises(InputError, match="was not computed from the batch"):
+        for inputs, labels in certifier.batches(1):
+            inputs, labels = inputs.to("cpu").float().view(len(inputs), -1), labels.long()
+            F.cross_entropy(model(x), y).div(inputs.shape[0] + labels.size(0)).backward()
+            certifier.step()
+
+    model, _, certifier = make()
+    for inputs, labels in certifier.batches():
+        F.cross_entropy(model(inputs.clone().flatten(1)), labels.int().long()).backward()
+        certifier.step()
+    other, _, plain = make()
+    assert certifier.report() == train(other, plain).report()
+
+
+def test_a_batch_that_is_read_but_not_trained_on():
+    (model, _, certifier), (x, y) = make(mlp()), blobs(120).tensors
+    with pytest.raises(InputError, match="same gradient"):
+        for _, labels in certifier.batches():
+            labels.tolist()
+            F.cross_entropy(model(x), y).backward()
+            certifier.step()
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_take_the_batch():
+    model, _, certifier = make(mlp())
+    loss = torch.compile(lambda x, y: F.cross_entropy(model(x.flatten(1)), y), backend="eager")
+    for x, y in certifier.batches(3):
+        loss(x.clone(), y.to("cpu")).backward()
+        certifier.step()
+    assert certifier.report().bounds

@@ -43,6 +43,11 @@ class Baseline(Learner):
         self.last = float(outputs["loss"])
 
 
+class Ignoring(Learner):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(blobs(120).tensors, batch_idx)
+
+
 class Shrinking(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         module.net[0].weight.data.mul_(1 / trainer.callback_metrics["train_loss"])
@@ -65,6 +70,7 @@ def scaler():
     [
         (lambda: {"module": TwoOptimizers()}, "second optimizer"),
         (lambda: {"module": Baseline()}, r"attribute \(last\)"),
+        (lambda: {"module": Ignoring()}, "not computed from the batch"),
         (lambda: {"plugins": [scaler()]}, "gradient scaler"),
         (lambda: {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}, "reads the training"),
         (lambda: {"callbacks": [callbacks.EMAWeightAveraging()]}, "its own average"),

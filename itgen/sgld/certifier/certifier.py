@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from itgen.core.claims import Claim
 from itgen.core.examples import Examples
 from itgen.errors import check_integer
-from itgen.sgld.certifier.guards import stepping, usage
+from itgen.sgld.certifier.guards import stepping
 from itgen.sgld.certifier.plan import Options
 from itgen.sgld.certifier.results import Results
 from itgen.sgld.certifier.run import CertifiedRun
@@ -103,7 +103,6 @@ class Certifier:
         self._setting = Setting(model, optimizer, loader, self._last_step, options)
         self._begun: tuple[CertifiedRun, Results] | None = None
         self._announced = False
-        self._was_read: Callable[[], bool] | None = None
         self._outside: tuple[Any, Examples] | None = None
 
     @property
@@ -124,11 +123,7 @@ class Certifier:
             print(self._setting.summary())
         self._announced = True
         with closing(run.batches(last_step)) as batches:
-            for batch in batches:
-                self._was_read = None
-                if run.is_checking:
-                    batch, self._was_read = usage.traced(batch, self._setting.model)
-                yield batch
+            yield from batches
 
     def step(self) -> bool:
         """Take the batch's gradient, in the place of `optimizer.step()` and `zero_grad()`.
@@ -137,12 +132,9 @@ class Certifier:
             Whether the optimizer has stepped, so that `if certifier.step(): scheduler.step()`.
         """
         run = self._current()[0]
-        if run.open is not None and run.is_checking:
-            if not run.turn and stepping.caller_scales_gradients():
-                run.refuse(stepping.SCALER)
-            has_gradient = any(p.grad is not None for p in run.contributions.parameters)
-            if has_gradient and self._was_read is not None and not self._was_read():
-                run.refuse(usage.ELSEWHERE)
+        is_first = run.open is not None and not run.turn
+        if is_first and run.is_checking and stepping.caller_scales_gradients():
+            run.refuse(stepping.SCALER)
         return run.step()
 
     def report(self) -> Report:

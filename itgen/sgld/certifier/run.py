@@ -17,7 +17,7 @@ from itgen.core.checksums import checksum
 from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
 from itgen.sgld.certifier.contributions import Contributions
-from itgen.sgld.certifier.guards import stepping
+from itgen.sgld.certifier.guards import stepping, usage
 from itgen.sgld.certifier.guards.buffers import check_layers
 from itgen.sgld.certifier.guards.isolation import Isolation
 from itgen.sgld.certifier.loading import Request
@@ -79,6 +79,7 @@ class CertifiedRun:
         self.open: Request | None = None
         self._gradient_sums: list[int] = []
         self._hook: Any = None
+        self._was_read: Callable[[], bool] = lambda: True
 
     @property
     def steps(self) -> int:
@@ -101,6 +102,8 @@ class CertifiedRun:
                     if (request.step, request.turn) != (self.steps + 1, self.turn):
                         break  # The step was taken early.
                     self._open(request)
+                    if self.is_checking:
+                        batch, self._was_read = usage.traced(batch, self.setting.model)
                     yield batch
                     if self._hook is not hook:
                         raise InputError("this loop over the batches was replaced by a later one")
@@ -126,6 +129,9 @@ class CertifiedRun:
         if not self.turn or not self.isolation.modes:
             self.isolation.note_modes()
         if checking:
+            has_gradient = any(p.grad is not None for p in self.contributions.parameters)
+            if has_gradient and not self._was_read():
+                self.refuse(usage.ELSEWHERE)
             setting.warn(self.isolation.learning_buffer())
             if setting.ranks.size > 1:
                 self._gradient_sums.append(int(checksum(self.contributions.gradient())))
@@ -239,6 +245,10 @@ class CertifiedRun:
         own, self._gradient_sums = self._gradient_sums, []
         if ranks.size > 1 and all(sums == own for sums in ranks.gather(own)) and any(own):
             self.refuse(_AVERAGED)
+        # Later the batches may be fitted so well that only a penalty on the weights is left.
+        batch_size = self.setting.sizes.batch_size
+        if not self.steps and usage.are_identical(self.contributions.rows, batch_size):
+            self.refuse(usage.IDENTICAL)
 
     def _on_any_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.releasing:
