@@ -53,10 +53,10 @@ class Shrinking(pl.Callback):
         module.net[0].weight.data.mul_(1 / trainer.callback_metrics["train_loss"])
 
 
-def plateau(monitor):
+def plateau(monitor, **pace):
     def schedule(optimizer, _):
         scheduler = ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
-        return {"scheduler": scheduler, "monitor": monitor}
+        return {"scheduler": scheduler, "monitor": monitor, **pace}
 
     return Learner(schedule)
 
@@ -96,8 +96,23 @@ def test_a_change_after_the_last_step_voids_the_certificate_and_its_checkpoint(t
     assert torch.load(trainer.checkpoint_callback.best_model_path)["certificate"]["risk"] is None
 
 
-def test_the_rate_may_follow_validation(tmp_path):
-    _, certify, trainer = fit(tmp_path, plateau("val_loss"), validate=True, max_epochs=3)
+class Reading(pl.Callback):
+    def on_validation_end(self, trainer, module):
+        self.last = trainer.callback_metrics["val_loss"]
+
+
+@pytest.mark.parametrize(
+    ("pace", "options"),
+    [
+        ({}, {}),
+        ({}, {"val_check_interval": 0.5}),
+        ({}, {"callbacks": [Reading()]}),
+        ({"interval": "step", "frequency": 8}, {"val_check_interval": 8}),
+    ],
+)
+def test_the_rate_may_follow_validation(tmp_path, pace, options):
+    module = plateau("val_loss", **pace)
+    _, certify, trainer = fit(tmp_path, module, validate=True, max_epochs=3, **options)
     assert trainer.optimizers[0].param_groups[0]["lr"] < 0.01 and certify.report().bounds
 
 

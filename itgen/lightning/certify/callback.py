@@ -15,6 +15,7 @@ from itgen.core.claims import Claim
 from itgen.errors import InputError, check_integer, warn
 from itgen.lightning import metrics
 from itgen.lightning.certify import trainers
+from itgen.lightning.certify.checkpoints import Checkpoints
 from itgen.lightning.certify.data import CertifiedLoader, Source, certified_datamodule
 from itgen.lightning.certify.fitting import Fitting
 from itgen.lightning.certify.outcome import Mailbox, Outcome, marks
@@ -95,7 +96,7 @@ class Certify(pl.Callback):
         )
         self._steps = None if steps is None else check_integer("steps", steps)
         self._evaluate_every = check_integer("evaluate_every", evaluate_every)
-        self._mailbox = Mailbox()
+        self._mailbox, self._checkpoints = Mailbox(), Checkpoints()
         self._outcome: Outcome | None = None
         self._trainer: Any = None  # during a fit
         self._fit: tuple[Fitting, Reporting, Pacing] | None = None
@@ -113,7 +114,7 @@ class Certify(pl.Callback):
 
     def report(self) -> Report:
         """The certificate of `predictor()`. During a fit, every rank must ask for it."""
-        return self._fit[1].report() if self._fit else self._finished().report
+        return self._fit[1].report() if self._fit else self._checkpoints.report(self._finished())
 
     def predictor(self) -> nn.Module:
         """A frozen copy of the module that the certificate speaks of, in evaluation mode."""
@@ -129,8 +130,8 @@ class Certify(pl.Callback):
             self._trainer, self._own_accumulation = trainer, trainer.accumulate_grad_batches
             self._resumed, self._failed = None, False
             self._outcome = self._mailbox.collect() or self._outcome
-            # Lightning tells no callback of a checkpoint that has only weights.
-            trainer.strategy.save_checkpoint = functools.partial(self._save, trainer)
+        # No callback hears of a checkpoint that has only weights, or sees what later hooks do.
+        trainer.strategy.save_checkpoint = functools.partial(self._save, trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None:
@@ -220,6 +221,7 @@ class Certify(pl.Callback):
         fitting.hold_predictor()
         self._outcome = Outcome(report=report, frozen=frozen, state=state, marks=marks(pl_module))
         self._fit = None
+        self._checkpoints.watch(pl_module)
         if trainer.is_global_zero:
             self._mailbox.post(self._outcome)
 
@@ -272,6 +274,14 @@ class Certify(pl.Callback):
     def _save(self, trainer: Any, checkpoint: dict[str, Any], *args: Any, **options: Any) -> None:
         if "callbacks" not in checkpoint:
             self._stamp(trainer, checkpoint, resumable=False)
+        module = trainer.lightning_module
+        if isinstance(entry := checkpoint.get("certificate"), dict) and entry.get("about") == ABOUT:
+            if self._fit is not None and self._fit[0].has_begun:
+                with self._fit[0].holding(predictor=True):
+                    self._checkpoints.confirm(checkpoint, module)
+            else:
+                unchanged = self._outcome is not None and self._outcome.marks == marks(module)
+                self._checkpoints.confirm(checkpoint, module if unchanged else None)
         type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **options)
 
     def _stamp(self, trainer: Any, checkpoint: dict[str, Any], *, resumable: bool) -> None:

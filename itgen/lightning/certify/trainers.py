@@ -1,7 +1,9 @@
 """Settings and callbacks of a Trainer that would get around the release."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Subset
 
 from itgen.core.examples import Examples
@@ -48,6 +50,34 @@ def only_optimizer(trainer: Any) -> Any:
     return trainer.optimizers[0]
 
 
+class _Measured:
+    """The objects in `callback_metrics` that hold what the last validation logged.
+
+    While Lightning validates, each look at them makes new tensors, so they are known by name and
+    value.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.logged: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        metrics = self._trainer.callback_metrics
+        for name, value in self.logged.items():
+            yield value
+            if name in metrics and _equal(metrics[name], value):
+                yield metrics[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # A copy of the optimizer must not take the trainer along.
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+        return False
+    return torch.equal(first.cpu().nan_to_num(), second.cpu().nan_to_num())
+
+
 class Validation:
     """Tells which metrics were measured on rows outside the certified ones."""
 
@@ -55,6 +85,8 @@ class Validation:
         self._trainer, self._setting = trainer, setting
         self._checked: list[Any] = []
         self._is_outside, self._before = True, dict[str, Any]()
+        self._measured = _Measured(trainer)
+        setting.settings.trust(self._measured)
         if not trainer.enable_validation and (monitors := self._followed()):
             raise InputError(_PLATEAU.format(monitors[0], "no validation measures"))
         self.check_rows()
@@ -76,15 +108,14 @@ class Validation:
 
     def end(self) -> None:
         metrics = self._trainer.callback_metrics
-        new = [value for name, value in metrics.items() if value is not self._before.get(name)]
-        self._setting.settings.outside_values[:] = new if self._is_outside else []
+        new = {name: x for name, x in metrics.items() if x is not self._before.get(name)}
+        self._measured.logged = new if self._is_outside else {}
 
     def reactive_scheduler(self) -> str | None:
         """The fault, if a scheduler is about to follow another metric."""
-        outside = self._setting.settings.outside_values
         for name in self._followed():
             value = self._trainer.callback_metrics.get(name)
-            if value is not None and not any(value is known for known in outside):
+            if value is not None and not any(value is known for known in self._measured):
                 return _PLATEAU.format(name, "was not measured on a map-style validation set")
         return None
 

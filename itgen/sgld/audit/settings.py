@@ -1,7 +1,7 @@
 """Whether an optimizer's settings were changed by something that may read the data."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -24,7 +24,7 @@ class WatchedGroup(dict[str, Any]):
             known by identity, since a training loss can equal one by chance.
     """
 
-    outside_values: Sequence[Any] = ()
+    outside_values: Iterable[Any] = ()
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
@@ -47,7 +47,7 @@ class WatchedGroup(dict[str, Any]):
         return all(self[key] == value for key, value in self.explained.items())
 
 
-def _by_blind_scheduler(outside_values: Sequence[Any]) -> bool:
+def _by_blind_scheduler(outside_values: Iterable[Any]) -> bool:
     frame, found, reactive = inspect.currentframe(), False, False
     while frame is not None and frame.f_globals is globals():
         frame = frame.f_back

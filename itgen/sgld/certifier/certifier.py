@@ -103,6 +103,8 @@ class Certifier:
         self._setting = Setting(model, optimizer, loader, self._last_step, options)
         self._begun: tuple[CertifiedRun, Results] | None = None
         self._announced = False
+        self._outside_values: list[float] = []
+        self._setting.settings.trust(self._outside_values)
         self._outside: tuple[Any, Examples] | None = None
 
     @property
@@ -155,7 +157,7 @@ class Certifier:
             self._setting.check_outside(examples := self._setting.view.examples(validation_set))
             self._outside = (validation_set, examples)
         value = float(results.losses(self._outside[1]).mean())
-        self._setting.settings.outside_values.append(value)
+        self._outside_values.append(value)
         return value
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,16 +72,11 @@ def caller_scales_gradients() -> bool:
 
 
 class Settings:
-    """Watches all settings of an optimizer's groups.
-
-    Attributes:
-        outside_values: the very objects that were last measured on rows outside the certified
-            ones. ReduceLROnPlateau may follow them.
-    """
+    """Watches all settings of an optimizer's groups."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self.outside_values: list[Any] = []
+        self._outside_values: Iterable[Any] = ()
         self._groups: list[WatchedGroup] = []
         self.accept()
         # Loading a state replaces the groups by plain dicts.
@@ -90,6 +85,15 @@ class Settings:
     def accept(self) -> None:
         """Take the settings, as they are now, to be independent of the rows."""
         self.load_state_dict([_settings(group) for group in self._optimizer.param_groups])
+
+    def trust(self, outside_values: Iterable[Any]) -> None:
+        """Let ReduceLROnPlateau follow the very objects that `outside_values` holds at that time.
+
+        They must have been measured on rows outside the certified ones.
+        """
+        self._outside_values = outside_values
+        for group in self._groups:
+            group.outside_values = outside_values
 
     def are_explained(self) -> bool:
         groups = self._optimizer.param_groups
@@ -104,7 +108,7 @@ class Settings:
         groups[:] = [g if isinstance(g, WatchedGroup) else WatchedGroup(g) for g in groups]
         self._groups = list(groups)  # type: ignore[arg-type]
         for group, explained in zip(self._groups, state, strict=False):
-            group.explained, group.outside_values = dict(explained), self.outside_values
+            group.explained, group.outside_values = dict(explained), self._outside_values
 
     def _rewrap(self) -> None:
         self.load_state_dict(self.state_dict())

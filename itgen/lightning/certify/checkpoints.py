@@ -1,0 +1,66 @@
+"""Keeping each certificate with the weights that it is about, whatever is saved or loaded."""
+
+import dataclasses
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from itgen.core.checksums import digest
+from itgen.errors import warn
+from itgen.lightning.certify.outcome import Outcome, marks
+from itgen.theory import Report
+
+_REPLACED = (
+    "This checkpoint carries no certificate, since a hook has replaced or removed weights that "
+    "were certified. Certify averages the weights itself, so leave them as they are."
+)
+_OTHER_WEIGHTS = (
+    "The module's weights have changed since training, as they do with ckpt_path='best'. This "
+    "report is about predictor(), and no longer about the module."
+)
+_OF_CHECKPOINT = " The module has the weights of step {steps}, whose certificate is {risk:.4f}."
+
+
+class Checkpoints:
+    """Knows the certificates that were saved, and the module that a fit has left."""
+
+    def __init__(self) -> None:
+        self._saved: dict[tuple[int, ...], Mapping[str, Any]] = {}
+        self._module: weakref.ref[nn.Module] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": None}  # A spawned process gets a module of its own.
+
+    def confirm(self, checkpoint: dict[str, Any], certified: nn.Module | None) -> None:
+        """Take the certificate out, unless the file has the weights of `certified`."""
+        if certified is not None and _has_weights(checkpoint.get("state_dict", {}), certified):
+            self._saved[tuple(marks(certified))] = checkpoint["certificate"]
+        else:
+            del checkpoint["certificate"]
+            warn(_REPLACED)
+
+    def watch(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    def report(self, outcome: Outcome) -> Report:
+        """The fit's report, with a warning if the module has other weights by now."""
+        module, report = self._module and self._module(), outcome.report
+        if module is None or (now := marks(module)) == outcome.marks:
+            return report
+        entry = self._saved.get(tuple(now), {})
+        known = entry.get("risk") is not None
+        warn(message := _OTHER_WEIGHTS + (_OF_CHECKPOINT.format(**entry) if known else ""))
+        return dataclasses.replace(report, warnings=(*report.warnings, message))
+
+
+def _has_weights(saved: Mapping[str, Any], module: nn.Module) -> bool:
+    """Trained weights may have been renamed, and the others left out."""
+    digests = {name: digest([x]) for name, x in saved.items() if isinstance(x, Tensor)}
+    for name, value in module.state_dict(keep_vars=True).items():
+        if not (isinstance(value, Tensor) and (name in saved or value.requires_grad)):
+            continue
+        if digest([value]) not in ([digests.get(name)] if name in saved else digests.values()):
+            return False
+    return True
