@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 import itgen
 from itgen import InputError
@@ -296,3 +296,36 @@ def test_a_compiled_function_may_take_the_batch():
         loss(x.clone(), y.to("cpu")).backward()
         certifier.step()
     assert certifier.report().bounds
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+def test_a_loss_in_the_place_of_a_schedulers_epoch():
+    def run(epoch_of):
+        model, optimizer, certifier = make()
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+        for x, y in certifier.batches():
+            (loss := F.cross_entropy(model(x), y)).backward()
+            if certifier.step():
+                scheduler.step(epoch_of(certifier.steps, loss.item()))
+        return certifier.report()
+
+    assert run(lambda step, _: step / 4).bounds
+    with pytest.raises(InputError, match="follows the training loss"):
+        run(lambda _, loss: loss)
+
+
+def test_a_sorting_collate_fn_is_named_and_its_remedy_works():
+    def sort(rows):
+        return default_collate(sorted(rows, key=lambda row: float(row[0][0])))
+
+    loader = DataLoader(blobs(120), 8, collate_fn=sort)
+    with pytest.raises(InputError, match="collate_fn that sorts"):
+        make(loader=loader)
+    model, _, certifier = make(loader=loader, eval_set=DataLoader(loader.dataset))
+    assert train(model, certifier, 1).report().bounds
+
+
+def test_inputs_that_only_the_training_step_can_reshape():
+    x, y = blobs(120).tensors
+    with pytest.raises(InputError, match=r"as the loader gives them.*losses="):
+        make(data=TensorDataset(x.view(-1, 2, 2), y))

@@ -27,6 +27,13 @@ class PlainLoops(pl.Callback):
             train(hidden, make(hidden.module)[2])
 
 
+class Gathering(Learner):
+    """Trains on the rows of all processes, as contrastive losses do."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step([self.all_gather(x).flatten(0, 1) for x in batch], batch_idx)
+
+
 if __name__ == "__main__":
     torch.multiprocessing.set_forkserver_preload(["tests.lightning.learners", "torch._dynamo"])
     model, _, certifier = make()
@@ -37,5 +44,8 @@ if __name__ == "__main__":
     shared, together, trainer = fit(sys.argv[1], Learner(one_cycle), **options)
     assert together.report() == alone.report()
     assert same_state(shared, module) and same_state(together.predictor(), module)
+    options = {"devices": 2, "strategy": pl.strategies.DDPStrategy(start_method="forkserver")}
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="all_gather in a train"):
+        fit(sys.argv[1], Gathering(), **options)
     print(float(trainer.callback_metrics["certificate/risk"]))
     print(alone.report().bounds["certificate"].risk)

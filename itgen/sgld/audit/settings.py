@@ -25,6 +25,7 @@ class WatchedGroup(dict[str, Any]):
     """
 
     outside_values: Iterable[Any] = ()
+    _epoch = 0.0  # the last that a scheduler's `step` was given
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
@@ -39,21 +40,26 @@ class WatchedGroup(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         was_explained = key in self.explained and self[key] == self.explained[key]
-        if was_explained and _by_blind_scheduler(self.outside_values):
-            self.explained[key] = value
+        if was_explained and (call := _blind_scheduler_call(self.outside_values)) is not None:
+            # A loss in the place of the epoch, left over from ReduceLROnPlateau, shows by falling.
+            epoch, last = call.get("epoch"), self._epoch
+            self._epoch = 0.0 if epoch is None else float(epoch)
+            if self._epoch >= last or self._epoch.is_integer():
+                self.explained[key] = value
         super().__setitem__(key, value)
 
     def is_explained(self) -> bool:
         return all(self[key] == value for key, value in self.explained.items())
 
 
-def _by_blind_scheduler(outside_values: Iterable[Any]) -> bool:
-    frame, found, reactive = inspect.currentframe(), False, False
+def _blind_scheduler_call(outside_values: Iterable[Any]) -> dict[str, Any] | None:
+    """The variables of the calling scheduler's outermost method, unless it follows the data."""
+    frame, call, reactive = inspect.currentframe(), None, False
     while frame is not None and frame.f_globals is globals():
         frame = frame.f_back
     while frame is not None and frame.f_globals is vars(lr_scheduler):
         if isinstance(frame.f_locals.get("self"), lr_scheduler.ReduceLROnPlateau):
             # The outermost of its frames is `step`, which has the value that it follows.
             reactive = not any(frame.f_locals.get("metrics") is x for x in outside_values)
-        frame, found = frame.f_back, True
-    return found and not reactive
+        frame, call = frame.f_back, frame.f_locals
+    return None if reactive else call

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from itgen.core import guards
 from itgen.core.calling import Keywords, eagerly, scores, split_batch, tensors_in
@@ -36,6 +36,10 @@ _ROWS_ALONE = 64
 _LOSSES = "pass losses=, a function of (model, batch) that gives each row's loss in [0, 1]"
 _AS_LOADED = "The certificate speaks of the rows as the training loader's dataset returns them."
 _FROM_EVAL_SET = "The certificate speaks of the rows as eval_set gives them."
+_REORDERED = (
+    "A collate_fn that sorts or mixes the rows has the same effect; then pass as eval_set a "
+    "DataLoader of the same rows whose collate_fn keeps them apart and in order"
+)
 _AUGMENTED = (
     "The rows are augmented at random, so the certificate speaks of augmented rows, and not of "
     "the plain ones. Pass eval_set= with the same rows without augmentation."
@@ -78,8 +82,15 @@ class EvaluatedView:
         )
         weights = [p for p in model.parameters() if p.is_floating_point()]
         with guards.trial_weights(model, weights), guards.evaluation_mode(self._scorer):
-            guards.check_examples_stay_apart(self._scorer, self.rows, weights[0], batch_size=chunk)
-            self._compare_alone(self.rows)
+            try:
+                guards.check_examples_stay_apart(
+                    self._scorer, self.rows, weights[0], batch_size=chunk
+                )
+                self._compare_alone(self.rows)
+            except guards.MixingError as error:
+                if self._collate_fn is default_collate:
+                    raise
+                raise guards.MixingError(f"{error}. {_REORDERED}") from None
 
     def examples(self, rows: Any) -> Examples:
         """A dataset, or that of a loader with its own `collate_fn`, ready for `losses`."""
@@ -154,10 +165,11 @@ class EvaluatedView:
             return EvaluatedLoss(lambda outputs, _: outputs[0], low=0, high=1)
         try:
             loss, note = fit_zero_one(self._model, self.rows, _log_loss)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError) as error:
+        except (TypeError, RuntimeError) as error:
             raise InputError(
                 f"itgen could not call the model on a batch's inputs ({error}); give it a forward "
-                f"method that returns the scores, or {_LOSSES}"
+                "method that takes them as the loader gives them and returns the scores, "
+                f"or {_LOSSES}"
             ) from error
         self.notes += [note] * bool(note)
         return loss

@@ -25,7 +25,8 @@ _BUFFER = (
 _ATTRIBUTE = (
     "the model keeps something in a plain attribute ({}) that changes its results, and so can "
     "carry data between folds without noise; keep no state between batches, compute schedules "
-    "from the step or epoch number, and draw from the global random generators"
+    "from the step or epoch number inside the training step without storing them, "
+    "and draw from the global random generators"
 )
 _UNCLEAR = (
     "Attributes of the model change during training ({}), and itgen could not repeat a step to see "
