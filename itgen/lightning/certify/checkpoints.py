@@ -46,7 +46,7 @@ class Checkpoints:
 
     def report(self, outcome: Outcome) -> Report:
         """The fit's report, with a warning if the module has other weights by now."""
-        module, report = self._module and self._module(), outcome.report
+        module, report = None if self._module is None else self._module(), outcome.report
         if module is None or (now := marks(module)) == outcome.marks:
             return report
         entry = self._saved.get(tuple(now), {})

@@ -61,5 +61,5 @@ def _blind_scheduler_call(outside_values: Iterable[Any]) -> dict[str, Any] | Non
         if isinstance(frame.f_locals.get("self"), lr_scheduler.ReduceLROnPlateau):
             # The outermost of its frames is `step`, which has the value that it follows.
             reactive = not any(frame.f_locals.get("metrics") is x for x in outside_values)
-        frame, call = frame.f_back, frame.f_locals
+        call, frame = frame.f_locals, frame.f_back
     return None if reactive else call

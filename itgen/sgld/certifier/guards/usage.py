@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from itgen.core.calling import leaves, map_tensors
 
 ELSEWHERE = (
-    "the gradient was not computed from the batch that certifier.batches() gave; batches from "
+    "the gradient was not computed from the batch that itgen gave; batches from "
     "elsewhere mix the folds, so train only on the batches that it yields"
 )
 IDENTICAL = (
