@@ -72,9 +72,6 @@ def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     assert (tags["train/lr"][0][1], tags["train/noise_std"][0][1]) == pytest.approx((0.3, 0.05))
     for tag in ("error/train", "error/test", "measured_gap", "certificate/risk"):
         assert [step for step, _ in tags[tag]] == [1, 20, 40, 57]
-    estimate = train(accountant(), 1).report().estimates["leave_one_out"]
-    assert tags["leave_one_out/risk"][0] == (1, pytest.approx(estimate.risk))
-    assert tags["leave_one_out/gap"][0] == (1, pytest.approx(estimate.gap))
     assert tags["measured_gap"][-1][1] == pytest.approx(
         plain.evaluate(blobs(seed=1)) - plain.evaluate()
     )
@@ -83,6 +80,14 @@ def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     assert b"Poisson or full batches" in tags["bounds/text_summary"][0][1].tensor.string_val[0]
     assert {"custom_scalars__config__", metadata.SESSION_START_INFO_TAG} <= set(tags)
     assert "hp_metric" not in tags
+
+
+def test_the_estimate_is_drawn_beside_the_measured_figures(tmp_path):
+    make_trainer(tmp_path).fit(SGLDModule(make_accountant(clip_norm=1), steps=2))
+    tags, plain = logged(tmp_path), train(make_accountant(clip_norm=1), 2)
+    estimate = plain.report().estimates["leave_one_out"]
+    assert tags["leave_one_out/risk"][-1] == (2, pytest.approx(estimate.risk))
+    assert tags["leave_one_out/gap"][-1] == (2, pytest.approx(estimate.gap))
 
 
 @pytest.mark.parametrize("route", ["ckpt_path", "weights only", "second fit"])
