@@ -14,7 +14,14 @@ BASE |= {"trainer.precision": 64, "sgld.steps": 14, "sgld.lr": 0.3, "pacbayes.st
 CASES = {
     "poisson": {"sgld.batch_size": 2, "model.kind": "cnn", "sgld.folds": 3},
     "full": {"sgld.clip_norm": None, "model.kind": "mlp", "model.hidden": [5]},
-    "resumed": {"sgld.sampling": "shuffle", "sgld.batch_size": 25, "sgld.noise_std": 0.01},
+    "resumed": {
+        "sgld.sampling": "shuffle",
+        "sgld.batch_size": 25,
+        "sgld.noise_std": 0.01,
+        "sgld.smoothing": 0.8,
+        "sgld.folds": 20,
+        "task.claims": ["recall/3"],
+    },
     "pacbayes-classes": {"pacbayes.hidden": [4], "pacbayes.batch_size": 2},
     "pacbayes-binary": {
         "data.name": "breast-cancer",
@@ -29,8 +36,10 @@ CASES = {name: BASE | settings for name, settings in CASES.items()}
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     out = tmp_path_factory.mktemp("alone")
+    run_sgld(load_config(CASES["resumed"], {"sgld.steps": 7}), out / "resumed")
     for name, settings in CASES.items():
-        (run_pacbayes if "pacbayes" in name else run_sgld)(load_config(settings), out / name)
+        run = run_pacbayes if "pacbayes" in name else run_sgld
+        run(load_config(settings), out / name, resume=True)
     return out
 
 
@@ -66,5 +75,11 @@ def test_several_processes_give_the_run_of_one(devices, launcher, alone, tmp_pat
         torch.testing.assert_close(
             *({k: v for k, v in w.items() if k != "_extra_state"} for w in weights)
         )
+        if "pacbayes" not in name:
+            sums = [w["_extra_state"]["method"]["ledger"]["sums"] for w in weights]
+            assert sums[0]["folds"][0] == 14
+            torch.testing.assert_close(*sums, rtol=1e-8, atol=1e-9)  # Γ and r among them
+        for key, claim in expected.get("claims", {}).items():
+            assert ours["claims"][key]["at_least"] == pytest.approx(claim["at_least"], abs=1e-9)
     assert RunFolder(tmp_path / "poisson").steps()["train/batch_size"].min() == 0
     assert [step for step, _ in logged(tmp_path / "resumed")["train/lr"]] == list(range(1, 15))

@@ -1,6 +1,7 @@
 """Work that is done for many steps at once must be the work of each step alone."""
 
 import copy
+import copy
 import functools
 import itertools
 import sys
@@ -82,9 +83,24 @@ def interrupted(action, *, at_line):
     return False
 
 
+def restarter(**options):
+    """Takes one accountant back to its start, which spares the checks of a new one."""
+    accountant = make_accountant(sgld={"independent_start": True}, **options)
+    weights, state = copy.deepcopy(accountant.model.state_dict()), accountant.optimizer.state_dict()
+
+    def fresh():
+        accountant.model.load_state_dict(weights)
+        accountant.optimizer.load_state_dict(state)
+        return accountant
+
+    return fresh
+
+
 def test_ctrl_c_at_any_line_of_a_report_loses_no_step():
+    fresh = restarter(sampling="poisson", batch_size=30, clip_norm=1)
+
     def waiting():
-        return train(make_accountant(sampling="poisson", batch_size=30, clip_norm=1), 2).optimizer
+        return train(fresh(), 2).optimizer
 
     expected = waiting().bounds(n=60)
     for line in itertools.count():
@@ -99,14 +115,17 @@ def test_ctrl_c_at_any_line_of_a_report_loses_no_step():
 
 
 def test_ctrl_c_at_any_line_of_a_step_leaves_it_counted_or_not_applied():
+    fresh = restarter()
     for line in itertools.count():
-        accountant = train(make_accountant(), 1)
+        accountant = train(fresh(), 1)
         before = flat(accountant.model.parameters())
         accountant.backward(next(accountant.batches(1)))
         if not interrupted(accountant.optimizer.step, at_line=line):
             break
         moved = not torch.equal(before, flat(accountant.model.parameters()))
-        assert accountant.report().steps >= 1 + moved
+        assert accountant.report(evaluate=False).steps >= 1 + moved
+        # The certificate's sums are whole too, or it would change its form in mid-run.
+        assert accountant.optimizer.release.settle().total("folds") is not None
     assert line > 50
 
 
