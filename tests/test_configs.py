@@ -7,6 +7,8 @@ from sklearn.datasets import load_digits
 from itgen.runs import load_config, run_pacbayes, run_sgld
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"data.name": None, "data.reserved": 60, "data.train_size": 300, "data.test_size": 40}
 SHORT |= {"sgld.steps": 3, "pacbayes.steps": 3, "pacbayes.prior_steps": 3}
 SHORT |= {"pacbayes.extractor_epochs": 1, "trainer.progress": False}

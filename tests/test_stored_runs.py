@@ -40,6 +40,7 @@ def test_a_stored_model_predicts_as_it_did(stored, part):
     assert predictor.predict_file(stored / "rows.csv") == expected
 
 
+@pytest.mark.slow
 def test_a_stored_comparison_gets_its_report(stored, tmp_path):
     assert main(["report", str(stored / "comparison"), f"--out={tmp_path / 'report'}"]) == 0
     table = (tmp_path / "report" / "bounds.csv").read_text()

@@ -125,6 +125,7 @@ class Remembering(nn.Module):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "read", "name"),
     [
@@ -180,6 +181,7 @@ def test_unfreezing_is_refused_and_keeps_the_certificate_so_far():
     assert certifier.report() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("follow", ["validation", "training", "assignment", "betas"])
 def test_the_rate_may_follow_validation_rows_and_nothing_else(follow):
     model, optimizer, certifier = make()
@@ -219,6 +221,7 @@ def test_discrete_rows_that_meet_by_chance_may_validate():
     assert 0 < certifier.evaluate(rounded(1)) < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("losses", [None, lambda m, b: m(b[0]).argmax(1) != b[1]])
 def test_a_start_that_has_seen_the_rows(losses):
     model = mlp()

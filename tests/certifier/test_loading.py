@@ -14,6 +14,7 @@ from tests.certifier.problems import make, normed, same_state, train
 from tests.helpers import blobs, mlp
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "drop_last"), [(100, False), (97, False), (131, False), (99, True)]
 )
@@ -60,6 +61,7 @@ class Jittered(TensorDataset):
         return x + 3 * torch.randn_like(x), y
 
 
+@pytest.mark.slow
 def test_the_certificate_speaks_of_eval_set_and_says_when_the_rows_are_augmented():
     plain = blobs(120)
     model, _, certifier = make(mlp(), Jittered(*plain.tensors), eval_set=plain)
@@ -91,6 +93,7 @@ def test_a_collate_fn_that_mixes_labels_needs_an_eval_loader_that_does_not():
     assert "certificate" in train(model, certifier).report().bounds
 
 
+@pytest.mark.slow
 def test_a_users_losses_on_batches_of_any_form():
     x, y = blobs(120).tensors
     rows = TensorDataset(x, y.double(), torch.arange(120))
@@ -118,6 +121,7 @@ def errors(model, batch):
     return model(batch[0]).argmax(1) != batch[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("middle", "losses", "cause"),
     [
@@ -133,6 +137,7 @@ def test_each_row_must_be_evaluated_on_its_own_and_within_the_range(middle, loss
         make(mlp(middle), losses=losses)[2].report()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [12, 14])
 def test_a_resume_is_exact_at_the_end_of_a_step_and_within_one(batches):
     def start(seed):
@@ -158,6 +163,7 @@ def test_a_resume_is_exact_at_the_end_of_a_step_and_within_one(batches):
     assert resumed[1].report() == certifier.report() and certifier.report().bounds
 
 
+@pytest.mark.slow
 def test_reports_and_an_interrupted_batch_change_nothing():
     model, _, certifier = make()
     train(model, certifier)
@@ -172,6 +178,7 @@ def test_reports_and_an_interrupted_batch_change_nothing():
     assert train(other, watched).report() == certifier.report() and same_state(model, other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

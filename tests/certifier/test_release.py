@@ -63,6 +63,7 @@ class Greedy(TensorDataset):
         return x + 0.1 * torch.randn_like(x) * np.random.rand() * random.random(), y  # noqa: NPY002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_with_the_same_releases_one_folds_data_reaches_nothing_else(monkeypatch, workers):
     real, runs = Contributions.release, []

@@ -9,6 +9,8 @@ from itgen.cli import main
 from itgen.runs import Predictor, RunFolder
 from tests.helpers import run_python
 
+pytestmark = pytest.mark.slow
+
 LABELS = ["=1+1", "-1", 'é, "quoted"']
 
 

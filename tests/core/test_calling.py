@@ -38,6 +38,7 @@ def result(model, data=None, **options):
     return report.train_error, report.bounds["certificate"].information
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Named, Record])
 @pytest.mark.parametrize("middle", [nn.Identity, nn.PReLU])
 def test_inputs_and_outputs_keep_their_types_and_fields(kind, middle):
@@ -54,6 +55,7 @@ def test_inputs_and_outputs_keep_their_types_and_fields(kind, middle):
     assert result(Wrapped(forward, middle()), rows, loss_fn=loss_fn) == pytest.approx(plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [F.cross_entropy, lambda o, t: F.cross_entropy(o, t)])
 def test_dict_rows_are_keywords_and_logits_are_scored(loss_fn):
     model = Wrapped(lambda inner, *, values: {"logits": inner(values)}, nn.PReLU())
@@ -94,6 +96,7 @@ def test_ragged_rows_get_advice_and_unmasked_padding_is_refused():
         train(make_accountant(nn.EmbeddingBag(50, 3), ragged(), collate_fn=pad), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("convert", [torch.jit.script, torch.compile])
 def test_scripted_and_compiled_models_train(convert):

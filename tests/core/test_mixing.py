@@ -52,6 +52,7 @@ class Text(nn.Module):
         return self.head(self.body(self.embed, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("usual", "odd"), [(12, 3), (5, 12)])
 @pytest.mark.parametrize("wrap", [lambda data: data, list])
 def test_one_row_of_another_length_shows_padding_to_the_longest(usual, odd, wrap):
@@ -61,6 +62,7 @@ def test_one_row_of_another_length_shows_padding_to_the_longest(usual, odd, wrap
         train(make_accountant(model, wrap(data), sampling="uniform", batch_size=4), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("detour", ["index", "index_select", "split"])
 def test_a_model_that_sorts_its_batch_gets_each_examples_own_factor(detour):
     def body(embed, x):
@@ -85,6 +87,7 @@ def test_picking_each_rows_last_position_stays_in_one_pass():
     assert make_accountant(model, data, clip_norm=1).gradient_path == "one_pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -135,6 +138,7 @@ def test_an_evaluated_loss_that_ranks_the_batch_is_refused():
         make_accountant(evaluated_loss=ranks).report()
 
 
+@pytest.mark.slow
 def test_spot_checks_change_no_number_and_refuse_no_sound_run(monkeypatch):
     def run(interval):
         monkeypatch.setattr(engine, "_CHUNKS_FOR_EACH_CHECK", interval)
@@ -155,6 +159,7 @@ def test_evaluation_turns_dropout_off():
     assert (losses.dtype, losses.tolist()) == (np.float64, wrong.tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "coin",
     [
@@ -213,6 +218,7 @@ def test_a_spot_check_that_fails_on_one_rank_stops_both(tmp_path):
         assert list(pool.map(start, range(2))) == ["refused 0\n" * 2] * 2
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_fitted_down_to_rounding_is_not_taken_for_mixing(frequent_checks):
     torch.manual_seed(0)
     inputs = torch.randn(100, 5)

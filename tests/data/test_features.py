@@ -39,6 +39,7 @@ def test_a_missing_number_is_the_median_with_a_flag():
     assert list(out[:, 1]) == [1, 0]
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, unique=True))
 def test_any_finite_column_encodes_to_finite_ordered_inputs(values):
     out = encoded(values, sorted(values))[:, 0]

@@ -81,6 +81,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_another_format_gives_the_same_split(form, table, as_text, load, save, assert_same):
     clean, content = load(table), FORMS[form](table, as_text)

@@ -84,6 +84,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["label", "-1"])
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_saved_another_way_gives_the_same_split(

@@ -57,6 +57,7 @@ def test_the_first_rules_and_their_encoders_keep_their_meaning(load, save, asser
     assert encoded[:, :2].tolist() == [[1, 0], [1, 0], [1, 0], [0, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [2, 4, 30, 90])
 def test_a_column_of_ticket_numbers_stops_no_run(every, load, save):
     numbers = np.random.default_rng(0).integers(10**4, 10**6, 300).tolist()
@@ -100,6 +101,7 @@ def test_rows_that_differ_only_in_their_identifier_are_copies_only_if_they_are_d
     assert "100 of 400 rows equal another" in load(numbered(table + table[1:101])).warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::itgen.errors.ItgenWarning")
 @pytest.mark.parametrize("name", ["digits", "breast-cancer"])
 def test_raw_rows_are_told_from_encoded_ones(name):

@@ -7,6 +7,8 @@ from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from itgen.estimators import PacBayesClassifier, SGLDClassifier, SGLDRegressor
 
+pytestmark = pytest.mark.slow
+
 SGLD = {"sgld": {"steps": 8, "folds": 2, "leave_one_out": False}}
 PAC_BAYES = {"pacbayes": {"steps": 2, "prior_steps": 40}}
 ESTIMATORS = [

@@ -132,6 +132,7 @@ def test_validation_in_training_mode_leaves_no_trace_and_a_skipped_batch_still_s
     assert fit(tmp_path, Skipping())[1].report().steps == 8
 
 
+@pytest.mark.slow
 def test_weights_without_their_ledger(tmp_path):
     trainer = make_trainer(tmp_path, max_epochs=1, enable_checkpointing=True)
     trainer.fit(Learner(), training_loader())

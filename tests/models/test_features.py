@@ -71,6 +71,7 @@ def test_whitening_drops_an_axis_that_never_varied():
     assert outputs[:, :2].all() and not outputs[:, 2].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_row_has_the_same_features_in_any_company(config, monkeypatch):
     monkeypatch.setattr(features_module, "_BLOCK_VALUES", 3000)

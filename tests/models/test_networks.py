@@ -60,6 +60,7 @@ def test_the_last_layer_sees_unit_norm_whatever_the_initial_scale(kind):
     assert torch.allclose(weights(large), 8 * weights(small))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS)
 def test_the_same_settings_teach_every_kind_the_digits(config):
     digits = load_digits()

@@ -45,6 +45,7 @@ def test_a_copy_trains_and_counts_as_its_original_does(duplicate):
     assert report == original.fit(4).report()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["catoni", "linear"])
 def test_the_linear_learner_reaches_the_minimum_of_its_objective(objective):
     x, y = blobs()
@@ -66,6 +67,7 @@ def test_the_linear_learner_reaches_the_minimum_of_its_objective(objective):
         assert learner.record()["batch_bound"][-1] == pytest.approx(best.fun, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_gives_a_useful_certificate_that_covers_the_test_error(kind):
     learner = learner_for(kind, lr=0.2, decay_steps=100, draws=300).fit()
@@ -100,6 +102,7 @@ def test_the_gradient_is_that_of_error_plus_kl_over_lambda(warmup_steps, lam):
     assert weight.grad[0, 0].item() == pytest.approx((values[0] - values[1]) / 2e-5, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [[], [3], [3, 2]], ids=str)
 def test_certificates_cover_on_fair_coin_labels(hidden):
     for seed in range(4):
@@ -195,6 +198,7 @@ def test_weights_that_are_not_finite_get_no_certificate():
         learner.report()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and names the loopback interface")
 def test_two_and_three_processes_equal_one(tmp_path):
     script = Path(__file__).with_name("ranks_script.py")

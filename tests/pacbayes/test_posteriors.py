@@ -64,6 +64,7 @@ def training_loss(model, label, rows, samples=2):
     return loss(batch, Draws(stream(0, "test"), rows, slice(None)), 0, []).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_errors_and_predictions_are_those_of_drawn_networks(kind):
     model = network(**KINDS[kind])

@@ -50,6 +50,7 @@ def prior(tmp_path_factory):
     return stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [slice(400), slice(300, 700)], ids=["all", "a quarter"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_edited_copies_are_refused_whatever_the_user_says(tmp_path, prior, edit, rows):

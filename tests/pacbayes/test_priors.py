@@ -30,6 +30,7 @@ def built(rows, **settings):
     return build_learner(config, model, rows, delta=0.05, candidates=1, seed=0)
 
 
+@pytest.mark.slow
 def test_a_learned_prior_is_good_and_its_rows_leave_n():
     model = SignNetwork(2, [12])
     rest = learn_prior(model, xor()[:2], fraction=0.6, steps=120)

@@ -16,6 +16,8 @@ from itgen.report.sections import comparison as bars
 from itgen.report.sections import curves, patterns, regions
 from itgen.runs import Predictor, folder, load_config, run_sgld
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def styled():

@@ -35,6 +35,7 @@ def test_each_figure_is_a_pdf_a_png_and_an_image_in_tensorboard(report):
     assert b"| SGLD | certificate | certificate |" in table.tensor_proto.string_val[0]
 
 
+@pytest.mark.slow
 def test_writing_again_gives_the_same_files_and_one_set_of_events(edited):
     run = edited("held-out")
     (run / "points.npz").unlink()

@@ -6,6 +6,8 @@ from itgen.report import write_report
 from itgen.report.reading import read_runs
 from itgen.runs import folder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def refused(tmp_path):

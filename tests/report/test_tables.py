@@ -11,6 +11,8 @@ import pytest
 
 from itgen.report.text import as_latex, confidence, percent_bound, visible
 
+pytestmark = pytest.mark.slow
+
 NASTY = "=1+1 <i>$a_b$ 5% #&{}~^\\end{table} | [x](y) *z* é 温\x1b\u202e\n"
 
 

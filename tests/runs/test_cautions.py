@@ -16,6 +16,8 @@ from itgen.sgld.accountant import Accountant
 from itgen.studies import measure_gap, run_gap, run_sweep
 from tests.helpers import logged
 
+pytestmark = pytest.mark.slow
+
 COMMANDS = {
     "train": run_sgld,
     "pacbayes": run_pacbayes,

@@ -8,6 +8,8 @@ import torch
 from itgen.runs import RunFolder, load_config, run_pacbayes, run_sgld
 from tests.helpers import logged, run_python
 
+pytestmark = pytest.mark.slow
+
 # 101 rows divide among neither two ranks nor three, and batches near 2 leave ranks empty.
 BASE = {"data.train_size": 101, "trainer.accelerator": "cpu", "trainer.progress": False}
 BASE |= {"trainer.precision": 64, "sgld.steps": 14, "sgld.lr": 0.3, "pacbayes.steps": 14}

@@ -20,6 +20,8 @@ from itgen.runs import load_config, run_sgld
 from tests.helpers import child_environment
 from tests.runs.test_interruptions import child_of
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--data.train_size=50", "--trainer.progress=false", "--trainer.accelerator=cpu"]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs resource limits and /proc")
 SIZES = [
@@ -70,7 +72,6 @@ def limited(setup, *words):
 
 
 @on_linux
-@pytest.mark.slow
 def test_lack_of_memory_is_one_line(tmp_path):
     setup = (
         "size = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()\n"
@@ -82,7 +83,6 @@ def test_lack_of_memory_is_one_line(tmp_path):
 
 
 @on_linux
-@pytest.mark.slow
 def test_a_full_disk_under_tensorboard_is_one_line_and_the_run_goes_on_later(tmp_path):
     setup = "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
     words = ["train", "--sgld.steps=200", "--trainer.checkpoint_seconds=1e9", f"--out={tmp_path}"]
@@ -144,7 +144,6 @@ def test_a_run_gives_the_signals_back(tmp_path):
 
 
 @on_linux
-@pytest.mark.slow
 def test_sigterm_while_the_ranks_start_leaves_none_running(tmp_path):
     words = ["train", *SMALL, "--trainer.devices=2", "--sgld.steps=100000", f"--out={tmp_path}"]
     process = subprocess.Popen(

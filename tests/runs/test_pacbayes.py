@@ -61,6 +61,7 @@ def test_the_stored_predictor_has_the_reported_error(learned, vote, field):
     assert np.mean(predicted != test.targets) == pytest.approx(learned.result()[field], abs=0.03)
 
 
+@pytest.mark.slow
 def test_an_extended_run_equals_an_uninterrupted_one(learned, tmp_path):
     run(tmp_path, CNN | {"pacbayes.steps": 2})
     resumed = run(tmp_path, CNN, resume=True)

@@ -12,6 +12,8 @@ from itgen.data import load_split
 from itgen.runs import Predictor, RunFolder, folder, load_config, run_sgld
 from tests.helpers import logged
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"data.train_size": 300, "sgld.steps": 8, "sgld.batch_size": 50, "trainer.progress": False}
 COSINE = {"sgld.lr": {"kind": "cosine", "start": 4, "floor": 1}}
 

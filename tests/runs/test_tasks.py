@@ -39,6 +39,7 @@ def imbalanced(count=1500, seed=0):
     return generator.normal(size=(count, 3)) + np.outer(rare, [1.5, 0, 0]), np.where(rare, "y", "n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS.values())
 def test_coin_labels_for_each_group_keep_every_certificate_above_a_half(method):
     generator = np.random.default_rng(0)
@@ -65,6 +66,7 @@ def test_no_setting_follows_the_sizes_of_the_certified_groups():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS.values())
 def test_claims_lie_below_the_truth_and_balance_raises_the_rare_recall(method):
     settings = {"task.claims": ["recall", "precision/Y"], "sgld.steps": 20}
@@ -130,6 +132,7 @@ def test_a_comparison_of_regressions_goes_on_without_pac_bayes(tmp_path, capsys)
     assert "this target is a number" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_with_groups_and_claims_is_stored_shown_and_kept_on_resume(tmp_path, capsys):
     inputs, labels = imbalanced(600)
     labels = np.where(labels == "y", "<y>", labels)

@@ -31,6 +31,7 @@ def test_a_priori_bounds_have_the_known_values():
         assert gaps[name][-1] == pytest.approx(gap, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampling", "b", "folds"),
     [("full", 20, 3), ("poisson", 2, 4), ("shuffle", 8, 2), ("uniform", 1, 3), ("uniform", 6, 20)],
@@ -133,6 +134,7 @@ class Location(nn.Module):
         return self.table(inputs)
 
 
+@pytest.mark.slow
 def test_gaussian_case_has_its_exact_gap_and_every_estimate_lies_above_its_information():
     n, d, lr, std, steps = 8, 400, 0.4, 0.3, 4
     estimates, gaps = [], []
@@ -159,6 +161,7 @@ def test_gaussian_case_has_its_exact_gap_and_every_estimate_lies_above_its_infor
     assert means["folds"] == pytest.approx(steps * per_step * 2 / n, rel=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.4])
 def test_no_certificate_is_below_a_half_on_coin_labels_that_the_model_memorizes(noise):
     n, errors, failures = 200, [], 0
@@ -241,6 +244,7 @@ def test_unavailable_bounds_say_why_and_are_not_printed():
     assert not set(report.bounds) & set(report.unavailable)
 
 
+@pytest.mark.slow
 def test_buffering_for_an_accelerator_changes_nothing(monkeypatch):
     options = {"sampling": "poisson", "batch_size": 9, "clip_norm": 1}
     stepwise = make_accountant(planned_steps=60, **options)

@@ -1,7 +1,6 @@
 """Work that is done for many steps at once must be the work of each step alone."""
 
 import copy
-import copy
 import functools
 import itertools
 import sys
@@ -96,6 +95,7 @@ def restarter(**options):
     return fresh
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_of_a_report_loses_no_step():
     fresh = restarter(sampling="poisson", batch_size=30, clip_norm=1)
 
@@ -114,6 +114,7 @@ def test_ctrl_c_at_any_line_of_a_report_loses_no_step():
     assert line > 100
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_of_a_step_leaves_it_counted_or_not_applied():
     fresh = restarter()
     for line in itertools.count():

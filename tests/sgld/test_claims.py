@@ -148,6 +148,7 @@ def overfitted(seed, targets, outputs, lr=1.0, **options):
     return accountant.report(), model.weight.detach().numpy()
 
 
+@pytest.mark.slow
 def test_recall_and_precision_hold_together_against_their_true_values():
     def labels(inputs, generator):
         drawn = (torch.rand(200, generator=generator) < 0.3).long()

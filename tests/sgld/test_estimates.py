@@ -25,6 +25,7 @@ def tokens(n, seed):
     return TensorDataset(*(torch.randint(*shape, generator=generator) for shape in shapes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["one_pass", "embedded", "vmap"])
 def test_all_three_follow_from_the_real_change_of_the_weights(kind):
     model = {"one_pass": mlp, "embedded": embedded, "vmap": lambda: mlp(nn.PReLU())}[kind]()

@@ -63,6 +63,7 @@ def architectures(draw):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, 3)), inputs
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @settings(max_examples=120)
 @given(architectures(), st.sampled_from([None, 1, 3]))
@@ -104,6 +105,7 @@ class Attending(nn.Module):
         return mixed.mean(1) * (weights[:, -1, :4] if self.need_weights else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize(
     ("masks", "cross"), [("", False), ("causal", False), ("both", False), ("", True)]
@@ -149,6 +151,7 @@ def encoder():
     return nn.Sequential(block, nn.Flatten(), nn.Linear(9, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "path"),
     [
@@ -227,6 +230,7 @@ def test_swapping_one_example_moves_a_clipped_step_by_at_most_twice_its_share(mi
     assert 0.2 < (steps[0] - steps[1]).norm() / (lr * clip / n) <= 2
 
 
+@pytest.mark.slow
 def test_clipping_is_exact_under_autocast():
     for seed in range(20):
         data = blobs(seed=seed, dtype=torch.float32)

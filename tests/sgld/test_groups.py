@@ -32,6 +32,7 @@ def example_gradients(model, data, groups, clip_norm, class_weights):
     return torch.stack(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouped", [True, False])
 @pytest.mark.parametrize(
     ("build", "options"),
@@ -82,6 +83,7 @@ def patients(seed, count=60, visits=40):
     return TensorDataset(marks, torch.randint(2, (count,), generator=generator)[groups]), groups
 
 
+@pytest.mark.slow
 def test_coin_labels_for_each_group_keep_the_certificate_above_a_half():
     def certificate(seed, noise, grouped):
         (data, groups), model = patients(seed), nn.Linear(60, 2)

@@ -207,6 +207,7 @@ def resumable(seed):
     return make_accountant(model, sgld=sgld, sampling="shuffle", batch_size=25, clip_norm=1)
 
 
+@pytest.mark.slow
 def test_resume_is_exact_through_a_weights_only_file():
     whole, first, second = train(resumable(5), 9), resumable(5), resumable(None)
     for batch in itertools.islice(first.batches(steps=9), 4):
@@ -228,6 +229,7 @@ def test_a_copy_keeps_the_ledger():
     assert train(duplicate, 3).report() == train(original, 3).report()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["same model", "state_dict", "predictor", "copy", "backbone"])
 def test_weights_without_their_ledger_get_no_bound(route):
     earlier = train(make_accountant(), 2)

@@ -42,6 +42,7 @@ def test_a_large_common_part_does_not_cancel_in_float32():
     torch.testing.assert_close(sums[:-1], centred @ centred.T, rtol=1e-4, atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("smoothing", [0, 0.7])
 @pytest.mark.parametrize(
     "options",

@@ -28,6 +28,7 @@ def folder(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_result_has_the_fields_of_any_run_and_the_measured_gap(folder):
     result = RunFolder(folder).result()
     assert [result[k] for k in ("method", "n", "parameters", "steps")] == ["gap", 60, 650, 6]

@@ -34,6 +34,7 @@ def test_the_noise_is_that_of_the_closed_form():
     assert found == pytest.approx(0.5 * math.sqrt(10) / (2 * 1000 * 0.05), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sgld", "name", "quantity", "amount"),
     [
@@ -62,6 +63,7 @@ def test_what_is_solved_for_does_not_follow_the_poisson_batches(solve):
         plan(*settings, {"plan.bound": "individual"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given",
     [

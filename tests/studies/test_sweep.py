@@ -16,6 +16,8 @@ from itgen.runs.prepare import prepare
 from itgen.studies import RunsFailedError, run_sweep, sweep
 from itgen.studies.grid import candidates, with_grid
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "data.name": "breast-cancer",
     "sgld": {"steps": 4, "evaluate_every": 4},

@@ -23,6 +23,7 @@ def test_subsampled_kl_has_the_known_values(q, mu, expected):
     assert theory.subsampled_kl(q, mu) == pytest.approx(expected, rel=1e-10, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("q", "mu"), [(1e-6, 5), (0.999, 1e-4), (0.03, 40), (0.03, 150)])
 def test_subsampled_kl_lies_just_above_the_integral(q, mu):
     def integrand(z):

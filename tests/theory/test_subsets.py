@@ -59,6 +59,7 @@ def test_the_result_lies_just_above_the_root_of_the_definition(count):
     assert evidence(risk * (1 - 1e-7)) < 100 <= evidence(risk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nats", "sizes"), [(15, None), (40, 30)])
 def test_the_mean_of_the_sampled_sum_is_the_enumerated_one(nats, sizes):
     count = 12
