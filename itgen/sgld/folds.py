@@ -16,8 +16,8 @@ from itgen.sgld.precision import full_precision
 
 MOST_FOLDS = 1024
 _MOST_NUMBERS, _DEFAULT_NUMBERS = 2**31, 2**27
-# Contributions are centred in blocks of about this many numbers, which stay in a CPU's cache.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**25
+# Contributions are multiplied in blocks of about this many numbers, which stay in a CPU's cache.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
 
 # Rough costs on one CPU core, in floating-point operations that would take as long.
 _PER_STEP, _PER_EXAMPLE, _PER_FOLD, _PER_HELD_NUMBER = 4e8, 3e4, 1e6, 100
@@ -69,11 +69,17 @@ class FoldProducts:
                 if not (gain and parts):
                     continue
                 flat = torch.cat([part.ravel() for part in parts])
+                gram, projections = torch.zeros_like(sums[1:-1, 1:]), torch.zeros_like(sums[0, 1:])
                 for block, drawn in zip(group.split(width, 1), flat.split(width), strict=True):
-                    # Products of uncentred rows would cancel where the folds' mean is large.
-                    centred = (block - block.mean(0)).mul_(gain)
-                    sums[:-1] += centred @ centred.T
-                    sums[-1] += centred @ (drawn / std)
+                    # Products of the rows themselves would cancel where they have much in common.
+                    differences = block[1:] - block[0]
+                    gram += differences @ differences.T
+                    projections += differences @ drawn
+                sums[1:-1, 1:].add_(gram, alpha=gain * gain)
+                sums[-1, 1:].add_(projections, alpha=gain / std)
+        # From differences to the first fold, to differences to the mean.
+        sums -= sums.mean(1, keepdim=True)
+        sums[:-1] -= sums[:-1].mean(0)
         return cls(sums)
 
     def is_fatal(self) -> bool:

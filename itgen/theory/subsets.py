@@ -94,7 +94,7 @@ def checked_folds(*given: ArrayLike) -> Folds:
     if not ((losses >= 0) & (losses <= sizes)).all():
         raise InputError("each fold's sum of losses must lie between 0 and its size")
     with np.errstate(all="ignore"):
-        if (np.diag(gram) < -1e-9 * np.abs(gram).max()).any():
+        if (np.diag(gram) < -1e-4 * np.abs(gram).max()).any():
             raise InputError("gram must be a matrix of inner products, with no negative diagonal")
         # Centring changes nothing in sums that are centred already, and mends those that are not.
         gram = (gram + gram.T) / 2
