@@ -20,6 +20,7 @@ from itgen.sgld.certifier.contributions import Contributions
 from itgen.sgld.certifier.guards import stepping, usage
 from itgen.sgld.certifier.guards.buffers import check_layers
 from itgen.sgld.certifier.guards.isolation import Isolation
+from itgen.sgld.certifier.guards.loaders import OtherLoaders
 from itgen.sgld.certifier.loading import Request
 from itgen.sgld.certifier.predictor import Average
 from itgen.sgld.certifier.setting import Setting
@@ -79,6 +80,7 @@ class CertifiedRun:
         self.open: Request | None = None
         self._gradient_sums: list[int] = []
         self._hook: Any = None
+        self._other_loaders: OtherLoaders | None = None
         self._was_read: Callable[[], bool] = lambda: True
 
     @property
@@ -135,6 +137,8 @@ class CertifiedRun:
             setting.warn(self.isolation.learning_buffer())
             if setting.ranks.size > 1:
                 self._gradient_sums.append(int(checksum(self.contributions.gradient())))
+        if not self.steps:
+            self._watch_other_loaders()
         if not request.spare:
             self.contributions.add(request.fold, setting.levels.smoothing)
         self._close()
@@ -203,6 +207,13 @@ class CertifiedRun:
         self.isolation.enter(setting.release.seed, request.step, request.fold)
         self.open = request
 
+    def _watch_other_loaders(self) -> None:
+        """Over the batches of the first step, between which nothing is evaluated."""
+        if not self.turn:
+            self._other_loaders = OtherLoaders(self.setting.view.sources)
+        elif self._other_loaders is not None:
+            self.setting.warn(self._other_loaders.warnings())
+
     def _close(self) -> None:
         self.open = None
         self.contributions.clear_gradients()
@@ -210,7 +221,7 @@ class CertifiedRun:
 
     def _release(self, checking: bool) -> None:
         setting, contributions = self.setting, self.contributions
-        release, self.turn = setting.release, 0
+        release, self.turn, self._other_loaders = setting.release, 0, None
         trained = [p for group in release.trainable() for p in group]
         if list(map(id, trained)) != list(map(id, contributions.parameters)):
             raise InputError(_OTHER_PARAMETERS)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 from torch import Tensor
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, IterableDataset
 
 from itgen.core.calling import fields
 from itgen.core.examples import Examples
@@ -61,8 +61,7 @@ def overlap(training: Examples, sources: list[Any], other: Examples) -> tuple[bo
 
     `sources` are all datasets that hold the training rows.
     """
-    joined: Any = (ConcatDataset([source, other.dataset]) for source in sources)
-    if _distinct(other.dataset) and not all(map(_distinct, joined)):
+    if share_rows(sources, other.dataset):
         return True, "the validation rows include training rows"
     known, counts = np.unique(training.survey.hashes, return_counts=True)
     hashes = other.survey.hashes
@@ -72,6 +71,14 @@ def overlap(training: Examples, sources: list[Any], other: Examples) -> tuple[bo
     chance = stats.binom.sf(matches - 1, len(hashes), by_chance)
     evidence = f"{matches:,} of {len(hashes):,} validation rows equal training rows"
     return bool(chance < _CERTAIN), evidence if chance < _SUSPICIOUS else None
+
+
+def share_rows(sources: list[Any], dataset: Any) -> bool:
+    """Whether `dataset` leads to a stored row that one of `sources` leads to."""
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and len(dataset)):
+        return False
+    joined: Any = (ConcatDataset([source, dataset]) for source in sources)
+    return _distinct(dataset) and not all(map(_distinct, joined))
 
 
 def _distinct(dataset: Any) -> bool:
