@@ -12,6 +12,7 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q itgen  # once, for the many processes that the tests start
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # The tests that are not marked slow.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run side by side and start processes of their own; one thread each is fastest.
@@ -8,6 +9,11 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries hold a million objects, which every full collection would walk again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,6 +9,8 @@ from itgen.cli import main
 from itgen.runs import Predictor, RunFolder
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 METHODS = {"sgld": "train", "pacbayes": "pacbayes"}
 
 
@@ -40,7 +42,6 @@ def test_a_stored_model_predicts_as_it_did(stored, part):
     assert predictor.predict_file(stored / "rows.csv") == expected
 
 
-@pytest.mark.slow
 def test_a_stored_comparison_gets_its_report(stored, tmp_path):
     assert main(["report", str(stored / "comparison"), f"--out={tmp_path / 'report'}"]) == 0
     table = (tmp_path / "report" / "bounds.csv").read_text()

@@ -41,6 +41,7 @@ def test_claims_count_only_the_certified_rows_and_last_across_a_resume():
         make(claims=["recall/1"])[2].load_state_dict(certifier.state_dict())
 
 
+@pytest.mark.slow
 def test_with_losses_a_claim_can_only_pick_rows():
     def losses(model, batch):
         return (model(batch[0]).argmax(1) != batch[1]).double()

@@ -29,6 +29,7 @@ def test_batches_from_elsewhere():
     assert "from elsewhere" in why_void(certifier)
 
 
+@pytest.mark.slow
 def test_a_batch_without_a_step_and_a_direct_step_are_refused_before_any_harm():
     model, optimizer, certifier = make()
     with pytest.raises(InputError, match="drawn but got no"):

@@ -27,6 +27,7 @@ class Indirect(nn.Module):
         return self.block(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("losses", [None, lambda m, b: m(b[0]).argmax(1) != b[1]])
 @pytest.mark.parametrize("way", ["closure", "hook"])
 def test_functions_that_close_over_the_model_run_the_copy(way, losses):

@@ -170,6 +170,7 @@ def test_a_weight_without_a_gradient_gets_noise_and_a_bad_gradient_counts_as_zer
         assert torch.equal(weights(0), weights(torch.inf))
 
 
+@pytest.mark.slow
 def test_more_noise_spends_less_information_and_one_line_says_what_changed(capsys):
     def information(noise):
         model, _, certifier = make(mlp(), blobs(640), steps=1, folds=None, noise=noise)

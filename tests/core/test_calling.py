@@ -79,6 +79,7 @@ def join(rows):
     return {"input": torch.cat(inputs), "offsets": offsets, "labels": torch.tensor(targets)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collate_fn", [pad, join])
 def test_a_collate_fn_gives_the_run_of_rows_that_were_padded_before(collate_fn):
     def bag():

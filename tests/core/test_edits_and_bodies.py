@@ -31,6 +31,7 @@ def relabel_one(rows):
     rows[17] = (rows[17][0], (rows[17][1] + 1) % 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "edit"),
     [
@@ -47,6 +48,7 @@ def test_rows_that_change_during_a_run_leave_no_bound(make, edit):
     assert "edited in place" in accountant.report().unavailable["certificate"]
 
 
+@pytest.mark.slow
 def test_a_shuffle_that_is_undone_before_the_report_is_seen():
     accountant = train(make_accountant(data=(rows := list(blobs()))), 2)
     rows.reverse()
@@ -64,6 +66,7 @@ def test_augmented_rows_are_watched_by_their_labels():
     assert not watch.holds(whole=True)
 
 
+@pytest.mark.slow
 def test_copies_are_found_behind_their_augmentation():
     inputs, labels = blobs(200).tensors
 
@@ -116,6 +119,7 @@ def test_a_trained_body_is_noticed_under_a_new_head():
     assert "beat chance" in start_warnings(nn.Sequential(body, head), data)[0]
 
 
+@pytest.mark.slow
 def test_a_small_trained_start_is_noticed_among_many_rows():
     data = coins(30_000, 100)
     assert start_warnings(fitted(nn.Linear(100, 2), data, 40, 0.02), data)
@@ -134,6 +138,7 @@ def test_the_left_out_errors_are_those_of_refitting(width):
     assert _left_out_errors(torch.tensor(features), columns) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("average_power", [None, 1])
 def test_weights_that_are_tuned_inside_the_predictor_block_get_no_bound(average_power):
     accountant = train(make_accountant(sgld={"average_power": average_power}), 3)
@@ -143,6 +148,7 @@ def test_weights_that_are_tuned_inside_the_predictor_block_get_no_bound(average_
         assert "outside the optimizer" in accountant.report().unavailable["certificate"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_a_gradient_from_shifted_weights_gets_no_bound(steps_before):
     accountant = train(make_accountant(), steps_before)
@@ -175,6 +181,7 @@ def test_settings_from_as_many_rows_as_are_trained_on_are_warned_of():
         itgen.default_settings(*blobs().tensors, n=60)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:There will be no bound")
 @pytest.mark.parametrize("averaged", [False, True])
 def test_independent_start_does_not_excuse_a_run_on_the_same_rows(averaged):

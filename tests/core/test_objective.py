@@ -80,6 +80,7 @@ def test_a_mean_over_tokens_of_unequal_rows_is_said_to_differ():
         train(make_accountant(model, TensorDataset(inputs, targets)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("clip_norm", [None, 1e6])
 def test_checkpointing_gives_the_true_gradient_unless_it_is_reentrant(clip_norm):

@@ -59,6 +59,7 @@ def test_a_chain_of_one_dataset_twice_is_refused():
         check_distinct_sources(ChainDataset([ChainDataset([DATA]), DATA]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [
@@ -99,6 +100,7 @@ def trained_by_adam(data, outputs, loss_fn):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["coins", "rare class", "regression"])
 def test_a_start_that_was_trained_on_the_rows_is_warned_of(task):
     torch.manual_seed(0)
@@ -118,6 +120,7 @@ def test_a_start_that_was_trained_on_the_rows_is_warned_of(task):
     assert "certify on the others" in report.warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.5, 0.05])
 def test_a_fresh_network_is_not_warned_of_where_luck_can_make_it_right(share):
     torch.manual_seed(0)

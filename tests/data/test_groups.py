@@ -43,6 +43,7 @@ def test_whole_groups_are_dealt_and_the_sizes_count_them(load, assert_same):
     assert list(split.train.take([3, 0]).groups) == list(split.train.groups[[3, 0]])
 
 
+@pytest.mark.slow
 def test_the_deal_is_blind_to_the_sizes_of_the_groups():
     groups = np.repeat(np.arange(10), [200, *[2] * 9])
     inputs, config = np.arange(218.0)[:, None], DataConfig(reserved=3, test_size=2)

@@ -50,6 +50,7 @@ def test_rows_without_a_label_are_dropped_with_a_warning(table, load):
     assert load(rows, missing=["NA"]).classes == ("a", "b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [

@@ -47,6 +47,7 @@ def test_a_smaller_training_set_is_the_start_of_a_larger_one():
     assert len(full.train.take([])) == 0
 
 
+@pytest.mark.slow
 def test_the_deal_is_uniform_and_not_stratified(tmp_path):
     np.savez(tmp_path / "a.npz", X=np.linspace(0, 1, 40).reshape(40, 1, 1), y=np.arange(40) // 20)
     config = DataConfig(path=str(tmp_path / "a.npz"), reserved=0, test_size=30, classes=[0, 1])

@@ -34,6 +34,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_data_frame_is_read_as_its_file_would_be(form, frame, table, load, save, assert_same):
     inputs, expected = FORMS[form](frame.drop(columns="label")), load(table)

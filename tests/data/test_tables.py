@@ -155,6 +155,7 @@ def test_three_decimals_throughout_are_decimals(table, as_text, load, save, asse
     np.testing.assert_array_equal(inputs, split.encoder.encode_file(save(rows[:2])))
 
 
+@pytest.mark.slow
 def test_a_file_of_many_blocks_keeps_its_rows_and_lines(table, load, assert_same, monkeypatch):
     clean = load(table)
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 100)
@@ -180,6 +181,7 @@ def test_a_workbook_number_is_never_taken_for_thousands(table, load, assert_same
     assert_same(load(workbook(data=respelled(rows, 0, "{},0".format))), load(rows))
 
 
+@pytest.mark.slow
 def test_ambiguous_dates_need_the_option(table, load, assert_same):
     early = respelled(table, 4, lambda date: date.replace(day=date.day % 12 + 1))
     rows = respelled(early, 4, "{:%m/%d/%Y}".format)
@@ -254,6 +256,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_faulty_file_is_refused_with_its_cause(message, table, as_text, load):
     with pytest.raises(InputError, match=message):

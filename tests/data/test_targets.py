@@ -67,6 +67,7 @@ def graded(counts):
     return [["x", "label"], *([k / 7, label] for k, label in enumerate(labels))]
 
 
+@pytest.mark.slow
 def test_rare_grades_at_the_ends_of_a_scale_get_a_class(load):
     rows = graded({3: 10, 4: 53, 5: 681, 6: 638, 7: 199, 8: 18})
     lost = [[(all_targets(load(rows, s, rules=r)) < 0).any() for s in range(12)] for r in (1, 2)]
@@ -77,6 +78,7 @@ def test_a_scale_that_starts_abruptly_above_two_goes_on_below(load):
     assert load(graded({5: 700, 6: 600, 7: 200})).classes == tuple("345678")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "counts",
     [

@@ -24,6 +24,7 @@ def customers(count, seed=0):
     return frame.mask(generator.random(frame.shape) < 0.03), spent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [SGLDClassifier, PacBayesClassifier])
 def test_a_frame_with_text_and_gaps_is_certified_without_a_test_split(kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -40,6 +41,7 @@ def test_a_frame_with_text_and_gaps_is_certified_without_a_test_split(kind, tmp_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_settings_are_those_of_the_command():
     (frame, spent), config = customers(300), load_config(QUICK, {"seed": 3, "delta": 0.1})
     expected = fit(Langevin, config, prepare_arrays(config, frame, spent > 1600, test=False))

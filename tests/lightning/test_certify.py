@@ -23,6 +23,8 @@ from tests.lightning.learners import (
     validation_loader,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def plain():
@@ -30,7 +32,6 @@ def plain():
     return problems.train(model, certifier)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("package", ["pytorch_lightning", "lightning.pytorch"])
 def test_a_fit_is_the_plain_loop_and_leaves_the_predictor_in_the_module(tmp_path, plain, package):
     module, certify, trainer = fit(tmp_path, learner_of(package)(), package=package, validate=True)
@@ -82,7 +83,6 @@ class Keeping(Learner):
         self.losses.clear()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -115,7 +115,6 @@ class Scaled(pl.LightningDataModule):
         return [batch[0] / 4, batch[1]]
 
 
-@pytest.mark.slow
 def test_a_datamodule_keeps_its_hooks_and_is_left_as_it_was(tmp_path, plain):
     certify, datamodule = make_certify(), Scaled()
     trainer = make_trainer(
@@ -130,7 +129,6 @@ def by_step(make):
     return lambda optimizer, _: {"scheduler": make(optimizer), "interval": "step"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "calls"),
     [
@@ -147,7 +145,6 @@ def test_a_scheduler_reaches_its_end_however_it_was_sized(tmp_path, schedule, ca
     assert "certificate" in certify.report().bounds
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "saving", [{}, {"save_weights_only": True}, {"every_n_train_steps": 3}], ids=str
 )
@@ -171,7 +168,6 @@ class SavingWithinAStep(pl.Callback):
             trainer.save_checkpoint(f"{trainer.default_root_dir}/within.ckpt")
 
 
-@pytest.mark.slow
 def test_every_checkpoint_resumes_exactly(tmp_path):
     savers = [
         ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
@@ -213,7 +209,6 @@ def test_any_logger_gets_the_figures_and_the_hyperparameters(tmp_path):
     assert logger.experiment.hparams["itgen/folds"] == 4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
@@ -231,7 +226,6 @@ def test_other_trainer_settings(tmp_path, options, steps):
     assert "certificate" in certify.report().bounds
 
 
-@pytest.mark.slow
 def test_several_processes_give_the_result_of_one(tmp_path):
     shared, alone = run_python("-m", "tests.lightning.certify_on_ranks", tmp_path).split()[-2:]
     assert float(shared) == pytest.approx(float(alone))

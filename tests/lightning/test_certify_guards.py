@@ -12,6 +12,8 @@ from tests.certifier.problems import same_state, why_void
 from tests.helpers import blobs, make_trainer
 from tests.lightning.learners import Learner, fit, make_certify, training_loader
 
+pytestmark = pytest.mark.slow
+
 
 def test_batches_from_elsewhere_and_a_loader_without_its_callback(tmp_path):
     certify = make_certify()
@@ -132,7 +134,6 @@ def test_validation_in_training_mode_leaves_no_trace_and_a_skipped_batch_still_s
     assert fit(tmp_path, Skipping())[1].report().steps == 8
 
 
-@pytest.mark.slow
 def test_weights_without_their_ledger(tmp_path):
     trainer = make_trainer(tmp_path, max_epochs=1, enable_checkpointing=True)
     trainer.fit(Learner(), training_loader())

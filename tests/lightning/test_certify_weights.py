@@ -11,6 +11,8 @@ from tests.certifier.problems import normed, same_state
 from tests.helpers import blobs, make_trainer, mlp
 from tests.lightning.learners import Learner, fit, make_certify, training_loader, validation_loader
 
+pytestmark = pytest.mark.slow
+
 
 def error_of(model):
     x, y = blobs(120).tensors
@@ -42,7 +44,6 @@ class Silent(Learner):
         return F.cross_entropy(self(batch[0]), batch[1])
 
 
-@pytest.mark.slow
 def test_the_predictor_of_a_compiled_module_runs_on_its_own(tmp_path):
     module, certify = Silent(), make_certify()
     trainer = make_trainer(tmp_path, callbacks=[certify], max_epochs=1)

@@ -21,6 +21,8 @@ from itgen.sgld.bounds.records import RECORDS
 from itgen.theory import Report
 from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, run_python, train
 
+pytestmark = pytest.mark.slow
+
 NAMES = [record.name for record in RECORDS if not record.conditional]
 PACKAGES = {"pytorch_lightning": "itgen.lightning", "lightning.pytorch": "itgen.lightning.unified"}
 
@@ -35,7 +37,6 @@ def module(package="pytorch_lightning", steps=57):
     return modules.SGLDModule(accountant(), steps=steps, test_set=blobs(seed=1), evaluate_every=20)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("package", PACKAGES)
 def test_a_trainer_gives_the_plain_loops_run(package, precision, tmp_path):
@@ -55,7 +56,6 @@ def test_a_report_does_not_outlive_its_weights(tmp_path):
     assert not fitted.report.bounds
 
 
-@pytest.mark.slow
 def test_the_event_file_has_every_step_once_with_its_true_value(tmp_path):
     make_trainer(tmp_path).fit(fitted := module())
     tags, plain = logged(tmp_path), accountant(planned_steps=57)
@@ -92,7 +92,6 @@ def test_the_estimate_is_drawn_beside_the_measured_figures(tmp_path):
     assert tags["leave_one_out/gap"][-1] == (2, pytest.approx(estimate.gap))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("route", ["ckpt_path", "weights only", "second fit"])
 def test_the_ledger_travels_with_the_weights(route, tmp_path):
     (trainer := make_trainer(tmp_path)).fit(first := module(steps=13))
@@ -143,7 +142,6 @@ def test_a_checkpoint_callback_that_would_save_nothing_is_refused(options, tmp_p
         make_trainer(tmp_path, callbacks=callbacks, enable_checkpointing=True).fit(module())
 
 
-@pytest.mark.slow
 def test_a_checkpoint_between_evaluations_resumes_in_double_precision(tmp_path):
     callbacks = [ModelCheckpoint(tmp_path, "saved", every_n_train_steps=33)]
     options = {"precision": "64-true", "enable_checkpointing": True}
@@ -158,7 +156,6 @@ def test_sharded_strategies_are_refused():
         check_replicated(SimpleNamespace(strategy=FSDPStrategy()))
 
 
-@pytest.mark.slow
 def test_spawned_ranks_continue_a_run_and_hand_its_ledger_back(tmp_path):
     spawned, alone = run_python(Path(__file__).with_name("spawned.py"), tmp_path).split("=====")
     assert "12 steps" in alone

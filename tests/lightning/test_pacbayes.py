@@ -24,6 +24,7 @@ def trainer(package, path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "home"),
     [("pytorch_lightning", "itgen.lightning"), ("lightning.pytorch", "itgen.lightning.unified")],

@@ -138,6 +138,7 @@ def test_a_sampled_error_pays_for_its_draws_at_every_step(quick, draws):
     assert learner.certify(quick=quick)[0] == report  # Asking again is no second chance.
 
 
+@pytest.mark.slow
 def test_draws_are_independent_across_rows():
     model, rows = (
         SignNetwork(1, [2], classes=3, weight_scale=0.01),
@@ -162,6 +163,7 @@ def test_rows_of_one_class_and_rows_of_zeros_train():
     assert learner.bounds()["certificate"].risk < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["quadrature", "shared", "classes"])
 def test_resume_is_bit_identical(kind):
     whole, first = learner_for(kind, draws=9).fit(12), learner_for(kind, draws=9).fit(5)

@@ -63,6 +63,7 @@ def test_columns_under_each_others_names_are_matched_by_their_values(tmp_path, p
         run(tmp_path, ALL[:400].set_axis([*NAMES[1:], "c0", "label"], axis=1), prior)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", ["added", "rounded"])
 def test_a_few_copies_are_too_few_to_prove_but_are_not_ruled_out(tmp_path, prior, edit):
     with pytest.raises(InputError, match="cannot rule out"):
@@ -86,6 +87,7 @@ def test_a_prior_that_kept_only_ids_needs_the_users_word(tmp_path):
         run_pacbayes(load_config(old / "config.yaml", settings), tmp_path / "new")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [1, 2, 5])
 @pytest.mark.parametrize("kind", ["normal", "counts", "one value in all"])
 def test_separate_rows_in_few_columns_are_neither_accused_nor_cleared(columns, kind):

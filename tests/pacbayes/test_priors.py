@@ -52,6 +52,7 @@ def test_the_prior_and_its_feature_map_ignore_the_certified_rows(extractor):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_extractor_learns_and_then_stays_frozen():
     learner = built(bars(), extractor=[8], extractor_epochs=30, extractor_shift=1, prior_steps=40)
     before = {k: v.clone() for k, v in learner.model.feature_map.state_dict().items()}

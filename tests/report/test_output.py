@@ -9,6 +9,8 @@ from itgen.errors import InputError
 from itgen.report import output, write_report
 from itgen.runs import folder
 
+pytestmark = pytest.mark.slow
+
 OLD = {"figures/a.png": b"a", "figures/b.png": b"b", "bounds.tex": b"tex", "report.html": b"old"}
 NEW = {"figures/a.png": b"A", "bounds.tex": b"TEX", "report.html": b"new"}
 
@@ -35,7 +37,6 @@ def test_each_figure_is_a_pdf_a_png_and_an_image_in_tensorboard(report):
     assert b"| SGLD | certificate | certificate |" in table.tensor_proto.string_val[0]
 
 
-@pytest.mark.slow
 def test_writing_again_gives_the_same_files_and_one_set_of_events(edited):
     run = edited("held-out")
     (run / "points.npz").unlink()

@@ -60,6 +60,7 @@ def test_one_run_keeps_its_own_confidence_even_if_named_twice(edited, words):
     assert "search over 7 configurations" in quote
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "what"),
     [

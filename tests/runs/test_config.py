@@ -4,6 +4,8 @@ from itgen import InputError
 from itgen.config.loading import KEYS, config_text
 from itgen.runs import Config, load_config
 
+pytestmark = pytest.mark.slow
+
 
 def from_text(tmp_path, text, encoding="utf-8"):
     (path := tmp_path / "config.yaml").write_bytes(text.encode(encoding))
@@ -35,7 +37,6 @@ def test_stored_text_stays_text(tmp_path, text):
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -15,7 +15,10 @@ from itgen.cli import main
 from itgen.runs import RunFolder
 from tests.helpers import child_environment, logged, run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc"),
+]
 
 COMMON = ["--data.train_size=101", "--trainer.accelerator=cpu", "--trainer.progress=false"]
 SGLD = ["train", "--sgld.batch_size=9", "--sgld.lr=0.1", "--sgld.noise_std=0.01"]

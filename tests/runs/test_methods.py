@@ -16,6 +16,8 @@ from itgen.runs.in_folder import run_method
 from itgen.runs.prepare import prepare
 from itgen.runs.result import RunResult
 
+pytestmark = pytest.mark.slow
+
 CONFIG = load_config(
     {
         "sgld": {"steps": 6, "evaluate_every": 4},
@@ -57,7 +59,6 @@ def test_a_fit_writes_nothing_and_predicts_as_measured(method, prepared, tmp_pat
     assert np.mean(errors) == pytest.approx(result.test_error, abs=0.02 * method.randomized)
 
 
-@pytest.mark.slow
 @every_stepped_method
 def test_a_run_in_a_folder_is_the_fit_in_memory(method, prepared, tmp_path):
     run = run_method(method, CONFIG, tmp_path, resume=False, prepared=prepared)
@@ -101,7 +102,6 @@ def test_the_baseline_leaves_its_share_of_delta_in_the_tail_of_its_test_errors(p
     assert tail == pytest.approx(0.1 / 4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("delta", [0.001, 0.3])
 @every_stepped_method
 def test_a_run_spends_the_delta_of_its_config(method, delta, prepared, tmp_path):

@@ -8,6 +8,8 @@ from itgen.runs import Predictor, load_config, run_pacbayes
 from itgen.studies import run_sweep
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"trainer.progress": False, "trainer.accelerator": "cpu", "pacbayes.draws": 3}
 LINEAR = QUICK | {"pacbayes.hidden": [], "pacbayes.prior_fraction": 0, "pacbayes.steps": 5}
 CNN = QUICK | {
@@ -61,7 +63,6 @@ def test_the_stored_predictor_has_the_reported_error(learned, vote, field):
     assert np.mean(predicted != test.targets) == pytest.approx(learned.result()[field], abs=0.03)
 
 
-@pytest.mark.slow
 def test_an_extended_run_equals_an_uninterrupted_one(learned, tmp_path):
     run(tmp_path, CNN | {"pacbayes.steps": 2})
     resumed = run(tmp_path, CNN, resume=True)

@@ -13,6 +13,8 @@ from itgen.runs.fit import fit
 from itgen.runs.prepare import prepare
 from tests.runs import networks
 
+pytestmark = pytest.mark.slow
+
 WHOLE, FORGETFUL = "tests.runs.networks:whole", "tests.runs.networks:forgetful"
 
 

@@ -13,6 +13,8 @@ from itgen.runs import RunFolder, load_config, run_comparison, run_sgld
 from itgen.runs.prepare import prepare
 from itgen.studies import plan_training, run_gap
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"trainer.progress": False}
 SMALL = QUIET | {"data.name": "breast-cancer", "sgld.steps": 6, "sgld.evaluate_every": 6}
 
@@ -58,7 +60,6 @@ def test_training_with_a_plans_changes_is_the_planned_run(budget):
     assert trained == plan.config.sgld and trained.momentum == 0.8
 
 
-@pytest.mark.slow
 def test_small_batches_keep_their_bounds_unless_smoothing_is_asked_for(tmp_path):
     small = SMALL | {"sgld.batch_size": 20, "sgld.steps": 60, "sgld.evaluate_every": 60}
     plain = run_sgld(load_config(small), tmp_path / "plain").result()
@@ -72,7 +73,6 @@ def test_small_batches_keep_their_bounds_unless_smoothing_is_asked_for(tmp_path)
         resolved({"sgld.smoothing": 0.9, "sgld.noise_std": budget})
 
 
-@pytest.mark.slow
 def test_the_most_memorized_rows_are_the_mislabelled_ones_by_their_place_in_the_file(
     tmp_path, capsys
 ):
@@ -124,7 +124,6 @@ def test_a_study_pairs_rows_within_its_supersamples(tmp_path):
     assert 0 < bounds["trajectory_cmi"].information <= 40 * np.log(2)
 
 
-@pytest.mark.slow
 def test_every_method_says_when_a_constant_would_do_as_well(tmp_path):
     generator = np.random.default_rng(0)
     labels = (generator.random(300) < 0.2).astype(int)

@@ -18,6 +18,8 @@ from itgen.runs import Predictor, run_sgld
 from itgen.runs.fit import fit, prepare_arrays
 from itgen.studies import run_gap
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"sgld": {"steps": 6, "evaluate_every": 6, "folds": 4}, "trainer.progress": False}
 QUICK["pacbayes"] = {"steps": 20, "evaluate_every": 20, "prior_steps": 20, "hidden": []}
 
@@ -39,7 +41,6 @@ def imbalanced(count=1500, seed=0):
     return generator.normal(size=(count, 3)) + np.outer(rare, [1.5, 0, 0]), np.where(rare, "y", "n")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS.values())
 def test_coin_labels_for_each_group_keep_every_certificate_above_a_half(method):
     generator = np.random.default_rng(0)
@@ -66,7 +67,6 @@ def test_no_setting_follows_the_sizes_of_the_certified_groups():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS.values())
 def test_claims_lie_below_the_truth_and_balance_raises_the_rare_recall(method):
     settings = {"task.claims": ["recall", "precision/Y"], "sgld.steps": 20}
@@ -104,7 +104,6 @@ def test_only_the_reserved_rows_shape_a_regression():
     assert usual <= prepared.facts.cap <= 1.1 * usual
 
 
-@pytest.mark.slow
 def test_a_comparison_of_regressions_goes_on_without_pac_bayes(tmp_path, capsys):
     inputs, targets = prices(900, 0)
     path = write_table(tmp_path / "prices.csv", a=inputs[:, 0], b=inputs[:, 1], price=targets)
@@ -132,7 +131,6 @@ def test_a_comparison_of_regressions_goes_on_without_pac_bayes(tmp_path, capsys)
     assert "this target is a number" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_run_with_groups_and_claims_is_stored_shown_and_kept_on_resume(tmp_path, capsys):
     inputs, labels = imbalanced(600)
     labels = np.where(labels == "y", "<y>", labels)

@@ -181,6 +181,7 @@ def test_no_certificate_is_below_a_half_on_coin_labels_that_the_model_memorizes(
     assert failures == 0
 
 
+@pytest.mark.slow
 def test_a_users_loss_rescales_the_bounds():
     def wrong(outputs, targets):
         return (outputs.argmax(1) != targets).double()
@@ -215,6 +216,7 @@ def test_one_logit_is_scored_by_its_sign_without_broadcasting(negative):
 BCE = F.binary_cross_entropy_with_logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_fn", "distance"),
     [
@@ -274,6 +276,7 @@ class Probability(nn.Linear):
         return super().forward(x).sigmoid().squeeze()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [nn.BCELoss(), lambda p, y: (p - y).square().mean()])
 def test_a_probability_is_read_at_one_half(loss_fn):
     inputs, labels = blobs(classes=2).tensors

@@ -18,6 +18,7 @@ from itgen.sgld.audit import recorder
 from tests.helpers import flat, make_accountant, mlp, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", ["shuffle", "uniform", "poisson"])
 def test_each_step_gets_its_own_batch(sampling):
     accountant = make_accountant(sampling=sampling, batch_size=9)
@@ -39,6 +40,7 @@ def test_no_noise_is_used_twice(dtype):
     assert len(set(noises)) == len(noises)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_loaded_state_replaces_what_was_drawn_ahead(seed):
     options = {"sampling": "poisson", "batch_size": 9, "clip_norm": 1}

@@ -24,6 +24,7 @@ def cost(outputs, targets):
     return COSTS[targets, outputs.argmax(1)]
 
 
+@pytest.mark.slow
 def test_each_claim_is_measured_on_the_examples_that_meet_its_condition():
     data, test = blobs(300), blobs(200, seed=1)
     marked = np.arange(300) % 3 == 0
@@ -76,6 +77,7 @@ def test_the_error_pays_its_share_whether_or_not_the_claims_are_stated():
     assert accountant.report(claims=False).bounds["certificate"] == certificate
 
 
+@pytest.mark.slow
 def test_asking_again_or_resuming_gives_no_second_chance():
     options = {"data": blobs(200), "folds": 20, "claims": ["recall/0", "precision/0"]}
     first = train(make_accountant(**options), 2)
@@ -101,6 +103,7 @@ def test_the_rows_of_a_claim_cannot_be_changed_later():
         other.optimizer.load_state_dict(accountant.optimizer.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("claims", "message"),
     [
@@ -169,6 +172,7 @@ def test_recall_and_precision_hold_together_against_their_true_values():
     assert failures <= 1 and naive_failures >= 4 and strongest > 0.5
 
 
+@pytest.mark.slow
 def test_a_capped_error_holds_against_its_true_value():
     def capped(outputs, targets):
         return (outputs - targets).abs().clamp(max=2)

@@ -109,6 +109,7 @@ def test_one_step_gives_the_known_means():
     assert pair_means(1, 2.0) == pytest.approx([0.336831, 0.5], abs=0.015)
 
 
+@pytest.mark.slow
 def test_several_steps_give_the_means_of_a_simulated_channel():
     generator, shift = np.random.default_rng(0), 0.9
     coins = generator.choice([-1, 1], (200_000, 1))
@@ -130,6 +131,7 @@ def coin_report(seed, noise_std):
     return train(make_accountant(model, rows, sgld, clip_norm=1.0), 10).report()
 
 
+@pytest.mark.slow
 def test_leave_one_out_sees_through_coin_labels_that_are_half_memorized():
     reports = [coin_report(seed, 0.12) for seed in range(6)]
     assert np.mean([report.train_error for report in reports]) < 0.37

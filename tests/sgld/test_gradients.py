@@ -196,6 +196,7 @@ def test_any_loss_is_taken_example_by_example(loss_fn):
     check_against_loop(mlp(), blobs(7).tensors[0], "one_pass", loss_fn)
 
 
+@pytest.mark.slow
 def test_plain_sums_give_the_same_certificate_without_norms():
     options = {"sampling": "poisson", "batch_size": 20, "folds": 3, "chunk_size": 4}
     full = train(make_accountant(**options), 4).report()
@@ -213,6 +214,7 @@ def test_any_map_style_dataset_gives_the_same_run():
     assert reports[0] == reports[1] == reports[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middle", [nn.Identity(), nn.PReLU()])
 @pytest.mark.parametrize("extreme", [30.0, -1e6])
 def test_swapping_one_example_moves_a_clipped_step_by_at_most_twice_its_share(middle, extreme):
@@ -257,6 +259,7 @@ def test_reduced_precision_is_off_for_the_gradient_and_back_on_after_it(operatio
         backend.fp32_precision = "none"
 
 
+@pytest.mark.slow
 def test_empty_batches_and_dropout_work_on_the_general_path():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(1, 3, 2), nn.PReLU(), nn.Dropout(0.5), nn.Flatten())

@@ -62,6 +62,7 @@ def test_a_step_sums_the_clipped_means_of_its_examples(build, options, grouped):
         assert sum(x for _, x in accountant.memorized()) == pytest.approx(nats, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_copies_within_a_group_change_nothing():
     data, copies = blobs(), np.arange(60).repeat(np.random.default_rng(0).integers(1, 9, 60))
     options = {"sampling": "poisson", "batch_size": 20, "clip_norm": 1.0, "claims": ["recall"]}

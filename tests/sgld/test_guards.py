@@ -74,6 +74,7 @@ def test_an_embedding_that_the_batch_rescales_is_refused():
         make_accountant(nn.Embedding(3, 3, max_norm=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", ["clip", "scale", "replace", "second backward", "own gradient"])
 def test_a_gradient_that_is_not_the_accountants_leaves_only_gradient_norm(edit):
     accountant = train(make_accountant(clip_norm=1), 1)

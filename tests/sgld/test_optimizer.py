@@ -223,6 +223,7 @@ def test_resume_is_exact_through_a_weights_only_file():
     assert "certificate" in whole.bounds()
 
 
+@pytest.mark.slow
 def test_a_copy_keeps_the_ledger():
     original = train(resumable(5), 3)
     duplicate = copy.deepcopy(original)

@@ -10,6 +10,7 @@ def membership(sampling, steps=4000, n=10, batch_size=3):
     return np.array([np.bincount(sampler.indices(t), minlength=n) for t in range(1, steps + 1)])
 
 
+@pytest.mark.slow
 def test_poisson_tosses_an_independent_coin_for_each_example_and_step():
     drawn = membership("poisson")
     assert drawn.max() == 1
@@ -18,6 +19,7 @@ def test_poisson_tosses_an_independent_coin_for_each_example_and_step():
     assert np.abs(np.corrcoef(two_steps.T) - np.eye(20)).max() < 0.06
 
 
+@pytest.mark.slow
 def test_uniform_draws_distinct_examples_evenly():
     drawn = membership("uniform")
     assert drawn.max() == 1

@@ -155,6 +155,7 @@ def resumed(accountant, state=None, **options):
     return fresh
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folds", [4, 24])
 def test_a_resume_keeps_the_sums_the_smoothing_and_the_planned_step(folds, tmp_path):
     options = {"sampling": "poisson", "batch_size": 9, "smoothing": 0.8, "folds": folds}
@@ -206,6 +207,7 @@ def test_the_default_folds_grow_with_the_batch_and_shrink_with_the_model():
     assert choose_folds(n=3, batch_size=3, parameters=5) == 3
 
 
+@pytest.mark.slow
 def test_a_certificate_that_a_constant_guess_would_match_says_so():
     inputs, labels = blobs(400).tensors
     for targets, useless in ((labels, False), ((torch.arange(400) % 20 == 0).long(), True)):

@@ -11,6 +11,8 @@ from itgen.runs import RunFolder, load_config
 from itgen.runs.prepare import prepare
 from itgen.studies import gap_runs, plan_training, run_gap
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "data.train_size": 60,
     "sgld": {"steps": 6, "evaluate_every": 3, "batch_size": 20},
@@ -28,7 +30,6 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.slow
 def test_the_result_has_the_fields_of_any_run_and_the_measured_gap(folder):
     result = RunFolder(folder).result()
     assert [result[k] for k in ("method", "n", "parameters", "steps")] == ["gap", 60, 650, 6]

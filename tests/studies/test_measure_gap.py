@@ -14,6 +14,8 @@ from itgen.report import write_report
 from itgen.runs import RunFolder, StoppedError
 from itgen.studies import RunsFailedError, measure_gap
 
+pytestmark = pytest.mark.slow
+
 INPUTS = np.random.default_rng(0).normal(size=(240, 5))
 LABELS = (INPUTS[:, 0] + np.random.default_rng(1).normal(size=240) > 0) * 1
 
@@ -58,7 +60,6 @@ def test_the_learner_gets_one_member_of_each_pair_and_a_seed_of_its_own():
     assert [len(set(pair)) for pair in members] == [2] * 20 and len(np.unique(members)) == 40
 
 
-@pytest.mark.slow
 def test_results_do_not_depend_on_the_workers_or_the_backend():
     def careless(inputs, labels, seed):
         """Draws from every global generator, and never seeds one."""
@@ -141,7 +142,6 @@ def test_a_resume_may_add_runs_and_change_nothing_else(tmp_path):
     assert RunFolder(tmp_path).result()["measured_gap"]["mean"] == larger.measured_gap.mean
 
 
-@pytest.mark.slow
 def test_a_study_made_in_python_has_a_report_unless_it_is_damaged(tmp_path):
     result = study(Tree(), out=tmp_path, n=100)
     page = write_report([tmp_path], tmp_path).read_text()
