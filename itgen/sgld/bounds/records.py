@@ -44,6 +44,7 @@ class BoundRecord:
     """A bound on the information, as a sum over the rows of a ledger.
 
     Attributes:
+        title: what legends and tables call it: by its authors, if it is from a paper.
         increment: what each row adds, in nats; NaN where it was not measured.
         scope: `batches` if it rests on the accountant's batches, and so on the `needs`.
         unmeasured: why the sum is NaN although all needs are met.
@@ -54,6 +55,7 @@ class BoundRecord:
     """
 
     name: str
+    title: str
     kind: Kind
     conditions: str
     increment: Callable[[Columns, Ledger], np.ndarray]
@@ -138,6 +140,7 @@ def _folds(rows: Columns, setup: Setup) -> np.ndarray:
 
 FOLDS = BoundRecord(
     name="folds",
+    title="Folds, after Negrea et al.",
     kind="estimate",
     conditions="measured gradient sums of folds that were dealt at random",
     increment=_on_batches(_folds),
@@ -145,6 +148,7 @@ FOLDS = BoundRecord(
 RECORDS = (
     BoundRecord(
         name="pensia",
+        title="Pensia et al.",
         kind="a_priori",
         conditions="Pensia, Jog and Loh (2018); a bound on the batch gradient's norm",
         increment=_pensia,
@@ -153,6 +157,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="gradient_norm",
+        title="Pensia et al., measured",
         kind="estimate",
         conditions="the measured norm of the batch gradient",
         increment=lambda rows, _: rows["weighted_gradient"] / 2,
@@ -160,6 +165,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="per_example",
+        title="Per-example clipping",
         kind="a_priori",
         conditions="each example's gradient is clipped",
         increment=_on_batches(_per_example),
@@ -167,6 +173,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="individual",
+        title="Bu et al.",
         kind="a_priori",
         conditions="Bu, Zou and Veeravalli (2020); each example's gradient is clipped; "
         "given the batch order",
@@ -177,6 +184,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="incoherence",
+        title="After Negrea et al.",
         kind="estimate",
         conditions="after Negrea et al. (2019); measured per-example norms",
         increment=_on_batches(_incoherence),
@@ -184,6 +192,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="subsampled",
+        title="Subsampled Gaussian",
         kind="a_priori",
         conditions="each example's gradient is clipped; Poisson or full batches",
         increment=_on_batches(_subsampled),
@@ -191,6 +200,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="subsampled_measured",
+        title="Subsampled, measured",
         kind="estimate",
         conditions="measured per-example norms; Poisson or full batches",
         increment=_on_batches(lambda rows, s: rows["subsampled_sum"] * s.n / s.batch_size),
@@ -202,6 +212,7 @@ RECORDS = (
     FOLDS,
     BoundRecord(
         name="trajectory_cmi",
+        title="Trajectory CMI",
         kind="estimate",
         conditions="what the trajectory tells of which member of a pair was trained on",
         increment=_on_batches(lambda rows, setup: rows["trajectory_cmi"] * setup.n),
@@ -211,6 +222,7 @@ RECORDS = (
     ),
     BoundRecord(
         name="haghifam",
+        title="Haghifam et al.",
         kind="estimate",
         conditions="Haghifam et al. (2020); gradients of the training examples and their partners",
         increment=_on_batches(lambda rows, setup: rows["haghifam"] * setup.n),
@@ -220,3 +232,20 @@ RECORDS = (
     ),
 )
 CONDITIONAL = frozenset(record.name for record in RECORDS if record.conditional)
+_TITLES = {record.name: record.title for record in RECORDS} | {
+    # What stands beside these bounds in a legend or a table.
+    "certificate": "Certificate",
+    "vote": "Majority vote",
+    "leave_one_out": "Leave-one-out estimate",
+    "kl": "PAC-Bayes KL",
+    "f_cmi": "Harutyunyan et al.",
+    "e_cmi": "Hellström and Durisi",
+    "ld_cmi": "Wang and Mao",
+    "e_cmi_pooled": "Hellström and Durisi, pooled",
+    "ld_cmi_pooled": "Wang and Mao, pooled",
+}
+
+
+def title_of(name: str) -> str:
+    """A bound's or an estimate's name for a reader. One that itgen does not know keeps its own."""
+    return _TITLES.get(name, name)
