@@ -11,6 +11,7 @@ BUILT_IN = (
     "breast-cancer",
     "mnist",
     "fashion-mnist",
+    "cifar10",
     "adult",
     "mnist17",
     "mnist49",

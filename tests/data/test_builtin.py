@@ -4,6 +4,8 @@ import functools
 import gzip
 import hashlib
 import http.server
+import io
+import tarfile
 import threading
 
 import numpy as np
@@ -34,6 +36,22 @@ def adult_file(start, stop, end):
     )
 
 
+def cifar_files():
+    """Six batches of ten images, whose red plane starts with the label."""
+    records = np.random.default_rng(0).integers(256, size=(6, 10, 3073), dtype=np.uint8)
+    records[:, :, 0] = records[:, :, 1] = np.arange(10)
+    records[5, :, 1 + 1024 + 1] = 255
+    return [batch.tobytes() for batch in records]
+
+
+def write_cifar_archive(folder, files):
+    with tarfile.open(folder / "cifar-10-binary.tar.gz", "w:gz", compresslevel=0) as archive:
+        for name, content in zip(builtin.FILES["cifar10"], files, strict=True):
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     """The folder behind the only mirrors there are; the first mirror has no files."""
@@ -49,6 +67,8 @@ def served(tmp_path, monkeypatch):
         sums[name] = [hashlib.sha256(content).hexdigest() for content in files]
         for file, content in zip(builtin.FILES[name], files, strict=True):
             (folder / file).write_bytes(gzip.compress(content, 0) if ".gz" in file else content)
+    sums["cifar10"] = [hashlib.sha256(content).hexdigest() for content in cifar_files()]
+    write_cifar_archive(folder, cifar_files())
     handler = functools.partial(QuietHandler, directory=folder)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -127,6 +147,31 @@ def test_adult_pools_its_files_and_shares_ids_with_the_plain_file(served):
     assert set(split.train.targets) == set(split.test.targets) == {0, 1}
     plain = load_split(DataConfig(path=str(served / "adult.data"), target=-1), seed=5)
     assert set(plain.train.ids) < {*split.train.ids, *split.test.ids, *split.reserved.ids}
+
+
+def test_cifar10_is_downloaded_once_and_read_from_any_root(served, assert_same):
+    first = split_of("cifar10", reserved=5)
+    assert (len(first.train), len(first.test), first.classes[3]) == (45, 10, "cat")
+    assert np.array_equal(np.round(255 * first.train.inputs[:, 0, 0, 0]), first.train.targets)
+    assert np.all(first.test.inputs[:, 1, 0, 1] == 1)
+    for root in (served, cache_folder(), cache_folder() / "cifar-10-batches-bin"):
+        assert np.array_equal(
+            split_of("cifar10", reserved=5, root=str(root)).train.inputs, first.train.inputs
+        )
+    (served / "cifar-10-binary.tar.gz").unlink()
+    assert_same(split_of("cifar10", reserved=5), first)
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_wrong_or_cut_archive_is_refused_and_not_kept(cut, served):
+    write_cifar_archive(served, cifar_files()[:: 1 if cut else -1])
+    archive = served / "cifar-10-binary.tar.gz"
+    archive.write_bytes(archive.read_bytes()[: 100_000 if cut else None])
+    with pytest.raises(InputError, match=r"could not download.*data\.root"):
+        split_of("cifar10")
+    with pytest.raises(InputError, match="not the published file"):
+        split_of("cifar10", root=str(served))
+    assert not cache_folder().exists()
 
 
 def test_the_cache_folder(monkeypatch, tmp_path):

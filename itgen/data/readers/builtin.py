@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from itgen.data.identity import image_hashes, table_hashes
-from itgen.data.readers.cache import published_file
+from itgen.data.readers.cache import published_file, published_members
 from itgen.data.source import Source, Words, array_columns
 
 MIRRORS = {
@@ -17,6 +17,7 @@ MIRRORS = {
     ),
     "fashion-mnist": ("https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/",),
     "adult": ("https://archive.ics.uci.edu/ml/machine-learning-databases/adult/",),
+    "cifar10": ("https://www.cs.toronto.edu/~kriz/",),
 }
 _IDX_FILES = (
     "train-images-idx3-ubyte.gz",
@@ -24,7 +25,12 @@ _IDX_FILES = (
     "t10k-images-idx3-ubyte.gz",
     "t10k-labels-idx1-ubyte.gz",
 )
-FILES = {"mnist": _IDX_FILES, "fashion-mnist": _IDX_FILES, "adult": ("adult.data", "adult.test")}
+FILES = {
+    "mnist": _IDX_FILES,
+    "fashion-mnist": _IDX_FILES,
+    "adult": ("adult.data", "adult.test"),
+    "cifar10": (*(f"data_batch_{k}.bin" for k in range(1, 6)), "test_batch.bin"),
+}
 SHA256 = {
     "mnist": (
         "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
@@ -42,11 +48,23 @@ SHA256 = {
         "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
         "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
     ),
+    "cifar10": (
+        "cee916563c9f80d84e3cc88e17fdc0941787f1244f00a67874d45b261883ada5",
+        "a591ca11fa1708a91ee40f54b3da4784ccd871ecf2137de63f51ada8b3fa57ed",
+        "bbe8596564c0f86427f876058170b84dac6670ddf06d79402899d93ceea26f67",
+        "014e562d6e23c72197cc727519169a60359f5eccd8945ad5a09d710285ff4e48",
+        "755304fc0b379caeae8c14f0dac912fbc7d6cd469eb67a1029a08a39453a9add",
+        "8e2eb146ae340b09e24670f29cabc6326dba54da8789dab6768acf480273f65b",
+    ),
 }
 _DIGITS = tuple("0123456789")
 _CLOTHES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_OBJECTS = (
+    *("airplane", "automobile", "bird", "cat", "deer"),
+    *("dog", "frog", "horse", "ship", "truck"),
 )
 # Each class of a two-class task, with the digits in it.
 _TASKS = {
@@ -69,6 +87,8 @@ def built_in_source(name: str, root: str | None) -> Source:
         return _breast_cancer()
     if name == "adult":
         return _pooled(_adult(root))
+    if name == "cifar10":
+        return _cifar10(root)
     if name in _TASKS:
         return _pooled(_two_classes(name, root))
     images, labels, held_out = _idx_set(name, root)
@@ -89,7 +109,7 @@ def _images(
         name=name,
         labels=Words(labels.astype(np.int32), classes),
         contents=image_hashes(images),
-        images=images[:, None],
+        images=images[:, None] if images.ndim == 3 else images,
         brightest=brightest,
         classes=classes,
     )
@@ -141,6 +161,22 @@ def _two_classes(name: str, root: str | None) -> Source:
     first, second = _TASKS[name].values()
     kept = np.isin(digits, first + second)
     return _images(name, images[kept], np.isin(digits[kept], second), tuple(_TASKS[name]), 255)
+
+
+def _cifar10(root: str | None) -> Source:
+    files = published_members(
+        "cifar-10-binary.tar.gz",
+        sums=dict(zip(FILES["cifar10"], SHA256["cifar10"], strict=True)),
+        subfolder="cifar-10-batches-bin",
+        mirrors=MIRRORS["cifar10"],
+        root=root,
+    )
+    # A record is a label, then the red, green and blue planes.
+    batches = [np.frombuffer(file, np.uint8).reshape(-1, 1 + 3 * 32 * 32) for file in files]
+    images = np.concatenate([batch[:, 1:] for batch in batches]).reshape(-1, 3, 32, 32)
+    labels = np.concatenate([batch[:, 0] for batch in batches])
+    source = _images("cifar10", images, labels, _OBJECTS, 255)
+    return replace(source, held_out=len(batches[-1]), reserved=1000)
 
 
 def _adult(root: str | None) -> Source:

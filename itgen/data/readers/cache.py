@@ -1,21 +1,27 @@
 """Published files: from the user's folder, or by a checked download into the cache."""
 
+import contextlib
 import gzip
 import hashlib
 import http.client
 import io
 import logging
 import os
+import tarfile
 import urllib.request
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import IO, TypeVar
 
 from itgen._files import write_bytes
 from itgen.errors import InputError
 
 _LARGEST = 64 * 2**20  # above every published file, packed or not
 _TIMEOUT_SECONDS = 30
+_FAILURES = (OSError, EOFError, http.client.HTTPException, tarfile.TarError, zlib.error)
+
+Content = TypeVar("Content")
 
 
 def cache_folder() -> Path:
@@ -37,20 +43,82 @@ def published_file(
     if root is not None:
         return _from_root(Path(root).expanduser(), name, sha256, subfolder)
     path = cache_folder() / subfolder / name
-    for copy in _copies(path):
-        if (content := _read(copy, sha256)) is not None:
-            return content
+    if (content := _cached(path, sha256)) is not None:
+        return content
+
+    def keep(response: IO[bytes]) -> bytes | None:
+        if (content := _checked(packed := response.read(_LARGEST), sha256)) is not None:
+            _store(path, packed)
+        return content
+
+    return _download(name, mirrors, keep)
+
+
+def published_members(
+    archive: str,
+    *,
+    sums: Mapping[str, str],
+    subfolder: str,
+    mirrors: Sequence[str],
+    root: str | None,
+) -> list[bytes]:
+    """`published_file` for each name in `sums`, where they come in a `subfolder` of one tar file.
+
+    A `root` may hold the archive itself. No path in an archive is ever written to.
+    """
+
+    def unpack(stream: IO[bytes]) -> list[bytes] | None:
+        found = {}
+        with tarfile.open(fileobj=stream, mode="r|gz") as members:
+            for member in members:
+                name = member.name.rpartition("/")[2]
+                if name in sums and member.isfile() and (file := members.extractfile(member)):
+                    found[name] = _checked(file.read(_LARGEST), sums[name])
+        return _all([found.get(name) for name in sums])
+
+    if root is not None:
+        folder = Path(root).expanduser()
+        if os.path.isfile(folder / archive) and not os.path.isdir(folder / subfolder):
+            with contextlib.suppress(*_FAILURES), (folder / archive).open("rb") as stream:
+                if contents := unpack(stream):
+                    return contents
+            raise InputError(
+                f"{folder / archive} is not the published file: it is unreadable, damaged or "
+                "incomplete. Replace it, or remove data.root to download it"
+            )
+        return [_from_root(folder, name, sha256, subfolder) for name, sha256 in sums.items()]
+    folder = cache_folder() / subfolder
+    if not (contents := _all([_cached(folder / name, sha256) for name, sha256 in sums.items()])):
+        contents = _download(archive, mirrors, unpack)
+        for name, content in zip(sums, contents, strict=True):
+            _store(folder / name, content)
+    return contents
+
+
+def _all(contents: Sequence[bytes | None]) -> list[bytes] | None:
+    whole = [content for content in contents if content is not None]
+    return whole if len(whole) == len(contents) else None
+
+
+def _cached(path: Path, sha256: str) -> bytes | None:
+    contents = (_read(copy, sha256) for copy in _copies(path))
+    return next((content for content in contents if content is not None), None)
+
+
+def _download(
+    name: str, mirrors: Sequence[str], read: Callable[[IO[bytes]], Content | None]
+) -> Content:
+    """What `read` makes of the first mirror's file that it accepts."""
     failures = []
     for mirror in mirrors:
         logging.getLogger("itgen").warning("Downloading %s%s", mirror, name)
         try:
             with urllib.request.urlopen(mirror + name, timeout=_TIMEOUT_SECONDS) as response:
-                packed = response.read(_LARGEST)
-        except (OSError, http.client.HTTPException) as error:
+                content = read(response)
+        except _FAILURES as error:
             failures.append(f"{mirror}{name} ({error})")
             continue
-        if (content := _checked(packed, sha256)) is not None:
-            _store(path, packed)
+        if content is not None:
             return content
         failures.append(f"{mirror}{name} (wrong SHA-256)")
     raise InputError(
