@@ -1,221 +1,36 @@
 """What the guarantee costs, as ratios within one run.
 
-    python experiments/benchmark.py [--device cuda] [--only PART ...] [--write FILE]
+    python experiments/benchmark.py [--device cuda] [--only NAME ...] [--write FILE]
 
 Contenders take turns in one process, on one thread, and each figure is a ratio of medians. Peak
 memory is that of the live tensors; the full batch is measured as the size of a process of its own.
+A NAME is one measurement, as in `clipping/mlp-128`, or a family, as in `clipping`. `--write`
+replaces the rows of what was measured, and keeps the file's other rows.
 """
 
 import argparse
-import gc
-import itertools
-import logging
-import multiprocessing
 import platform
-import resource
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import benchmark_step
 import torch
 import torch.nn.functional as F
-from benchmark_cases import Case, Step, stepper
-from torch.utils.data import TensorDataset
+from benchmark_timing import Measurement, Row, medians
 
 import itgen
 
-# What was measured, its value, and the target as a comparison and a number, if it has one.
-Row = tuple[str, float, str, float | None]
+HEADING = """# Speed: measurements
 
-# itgen does some work once in 25 or 50 steps, which a median of shorter rounds would leave out.
-LONG_ROUNDS = {"burst": 6, "turns": 7}
-
-
-def clock(device: str) -> float:
-    """CPU time, which other processes disturb less; on a GPU, the wall clock after a sync."""
-    if device == "cpu":
-        return time.process_time()
-    torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def medians(
-    contenders: Mapping[str, Step], device: str, rounds: int, burst: int = 3, turns: int = 1
-) -> dict[str, float]:
-    """A turn is an unmeasured step, which warms the cache, and then `burst` measured ones.
-
-    A round gives each contender `turns` turns, and counts their mean.
-    """
-    times = {name: [0.0] * (rounds + 1) for name in contenders}
-    for number, _ in itertools.product(range(rounds + 1), range(turns)):
-        for name, step in contenders.items():
-            step()
-            start = clock(device)
-            for _ in range(burst):
-                step()
-            times[name][number] += (clock(device) - start) / (burst * turns)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
-
-
-def optimizer_alone(device: str) -> Iterator[Row]:
-    for kind in ("mlp", "cnn"):
-        case = Case(kind, 128, n=128, device=device)
-        t = medians({k: case.optimizer_alone(k) for k in ("itgen", "torch-sgld")}, device, 20, 50)
-        yield f"{kind}: optimizer alone / torch-sgld", t["itgen"] / t["torch-sgld"], "≤", 1.05
-
-
-def clipping(device: str) -> Iterator[Row]:
-    cases = [(kind, *target) for kind in ("mlp", "cnn") for target in ((128, 1.5), (512, 1.2))]
-    for kind, size, limit in [*cases, ("transformer", 128, None)]:
-        case, label = Case(kind, size, device=device), f"{kind}, batch {size}"
-        contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
-        more = {"ghost": case.opacus("ghost")}
-        if kind == "mlp":
-            more |= {"two folds": stepper(case.accountant(folds=2)), "noise": case.torch_sgld()}
-        t = medians(contenders | more, device, 7, **(LONG_ROUNDS if kind == "mlp" else {}))
-        yield f"{label}: clipped step / plain SGD", t["itgen"] / t["plain"], "≤", limit
-        yield (
-            f"{label}: Opacus ghost / clipped step",
-            t["ghost"] / t["itgen"],
-            "≥",
-            1.4 if limit else 1,
-        )
-        if kind == "mlp":
-            others = {
-                "two folds": "clipped step, 2 folds",
-                "noise": "torch-sgld, which only adds noise",
-            }
-            for name, text in others.items():
-                yield f"{label}: {text} / plain SGD", t[name] / t["plain"], "≤", None
-        if size == 128:
-            t = medians(contenders | {"hooks": case.opacus("hooks")}, device, 3)
-            yield f"{label}: Opacus hooks / clipped step", t["hooks"] / t["itgen"], "≥", None
-
-
-def folds(device: str) -> Iterator[Row]:
-    for kind in ("mlp", "cnn"):
-        case = Case(kind, 2048, device=device)
-        contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant(None))}
-        t = medians(contenders, device, 3, **(LONG_ROUNDS if kind == "mlp" else {}))
-        yield (
-            f"{kind}, batch 2,048: unclipped step, 4 folds / plain SGD",
-            t["itgen"] / t["plain"],
-            "≤",
-            1.15,
-        )
-
-
-def peak_tensor_bytes(build: Any, device: str) -> int:
-    """Over building a contender and three steps: weights, gradients, buffers and activations."""
-    gc.collect()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step = build()
-        for _ in range(3):
-            step()
-    events = profile.profiler.kineto_results.events()
-    changes = [
-        e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device
-    ]
-    sizes = [event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]
-    return int(torch.tensor(sizes).cumsum(0).max())
-
-
-def _full_batch_bytes() -> int:
-    torch.set_num_threads(1)
-    stepper(Case("cnn", 60_000, n=60_000).accountant())()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
-def memory(device: str) -> Iterator[Row]:
-    for kind in ("mlp", "cnn"):
-        for size in (128, 512):
-            case = Case(kind, size, device=device)
-            ours = peak_tensor_bytes(lambda case=case: stepper(case.accountant()), device)
-            ratio = ours / peak_tensor_bytes(case.plain_sgd, device)
-            yield f"{kind}, batch {size}: peak tensor memory, clipped / plain SGD", ratio, "≤", 2.5
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        yield (
-            "cnn, a full batch of 60,000: whole process, in GB",
-            pool.apply(_full_batch_bytes) / 1e9,
-            "≤",
-            2,
-        )
-
-
-def lightning(device: str) -> Iterator[Row]:
-    import pytorch_lightning as pl
-
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="pytorch_lightning")
-
-    class TakeTurns(pl.Callback):
-        """Times stretches of the Trainer's steps, and as many of a plain loop between them."""
-
-        def __init__(self, plain: Step, stretch: int) -> None:
-            self.plain, self.stretch, self.marks = plain, stretch, []
-
-        def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-            if trainer.global_step % self.stretch == 0:
-                time.sleep(0.05)  # lets the logger's thread finish on the Trainer's account
-                paused = clock(device)
-                for _ in range(self.stretch):
-                    self.plain()
-                self.marks.append((paused, clock(device)))
-
-    for kind, stretch in (("mlp", 50), ("cnn", 10)):
-        case = Case(kind, 512, device=device)
-        turns, steps = TakeTurns(stepper(case.accountant()), stretch), 8 * stretch + 1
-        with tempfile.TemporaryDirectory() as folder:
-            pl.Trainer(
-                accelerator=device,
-                devices=1,
-                max_epochs=-1,
-                default_root_dir=folder,
-                callbacks=[turns],
-                enable_progress_bar=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-            ).fit(itgen.lightning.SGLDModule(case.accountant(), steps=steps, evaluate_every=steps))
-        ratios = [(b[0] - a[1]) / (b[1] - b[0]) for a, b in itertools.pairwise(turns.marks)]
-        yield (
-            f"{kind}, batch 512: Lightning, every step logged / plain loop",
-            statistics.median(ratios),
-            "≤",
-            1.15,
-        )
-
-
-def long_run(device: str) -> Iterator[Row]:
-    """On a tiny model, so that any cost that grows with the ledger would show."""
-
-    def after(steps: int) -> Step:
-        model = torch.nn.Linear(4, 2, device=device)
-        optimizer = itgen.SGLD(model.parameters(), lr=0.1, noise_std=0.01, weight_decay=0.1, seed=0)
-        data = TensorDataset(torch.randn(256, 4), torch.randint(2, (256,)))
-        accountant = itgen.Accountant(
-            model,
-            optimizer,
-            data,
-            loss_fn=F.cross_entropy,
-            sampling="poisson",
-            batch_size=16,
-            clip_norm=1,
-        )
-        step = stepper(accountant)
-        for _ in range(steps):
-            step()
-        return lambda: (step(), accountant.bounds(evaluate=False))
-
-    t = medians({"early": after(100), "late": after(100_000)}, device, 25)
-    yield "a step and its bounds: at step 100,000 / at step 100", t["late"] / t["early"], "≤", 1.05
+Written by `python experiments/benchmark.py --write docs/results/speed.md`. The first column is the
+name that `--only` takes, and the rows of one name come from one run. [Speed](../speed.md) explains
+the method.
+"""
+COLUMNS = "| name | | measured | target | |\n|---|---|---:|---:|---|"
 
 
 def quadrature(device: str) -> Iterator[Row]:
@@ -259,30 +74,55 @@ def hardware(device: str) -> str:
     return f"one thread of {names[0] if names else platform.processor()}"
 
 
+MEASUREMENTS: dict[str, Measurement] = {
+    **benchmark_step.MEASUREMENTS,
+    "quadrature": quadrature,
+    "start_up": start_up,
+}
+
+
+def table_line(name: str, row: Row) -> str:
+    label, value, sign, target = row
+    met = target is None or (value <= target if sign == "≤" else value >= target)
+    wanted = "" if target is None else f"{sign} {target:g}"
+    return f"| `{name}` | {label} | {value:,.2f} | {wanted} | {'' if met else 'missed'} |"
+
+
+def publish(file: Path, name: str, machine: str, lines: list[str]) -> None:
+    """Put one measurement's lines under the heading of its machine, in place of earlier ones."""
+    found: dict[str, tuple[str, list[str]]] = {}
+    heading = ""
+    for line in file.read_text(encoding="utf-8").splitlines() if file.exists() else []:
+        if line.startswith("## "):
+            heading = line.removeprefix("## ")
+        elif line.startswith("| `"):
+            found.setdefault(line.split("`")[1], (heading, []))[1].append(line)
+    found[name] = (machine, lines)
+    tables: dict[str, list[str]] = {}
+    for heading, own in (found[known] for known in MEASUREMENTS if known in found):
+        tables.setdefault(heading, [f"## {heading}\n", COLUMNS]).extend(own)
+    parts = ["\n".join([*table, ""]) for table in tables.values()]
+    file.write_text("\n".join([HEADING, *parts]), encoding="utf-8")
+
+
 def main() -> None:
-    parts = [optimizer_alone, clipping, folds, memory, lightning, long_run, quadrature, start_up]
+    families = {name.partition("/")[0] for name in MEASUREMENTS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--only", nargs="+", choices=[part.__name__ for part in parts])
-    parser.add_argument("--write", type=Path, help="also write the table to this Markdown file")
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", choices=sorted(families | set(MEASUREMENTS))
+    )
+    parser.add_argument("--write", type=Path, help="also put the rows into this Markdown file")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    lines = ["| | measured | target | |", "|---|---:|---:|---|"]
-    for part in parts:
-        if arguments.only and part.__name__ not in arguments.only:
+    machine = f"On {hardware(arguments.device)}, with torch {torch.__version__}"
+    for name, measure in MEASUREMENTS.items():
+        if arguments.only and not {name, name.partition("/")[0]} & set(arguments.only):
             continue
-        for label, value, sign, target in part(arguments.device):
-            met = target is None or (value <= target if sign == "≤" else value >= target)
-            wanted = "" if target is None else f"{sign} {target:g}"
-            lines.append(f"| {label} | {value:,.2f} | {wanted} | {'' if met else 'missed'} |")
-            print(lines[-1], flush=True)
-    if arguments.write:
-        heading = (
-            f"# Speed: measurements\n\nWritten by `python experiments/benchmark.py` on "
-            f"{hardware(arguments.device)}, with torch {torch.__version__}.\n"
-            "[Speed](../speed.md) explains the method.\n"
-        )
-        arguments.write.write_text("\n".join([heading, *lines, ""]), encoding="utf-8")
+        lines = [table_line(name, row) for row in measure(arguments.device)]
+        print(*lines, sep="\n", flush=True)
+        if arguments.write:
+            publish(arguments.write, name, machine, lines)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
+from benchmark_timing import Step
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import itgen
-
-Step = Callable[[], object]
 
 TOKENS, LENGTH, WIDTH = 1000, 32, 64
 LR, NOISE = 0.01, 1e-4
