@@ -22,6 +22,8 @@ _LARGEST = {
     "pacbayes.extractor_shift": 10**3,
     "pacbayes.samples": 10**6,
     "pacbayes.draws": 10**7,
+    "model.epochs": 10**5,
+    "model.shift": 10**3,
     "model.kernel": 1_001,
     "features.angles": 360,
     "features.scales": 16,

@@ -58,3 +58,8 @@ class Sampler:
 def deal_folds(n: int, folds: int, *, seed: int) -> np.ndarray:
     """Each example's fold: at random, blind to the data, with sizes that differ by at most one."""
     return stream(seed, "folds").permutation(n) % folds
+
+
+def set_aside(n: int, count: int, *, seed: int) -> list[np.ndarray]:
+    """The `count` examples of a learned start or prior, and the others: at random, and blind."""
+    return np.split(stream(seed, "prior split").permutation(n), [count])

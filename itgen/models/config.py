@@ -27,6 +27,10 @@ class ModelConfig:
     factory: str | None = option(
         None, "your own network, as module:function; called as function(input_shape, classes)"
     )
+    epochs: int | None = option(
+        None, "passes when it is trained without noise: as a start, a prior or the held-out model"
+    )
+    shift: int = option(0, "in such training, move each image at random by up to so many pixels")
 
     def __post_init__(self) -> None:
         check_choice("model.kind", self.kind, ("linear", "mlp", "cnn"))
@@ -36,6 +40,9 @@ class ModelConfig:
         _check_flag("model.bias", self.bias)
         if check_integer("model.kernel", self.kernel) % 2 == 0:
             raise InputError(f"model.kernel must be odd; got {self.kernel}")
+        if self.epochs is not None:
+            check_integer("model.epochs", self.epochs)
+        check_integer("model.shift", self.shift, at_least=0)
         self._check_layers()
         if self.max_pool is not None:
             self._check_pooling(self.max_pool)

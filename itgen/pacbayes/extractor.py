@@ -12,6 +12,7 @@ from itgen.core.streams import stream, stream_seed
 from itgen.core.torch_streams import seeded_torch
 from itgen.data import Rows
 from itgen.errors import InputError
+from itgen.models.training import shifted
 
 FEATURES = 64
 _BATCH_SIZE = 64
@@ -76,8 +77,8 @@ def train_extractor(
         if 2 * len(batch) > batch_size:  # the end of a pass may be too short to normalize
             offsets = stream(seed, "shifts", step).integers(-shift, shift + 1, (2, len(batch)))
             with torch.enable_grad():
-                shifted = _shifted(images[batch], torch.from_numpy(offsets))
-                logits = head(extractor.activations(shifted))
+                moved = shifted(images[batch], torch.from_numpy(offsets))
+                logits = head(extractor.activations(moved))
                 loss = nn.functional.cross_entropy(
                     logits, targets[batch], ignore_index=-1, reduction="sum", label_smoothing=0.05
                 )
@@ -86,12 +87,3 @@ def train_extractor(
         optimizer.zero_grad()
         schedule.step()
     provenance.mark_trained(extractor.eval().requires_grad_(False).parameters())
-
-
-def _shifted(images: Tensor, offsets: Tensor) -> Tensor:
-    """Each image moved by its (down, right) offsets, repeating the border."""
-    height, width = images.shape[2:]
-    rows = (torch.arange(height) - offsets[0, :, None]).clamp(0, height - 1)
-    columns = (torch.arange(width) - offsets[1, :, None]).clamp(0, width - 1)
-    images = images.gather(2, rows[:, None, :, None].expand_as(images))
-    return images.gather(3, columns[:, None, None, :].expand_as(images))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from itgen.core.streams import stream
+from itgen.core.samplers import set_aside
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
@@ -39,7 +39,7 @@ def split_rows(
     whole = Rows(
         inputs.cpu().numpy(), targets, ids, groups=None if grouping is None else grouping.owners
     )
-    parts = np.split(stream(seed, "prior split").permutation(n), [count])
+    parts = set_aside(n, count, seed=seed)
     return [whole.take(part if grouping is None else grouping.rows_of(part)) for part in parts]
 
 
