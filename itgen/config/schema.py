@@ -70,6 +70,9 @@ class SGLDConfig:
     leave_one_out: bool | None = option(
         None, "estimate the risk without a test set; by default where that costs little time"
     )
+    partners: int | None = option(
+        None, "test rows to pair for trajectory_cmi and haghifam; by default as many as cost little"
+    )
     evaluate_every: int | None = option(None, "steps between certificates")
     independent_start: bool = option(
         False, "your word that the weights from model.factory never saw these rows"
@@ -79,6 +82,8 @@ class SGLDConfig:
         for key, least in (("steps", 1), ("batch_size", 1), ("folds", 2), ("evaluate_every", 1)):
             if getattr(self, key) is not None:
                 check_integer(f"sgld.{key}", getattr(self, key), at_least=least)
+        if self.partners is not None:
+            check_integer("sgld.partners", self.partners, at_least=0)
         if self.sampling is not None:
             check_choice("sgld.sampling", self.sampling, ("full", "shuffle", "uniform", "poisson"))
         if self.lr is not None:

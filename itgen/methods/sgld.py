@@ -170,11 +170,14 @@ class Langevin(NetworkMethod, SteppedMethod):
 def _partners(config: Config, problem: Problem, parameters: int) -> Rows | None:
     """The first of the test rows, which are in random order and have no say in the run."""
     sgld, n = config.sgld, len(problem.train)
-    # Without clipping, a user's network may have no cheap way to per-example gradients.
-    slow = sgld.clip_norm is None and config.model.factory is not None
-    if problem.test is None or sgld.smoothing or slow or config.candidates > 1:
+    if problem.test is None or sgld.smoothing or config.candidates > 1:
         return None
     if problem.train.groups is not None:
+        return None
+    if sgld.partners is not None:
+        return problem.test.take(slice(min(n, sgld.partners))) or None
+    # Without clipping, a user's network may have no cheap way to per-example gradients.
+    if sgld.clip_norm is None and config.model.factory is not None:
         return None
     count = affordable_partners(n=n, batch_size=sgld.batch_size or n, parameters=parameters)
     return problem.test.take(slice(count))

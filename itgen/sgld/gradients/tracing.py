@@ -14,7 +14,7 @@ from itgen.errors import InputError
 from itgen.sgld.audit.ledger import EXAMPLE_SUMS, PAIR_SUMS
 from itgen.sgld.audit.recorder import Entry
 from itgen.sgld.gradients.engine import GradientEngine
-from itgen.sgld.gradients.layers import Clipped
+from itgen.sgld.gradients.layers import Clipped, Outer
 from itgen.sgld.gradients.units import Units
 from itgen.sgld.release import Release
 from itgen.theory.trajectory import coin_information, haghifam_increment
@@ -98,6 +98,33 @@ class Tracing:
         )
 
 
+def _product(chunk: Clipped, parameter: Tensor, rows: Tensor | slice = slice(None)) -> Outer | None:
+    """The clipped gradients, if each is the product of just two vectors."""
+    gradient = chunk.gradients.get(parameter)
+    if type(gradient) is not Outer or gradient.inputs.shape[1] > 1:
+        return None
+    factors = 1 if chunk.factors is None else chunk.factors[rows, None, None]
+    return Outer(gradient.inputs[rows], gradient.grads[rows] * factors)
+
+
+def _numbers(chunk: Clipped, parameter: Tensor) -> int:
+    """How many numbers `_shifts` holds for a pair."""
+    product = _product(chunk, parameter, slice(1))
+    return parameter.numel() if product is None else 2 * product.size()
+
+
+def _shifts(
+    chunk: Clipped, rows: Tensor, partners: Clipped, parameter: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """‖ζ‖² and ⟨ζ, ξ⟩, where ζ is the gradient of each of `rows` less that of its partner."""
+    own, other = _product(chunk, parameter, rows), _product(partners, parameter)
+    if own is None or other is None:
+        shifts = chunk.written_out(parameter, rows) - partners.written_out(parameter)
+        return shifts.square().sum(1), shifts @ noise.ravel()
+    both = Outer(torch.cat([own.inputs, other.inputs], 1), torch.cat([own.grads, -other.grads], 1))
+    return both.norms().square(), both.projections(noise)
+
+
 class Tracer:
     """Follows one batch through its chunks.
 
@@ -122,7 +149,6 @@ class Tracer:
         self._indices, self._noise, self._partner_of = indices, noise, partner_of
         self._examples, self._differentiate_partners = examples, differentiate_partners
         like = next(part for group in noise for part in group)
-        self._block = max(1, _PAIR_BLOCK // max(p.numel() for group in noise for p in group))
         # For each example and group: ‖g‖² and ⟨g, ξ⟩, then the same of g less its partner's.
         self._table = like.new_zeros(len(indices), 4, len(noise))
         # What stays NaN was differentiated by a path without per-example gradients.
@@ -146,13 +172,14 @@ class Tracer:
             return
         partners = self._partner_of[self._indices[start:stop]]
         paired = np.flatnonzero(partners >= 0)
-        for block in (paired[k : k + self._block] for k in range(0, len(paired), self._block)):
+        size = max(1, _PAIR_BLOCK // max(_numbers(chunk, p) for _, p, _ in self._parts()))
+        for block in (paired[k : k + size] for k in range(0, len(paired), size)):
             others = self._differentiate_partners(partners[block])
             rows = torch.from_numpy(block).to(table.device)
             for group, parameter, noise in self._parts():
-                shifts = chunk.written_out(parameter, rows) - others.written_out(parameter)
-                table[rows, 2, group] += shifts.square().sum(1)
-                table[rows, 3, group] += shifts @ noise.ravel()
+                squares, projections = _shifts(chunk, rows, others, parameter, noise)
+                table[rows, 2, group] += squares
+                table[rows, 3, group] += projections
 
     def _parts(self) -> list[tuple[int, Tensor, Tensor]]:
         return [(k, *item) for k, group in enumerate(self._noise) for item in group.items()]
