@@ -77,6 +77,12 @@ class SGLDConfig:
     independent_start: bool = option(
         False, "your word that the weights from model.factory never saw these rows"
     )
+    start_fraction: float = option(
+        0.0, "train the start without noise on this share of the rows, which n then leaves out"
+    )
+    precondition: str = option(
+        "none", "none, or kfac to whiten each layer's gradients, by rows that n leaves out"
+    )
 
     def __post_init__(self) -> None:
         for key, least in (("steps", 1), ("batch_size", 1), ("folds", 2), ("evaluate_every", 1)):
@@ -100,6 +106,8 @@ class SGLDConfig:
             )
         if self.momentum is not None:
             check_number("sgld.momentum", self.momentum, at_least=0, below=1)
+        check_number("sgld.start_fraction", self.start_fraction, at_least=0, below=1)
+        check_choice("sgld.precondition", self.precondition, ("none", "kfac"))
         check_number("sgld.smoothing", self.smoothing, at_least=0, below=1)
         if not isinstance(self.leave_one_out, bool | None):
             raise InputError(

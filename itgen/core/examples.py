@@ -120,6 +120,16 @@ class Examples:
         """Those that hold the rows, if they are `in_memory`."""
         return self._source.tensors
 
+    @property
+    def origin(self) -> tuple[Any, np.ndarray]:
+        """The dataset below any subsets, and the index there of each row."""
+        return self._source, self._rows
+
+    def count_same_rows(self, other: "Examples") -> int:
+        """How many of these rows are the very rows of `other`, as in two subsets that overlap."""
+        (source, rows), (other_source, other_rows) = self.origin, other.origin
+        return int(np.isin(rows, other_rows).sum()) if source is other_source else 0
+
     def row(self, index: int) -> Any:
         return self._source[int(self._rows[index])]
 

@@ -15,13 +15,14 @@ class Grouping:
 
     Attributes:
         owners: each row's group.
-        sizes, firsts: each group's number of rows, and its first row.
+        names, sizes, firsts: each group's name, its number of rows, and its first row.
     """
 
     def __init__(self, groups: Any, rows: int) -> None:
         numbers: dict[Any, int] = {}
         names = _names(groups, rows)
         self.owners = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+        self.names = list(numbers)
         self.sizes = np.bincount(self.owners)
         self._order = np.argsort(self.owners, kind="stable")
         self._starts = np.cumsum(self.sizes) - self.sizes

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from itgen.methods.method import Shape, SteppedMethod, Words
 from itgen.methods.network import NetworkMethod, count_parameters, network_for, weights_dtype
 from itgen.methods.problem import Problem, as_dataset
 from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, scaled, sgld_plan, sgld_rates
+from itgen.methods.sgld_start import Start, divide, learn_start, outside_rows, positions_in
 from itgen.sgld.accountant import Accountant
 from itgen.sgld.bounds.records import CONDITIONAL
 from itgen.sgld.gradients.tracing import SharedRowsError, affordable_partners
@@ -31,6 +32,10 @@ _NOISE_FACTORS = (0.25, 0.5, 1, 2, 4)
 _SMALL_BATCHES = (
     "Small batches loosen the certificate. sgld.smoothing=0.9 tightens it, at the price of "
     "leave_one_out and of the bounds that follow single examples, such as subsampled."
+)
+_LEARNED = (
+    "The start was trained without noise on {:,} rows, whose gradient also joined every step. "
+    "n, the training error and the bounds leave those rows out."
 )
 _PARTNERS = "{} pair training rows with {:,} test rows, and take those to be from the same source."
 
@@ -49,13 +54,26 @@ class Langevin(NetworkMethod, SteppedMethod):
         "certificate may drop there.",
     )
 
-    def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
-        task, n = problem.task, problem.n
+    def __init__(
+        self, config: Config, problem: Problem, *, device: str = "cpu", train_start: bool = True
+    ) -> None:
+        task = problem.task
         network = network_for(config, task, problem.shape)
         self.parameters = count_parameters(network.to(device, weights_dtype(config)))
         difficulty = difficulty_of(task, problem.reserved)
-        self.config = resolve_sgld(config, n=n, difficulty=difficulty, parameters=self.parameters)
-        _check_noise(self.config, network, n)
+        self.config = resolve_sgld(
+            config, n=problem.n, difficulty=difficulty, parameters=self.parameters
+        )
+        self._all_rows, (own, certified) = problem.train, divide(config, problem.train)
+        problem = dataclasses.replace(problem, train=certified)
+        self._start = problem.start or Start(outside=outside_rows(config, own, problem.reserved))
+        warnings: list[str] = []
+        if own is not None and train_start:
+            warnings = learn_start(network, config, task, own, certified)
+        elif self._start.weights is not None:
+            network.load_state_dict(self._start.weights)
+        _check_noise(self.config, network, problem.n)
+        outside = self._start.outside
         sgld, (lr, noise_std) = self.config.sgld, sgld_rates(self.config)
         assert sgld.sampling is not None and sgld.momentum is not None
         optimizer = SGLD(
@@ -66,7 +84,7 @@ class Langevin(NetworkMethod, SteppedMethod):
             weight_decay=sgld.weight_decay,
             average_power=sgld.average_power,
             seed=config.seed,
-            independent_start=sgld.independent_start,
+            independent_start=sgld.independent_start or own is not None,
         )
         accountant = functools.partial(
             Accountant,
@@ -87,6 +105,9 @@ class Langevin(NetworkMethod, SteppedMethod):
             groups=problem.train.groups,
             claims=task.claims,
             class_weights=task.class_weights,
+            outside_set=outside and as_dataset(outside),
+            outside_groups=outside and outside.groups,
+            precondition=sgld.precondition,
         )
         self._partners = _partners(self.config, problem, self.parameters)
         try:
@@ -94,7 +115,17 @@ class Langevin(NetworkMethod, SteppedMethod):
         except SharedRowsError:  # A test file that repeats the training rows costs two estimates.
             self.accountant = accountant()
         _ = self.accountant.gradient_path  # Refuses a model that cannot be accounted.
-        self._problem, self.seen = problem, np.zeros(0, np.int64)
+        for warning in warnings:
+            optimizer.release.warn(warning)
+        self._problem, self.seen = problem, np.zeros(0, np.int64) if own is None else own.ids
+
+    @classmethod
+    def resuming(cls, config: Config, problem: Problem) -> Self:
+        return cls(config, problem, train_start=False)
+
+    @classmethod
+    def start_share(cls, config: Config) -> float | None:
+        return config.sgld.start_fraction or None
 
     @classmethod
     def resolve(
@@ -142,13 +173,18 @@ class Langevin(NetworkMethod, SteppedMethod):
         if not sgld.smoothing and 4 * (sgld.batch_size or report.n) <= report.n:
             notes.append(_SMALL_BATCHES)
         own = {"test_error": self.module.figures.get("error/test"), "gradient_path": path}
+        if len(self.seen):
+            notes.append(_LEARNED.format(len(self.seen)))
+            own["prior_rows"] = len(self.seen)
         return dataclasses.replace(report, notes=tuple(notes)), own
 
     def memorized(self) -> list[tuple[int, float]]:
         try:
-            return self.accountant.memorized()
+            found = self.accountant.memorized()
         except InputError:  # The report gives the reason, under leave_one_out.
             return []
+        positions = positions_in(self._all_rows, self.config)
+        return [(int(positions[row]), nats) for row, nats in found]
 
     def predict(self, features: Tensor) -> Tensor:
         network = self.accountant.model
@@ -161,7 +197,12 @@ class Langevin(NetworkMethod, SteppedMethod):
     def template(self) -> tuple[Config, Any]:
         # A study measures the gap itself.
         sgld = dataclasses.replace(self.config.sgld, leave_one_out=False)
-        return dataclasses.replace(self.config, sgld=sgld), None
+        start = self._start
+        if len(self.seen):
+            sgld = dataclasses.replace(sgld, start_fraction=0.0, independent_start=True)
+            weights = {k: x.cpu().clone() for k, x in self.accountant.model.state_dict().items()}
+            start = dataclasses.replace(start, weights=weights)
+        return dataclasses.replace(self.config, sgld=sgld), start
 
     def store(self, split: Split) -> dict[str, Any]:
         return self._stored(self.accountant.predictor(), self._problem.shape)

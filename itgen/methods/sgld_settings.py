@@ -11,6 +11,7 @@ from itgen.config.schema import Budget, Config
 from itgen.core.groups import Grouping
 from itgen.core.samplers import check_batch_size
 from itgen.data import Rows
+from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.bounds.planning import Plan
 from itgen.sgld.defaults import NOISE_DECAY, Difficulty, Rule
@@ -96,9 +97,23 @@ def _with(config: Config, **settings: Any) -> Config:
     return dataclasses.replace(config, sgld=dataclasses.replace(config.sgld, **settings))
 
 
+def start_examples(config: Config, n: int) -> int:
+    """How many of `n` training examples go to the learned start."""
+    count = round(n * (fraction := config.sgld.start_fraction))
+    if fraction and not 2 <= count <= n - 2:
+        raise InputError(
+            f"sgld.start_fraction={fraction:g} gives the start {count:,} of the {n:,} training "
+            "examples; it needs at least 2, and so does the certificate"
+        )
+    return count
+
+
 def resolve_sgld(config: Config, *, n: int, difficulty: Difficulty, parameters: int) -> Config:
-    """`config` with every SGLD setting explicit, and a budget turned into its noise."""
-    sgld = config.sgld
+    """`config` with every SGLD setting explicit, and a budget turned into its noise.
+
+    `n` counts the examples of a learned start too.
+    """
+    sgld, n = config.sgld, n - start_examples(config, n)
     sampling = sgld.sampling or ("full" if sgld.batch_size is None else "poisson")
     batch_size = sgld.batch_size
     if batch_size is None and sampling != "full":

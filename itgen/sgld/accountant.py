@@ -33,6 +33,8 @@ from itgen.sgld.gradients.engines import Engines
 from itgen.sgld.gradients.tracing import Tracing
 from itgen.sgld.gradients.units import Units
 from itgen.sgld.optimizer import SGLD
+from itgen.sgld.outside.rows import copy_warnings, outside_units
+from itgen.sgld.outside.steering import Steering, check_precondition
 from itgen.sgld.rates import StepRates
 from itgen.sgld.scoring import Scoring
 from itgen.theory import Bound, Report
@@ -94,6 +96,12 @@ class Accountant:
             and cannot change after the first step.
         class_weights: a weight for each class, applied after clipping and relative to the largest.
             Take them from your own knowledge or from other rows, never from `train_set`.
+        outside_set: rows that were set aside at random before training, such as those of a learned
+            start. Their gradient joins every step, and costs nothing.
+        outside_groups: with `groups`, those of `outside_set`. No group may have rows in both sets.
+        precondition: `kfac` whitens each weight matrix's gradients by Kronecker factors that are
+            measured on `outside_set`, before they are clipped. That suits networks with hidden
+            layers, and costs no information.
     """
 
     def __init__(
@@ -120,6 +128,9 @@ class Accountant:
         groups: Any = None,
         claims: Sequence[Claim | str] = (),
         class_weights: Any = None,
+        outside_set: Any = None,
+        outside_groups: Any = None,
+        precondition: str = "none",
     ) -> None:
         if not isinstance(optimizer, SGLD):
             raise InputError(f"the optimizer must be itgen.SGLD, not {type(optimizer).__name__}")
@@ -160,7 +171,14 @@ class Accountant:
         self._planned = (
             None if planned_steps is None else check_integer("planned_steps", planned_steps)
         )
-        needs_norms = clip_norm is not None or leave_one_out or partners is not None
+        check_precondition(precondition, outside_set, optimizer.release.declared_bound)
+        self._steering: Steering | None = None
+        if outside_set is not None:
+            outside = outside_units(units, outside_set, outside_groups)
+            self._steering = Steering(model, outside, precondition=precondition == "kfac")
+            repeats = [*repeats, *copy_warnings(units, outside)]
+        traced = leave_one_out or partners is not None
+        needs_norms = clip_norm is not None or traced or self._steering is not None
         if leave_one_out is None:
             leave_one_out = Tracing.is_cheap(model, batch_size * weights)
         if partners is not None:
@@ -226,6 +244,10 @@ class Accountant:
         self._scoring.claims()  # Refuses a faulty claim before the training, and not after it.
         with self._engines.withdrawing():
             engine.spot_check(draw.by_fold, seed=self.optimizer.seed, step=batch.step, ranks=ranks)
+        if self._steering is not None:
+            self.optimizer.release.steer = self._steering.prepare(
+                engine, self.optimizer.state, self._setup, seed=self.optimizer.seed, step=batch.step
+            )
         if engine.fold_rows is not None:
             engine.fold_rows.expect(draw.present, self.optimizer.state)
         tracer = self._tracing.tracer(draw.by_fold, engine, self.optimizer.release, ranks)

@@ -179,13 +179,16 @@ class SGLD(torch.optim.Optimizer):
         noise = release.noise([r.noise_std for r in rates])
         batch = release.contributions(rates, noise) if release.contributions else []
         release.count([*batch, statistics])
+        steer, release.steer = release.steer, None
 
         for parameters, noises, group_rates in zip(groups, noise, rates, strict=True):
             for parameter, own in zip(parameters, noises, strict=True):
                 state = self.state[parameter]
                 if self._average_power is not None and "average" not in state:
                     state["average"] = parameter.detach().clone()
-                update.apply_update(parameter, own, state, group_rates, statistics.clip_factor)
+                update.apply_update(
+                    parameter, own, state, group_rates, statistics.clip_factor, steer
+                )
         if self._average_power is not None:
             self._average_mass += (weight := step**self._average_power)
             for parameter, state in self.state.items():

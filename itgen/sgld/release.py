@@ -25,6 +25,7 @@ from itgen.sgld.audit.settings import REACTIVE, WatchedGroup
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED, WEIGHTS_MOVED
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.noise import NoiseBuffers, NoiseKey
+from itgen.sgld.update import Steer
 
 # How many steps may wait for their rows, and so how far an accelerator runs ahead of the host.
 SYNC_INTERVAL = 50
@@ -65,6 +66,7 @@ class Release:
         contributions: whoever draws the batches; from a step's rates and noise, its readers.
         declared_bound: a bound on the gradient's norm that somebody else enforces.
         candidates: the number of configurations that this run is picked from.
+        steer: what outside rows do to the coming step, after its release.
         example_norms: of the last step's gradients before clipping, by example and group.
     """
 
@@ -77,6 +79,7 @@ class Release:
         self.contributions: Callable[..., list[Reader]] | None = None
         self.declared_bound: float | None = None
         self.candidates = 1
+        self.steer: Steer | None = None
         self.example_norms: Tensor | None = None
         self.recorder = Recorder(Ledger())
         self.tally = Tally(self.recorder.ledger)

@@ -5,7 +5,7 @@
 The noise joins the gradient before the momentum, so the weights are a function of the u alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from itgen.errors import InputError
 from itgen.sgld.rates import StepRates
 
+# Changes a parameter's noisy step in place, given the step size. It may read no training example.
+Steer = Callable[[Tensor, Tensor, float], None]
 # Noise of fewer units in the last place than this leaves many of the weights where they were.
 _RESOLUTION_UNITS = 4
 
@@ -41,6 +43,7 @@ def apply_update(
     state: dict[str, Tensor],
     rates: StepRates,
     clip_factor: Tensor | None,
+    steer: Steer | None = None,
 ) -> None:
     """Move `parameter`, using up `noise`. A missing gradient is zero, and still takes its noise."""
     update = noise
@@ -48,6 +51,8 @@ def apply_update(
         update.addcmul_(parameter.grad.to_dense(), clip_factor.to(update), value=-rates.lr)
     elif parameter.grad is not None:
         update.add_(parameter.grad, alpha=-rates.lr)
+    if steer is not None:
+        steer(parameter, update, rates.lr)
     if rates.weight_decay:
         update.add_(parameter, alpha=-rates.lr * rates.weight_decay)
     if "velocity" in state:

@@ -28,8 +28,8 @@ from itgen.studies.workers import devices_and_workers, isolated
 from itgen.tasks import Task
 
 _PRIOR = (
-    "The prior was learned once, on {:,} rows that no supersample holds, and every figure is given "
-    "that prior. n counts the posterior's rows alone."
+    "The prior or start was learned once, on {:,} rows that no supersample holds, and every figure "
+    "takes it as given. n counts the other rows of a run."
 )
 _PICKED = (
     "This config was picked from {:,} candidates. The figures describe training it on fresh rows, "

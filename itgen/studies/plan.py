@@ -14,7 +14,7 @@ from itgen.core.evaluated_loss import ZERO_ONE
 from itgen.errors import InputError
 from itgen.methods.network import count_parameters, network_for
 from itgen.methods.problem import independent
-from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, sgld_plan
+from itgen.methods.sgld_settings import difficulty_of, resolve_sgld, sgld_plan, start_examples
 from itgen.runs.prepare import prepare
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.bounds.records import RECORDS
@@ -137,14 +137,15 @@ def plan_training(config: Config) -> TrainingPlan:
     With `plan.gap` or `plan.information`, first solve for the least multiple of the noise or, with
     `plan.solve` set to steps, for the most steps that stay within that budget.
     """
-    plan, (n, difficulty, parameters) = config.plan, _sizes(config)
+    plan, (size, difficulty, parameters) = config.plan, _sizes(config)
+    n = size - start_examples(config, size)
     quantity: Literal["gap", "information"] = "gap" if plan.gap is not None else "information"
     amount = plan.gap or plan.information
     changes: dict[str, Any] = {}
 
     def resolved(*settings: Mapping[str, Any]) -> Config:
         given = load_config(config, *settings)
-        return resolve_sgld(given, n=n, difficulty=difficulty, parameters=parameters)
+        return resolve_sgld(given, n=size, difficulty=difficulty, parameters=parameters)
 
     if amount is not None and plan.solve == "noise":
         budget = {"kind": "budget", quantity: amount, "shape": _noise_shape(config)}

@@ -28,7 +28,7 @@ from itgen.sgld.audit.statistics import BatchSums, clip_factors
 from itgen.sgld.gradients.agreement import Agreement, DisagreementError, Path, group_norms
 from itgen.sgld.gradients.fold_sums import FoldRows, FoldSums
 from itgen.sgld.gradients.general import Looped, Vectorized, plain_gradients
-from itgen.sgld.gradients.layers import Clipped, UnsupportedError
+from itgen.sgld.gradients.layers import Clipped, Gradient, UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
 from itgen.sgld.gradients.units import Units
 from itgen.sgld.precision import full_precision
@@ -71,6 +71,8 @@ class GradientEngine:
                 "the accountant needs all trained parameters on one device, in one dtype"
             )
         self.fallback_reason = ""
+        # A linear map of each example's gradient, before its norm is taken.
+        self.transform: Callable[[dict[Tensor, Gradient]], dict[Tensor, Gradient]] | None = None
         self._untried: list[type[Path]] = [] if example_norms is False else [OnePass]
         self._untried += [Vectorized, Looped] if example_norms else []
         self._agreement = Agreement(model, groups, loss, setup.clip_norm)
@@ -262,6 +264,8 @@ class GradientEngine:
         """Each example's loss and clipped gradient, both times its weight."""
         assert self._path is not None
         losses, gradients = units.differentiate(self._path, indices, self._like, self.chunk_size)
+        if self.transform is not None:
+            gradients = self.transform(gradients)
         norms, factors = group_norms(self._groups, losses, gradients), None
         if self._setup.clip_norm is not None:
             joint = torch.linalg.vector_norm(norms, dim=1)
@@ -270,6 +274,20 @@ class GradientEngine:
             weights = self._like.new_tensor(own)
             losses, factors = losses * weights, weights if factors is None else factors * weights
         return losses, Clipped(gradients, norms, factors)
+
+    def chunks(self, units: Units, indices: np.ndarray) -> Iterator[Clipped]:
+        """The clipped gradients of examples that are no part of the batch."""
+        weights = sum(p.numel() for p in self.parameters)
+        while len(indices):
+            count = units.fitting(indices, self.chunk_size, weights)
+            try:
+                with eagerly(), full_precision(self._like.device):
+                    chunk = self.differentiate(units, indices[:count])[1]
+            except UnsupportedError as error:
+                self._fall_back(error)
+                continue
+            indices = indices[count:]
+            yield chunk
 
     def _add_chunk(
         self,

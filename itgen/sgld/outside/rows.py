@@ -1,0 +1,40 @@
+"""Accepting a user's outside rows, which must be none of the certified ones."""
+
+from typing import Any
+
+import numpy as np
+
+from itgen.core.examples import Examples
+from itgen.core.groups import Grouping
+from itgen.errors import InputError
+from itgen.sgld.gradients.units import Units
+
+_SPLIT = (
+    "Split the rows at random first, as torch.utils.data.random_split does, and give one part as "
+    "train_set and the other as outside_set"
+)
+
+
+def outside_units(train: Units, dataset: Any, groups: Any) -> Units:
+    rows = Examples(dataset, collate_fn=train.rows.collate_fn)
+    if shared := rows.count_same_rows(train.rows):
+        raise InputError(f"{shared:,} rows of outside_set are rows of train_set. {_SPLIT}")
+    if (groups is None) != (train.grouping is None):
+        raise InputError(
+            "give both groups and outside_groups, or neither: no group may have rows in both "
+            "train_set and outside_set, and only their names can show that"
+        )
+    grouping = Grouping.of(groups, len(rows))
+    if grouping and train.grouping and (both := set(grouping.names) & set(train.grouping.names)):
+        raise InputError(
+            f"{len(both):,} groups have rows in both train_set and outside_set, such as "
+            f"{next(x for x in grouping.names if x in both)!r}; set whole groups aside"
+        )
+    return Units(rows, grouping, train.class_weights)
+
+
+def copy_warnings(train: Units, outside: Units) -> list[str]:
+    shared = int(np.isin(train.rows.survey.hashes, outside.rows.survey.hashes).sum())
+    if not shared:
+        return []
+    return [f"{shared:,} training rows are also in outside_set. {_SPLIT}."]
