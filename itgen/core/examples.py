@@ -57,8 +57,8 @@ class Sample:
         inputs, targets = split_batch(self.collate(self.items))
         if self.like is None:
             return inputs, targets
-        place = functools.partial(_place, like=self.like)
-        return map_tensors(place, inputs), map_tensors(place, targets)
+        placed = functools.partial(place, like=self.like)
+        return map_tensors(placed, inputs), map_tensors(placed, targets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +67,7 @@ class Survey:
 
     indices: np.ndarray
     hashes: np.ndarray  # equal for equal rows, within one process
+    fields: np.ndarray  # (rows, fields): likewise for each field
     extremes: np.ndarray  # the indices of the longest, shortest, sparsest and largest rows
 
 
@@ -180,9 +181,10 @@ class Examples:
         else:
             with seeded_globals(0, "survey"):
                 described = [_describe(_row_tables(self.row(i))) for i in indices.tolist()]
-        hashes, measures = (np.concatenate(part) for part in zip(*described, strict=True))
-        ends = np.stack([measures.argmax(0), measures.argmin(0)], 1).ravel()
-        return Survey(indices, hashes, indices[ends])
+        hashes, by_field, measures = (list(part) for part in zip(*described, strict=True))
+        sizes = np.concatenate(measures)
+        ends = np.stack([sizes.argmax(0), sizes.argmin(0)], 1).ravel()
+        return Survey(indices, np.concatenate(hashes), one_table(by_field), indices[ends])
 
     def drawn_rows(self, count: int) -> np.ndarray:
         """At most `count` distinct indices from all over the dataset; the same at each call."""
@@ -197,6 +199,19 @@ class Examples:
 def row_hash(row: Any) -> int:
     """The value that `Survey.hashes` has for such a row."""
     return int(_describe(_row_tables(row))[0][0])
+
+
+def field_hashes(row: Any) -> np.ndarray:
+    """What `Survey.fields` has for such a row, shaped (1, fields)."""
+    return np.array([[hash(array.tobytes()) for array in row_arrays(row)]], np.int64)
+
+
+def one_table(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """Blocks of field hashes in one table, with zeros where a row has fewer fields."""
+    width = max(block.shape[1] for block in blocks)
+    return np.concatenate(
+        [b if b.shape[1] == width else np.pad(b, [(0, 0), (0, width - b.shape[1])]) for b in blocks]
+    )
 
 
 def row_arrays(row: Any) -> list[np.ndarray]:
@@ -229,15 +244,16 @@ def _as_array(leaf: Any) -> np.ndarray:
         return np.frombuffer(repr(leaf).encode(), np.uint8)
 
 
-def _describe(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's hash; and its length without padding, its count of nonzeros and its peak."""
-    hashes = [hash(tuple(part.tobytes() for part in row)) for row in zip(*tables, strict=True)]
+def _describe(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's hash; its fields'; and its length without padding, its nonzeros and its peak."""
+    by_field = [tuple(hash(part.tobytes()) for part in row) for row in zip(*tables, strict=True)]
+    hashes = list(map(hash, by_field))
     measures = np.zeros((len(hashes), 3))
     for table in (table.real for table in tables if table.shape[1] > 1):
         measures[:, 0] += (table != table[:, -1:]).sum(1) + table.shape[1]
         measures[:, 1] += (table != 0).sum(1)
         measures[:, 2] += np.abs(table).max(1)
-    return np.array(hashes, np.int64), measures
+    return np.array(hashes, np.int64), np.array(by_field, np.int64), measures
 
 
 def _stack(values: list[Any], *, lists_are_tensors: bool) -> Any:
@@ -263,6 +279,7 @@ def _stack(values: list[Any], *, lists_are_tensors: bool) -> Any:
         return values
 
 
-def _place(tensor: Tensor, like: Tensor) -> Tensor:
+def place(tensor: Tensor, like: Tensor) -> Tensor:
+    """On the device of `like`, and in its dtype if it holds floats."""
     tensor = to_device(tensor, like.device)
     return tensor.to(like.dtype) if tensor.is_floating_point() else tensor

@@ -21,6 +21,7 @@ from itgen.core.torch_streams import seeded_torch
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError, check_integer, check_number
 from itgen.sgld.audit import statistics
+from itgen.sgld.audit.behaviour import Behaviour
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.recorder import Reader
 from itgen.sgld.bounds import estimates
@@ -193,6 +194,9 @@ class Accountant:
             chunk_size=None if chunk_size is None else check_integer("chunk_size", chunk_size),
         )
         self._scoring = Scoring(model, optimizer, units, loss, evaluated_loss, claims)
+        self._behaviour = Behaviour(
+            model, optimizer.release, examples, loss, evaluated_loss, claims
+        )
         self._draws: Draws | None = None
         self._joined = Ranks()
         self._offered: tuple[Batch, Draw] | None = None
@@ -242,6 +246,7 @@ class Accountant:
         if batch.step % _STEPS_FOR_EACH_GLANCE == 0:
             self._check_rows(whole=False)
         self._scoring.claims()  # Refuses a faulty claim before the training, and not after it.
+        self._behaviour.follow(engine, step=batch.step)
         with self._engines.withdrawing():
             engine.spot_check(draw.by_fold, seed=self.optimizer.seed, step=batch.step, ranks=ranks)
         if self._steering is not None:
@@ -285,9 +290,10 @@ class Accountant:
         if dataset is None and groups is not None:
             raise InputError("groups describes the rows of a dataset; pass that dataset too")
         self._join_ranks()
-        chunk_size = self._engine().chunk_size
+        engine, ranks = self._engine(), self._joined
+        self._behaviour.follow(engine)
         with self._engines.withdrawing():
-            return self._scoring.table(dataset, groups, chunk_size, self._joined, claims=claims)
+            return self._scoring.table(dataset, groups, engine.chunk_size, ranks, claims=claims)
 
     def predictor(self) -> nn.Module:
         """A frozen copy of the model that the bounds speak of: the last iterate or the average."""

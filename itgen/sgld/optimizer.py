@@ -80,7 +80,8 @@ class SGLD(torch.optim.Optimizer):
     @property
     def steps(self) -> int:
         """The number of steps taken so far."""
-        return self.release.steps
+        shown = self.release.shown_steps
+        return self.release.steps if shown is None else shown
 
     @property
     def seed(self) -> int:

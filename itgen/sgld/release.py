@@ -65,6 +65,9 @@ class Release:
     Attributes:
         contributions: whoever draws the batches; from a step's rates and noise, its readers.
         declared_bound: a bound on the gradient's norm that somebody else enforces.
+        watch: withdraws the bounds if state has changed that no checksum sees.
+        loss_verdicts: by which the evaluated loss of the first step is known again.
+        shown_steps: what the optimizer gives as its steps, while `watch` tries the model.
         candidates: the number of configurations that this run is picked from.
         steer: what outside rows do to the coming step, after its release.
         example_norms: of the last step's gradients before clipping, by example and group.
@@ -78,6 +81,9 @@ class Release:
         )
         self.contributions: Callable[..., list[Reader]] | None = None
         self.declared_bound: float | None = None
+        self.watch: Callable[[], None] | None = None
+        self.loss_verdicts: list[float] | None = None
+        self.shown_steps: int | None = None
         self.candidates = 1
         self.steer: Steer | None = None
         self.example_norms: Tensor | None = None
@@ -192,7 +198,18 @@ class Release:
             self._check_start(self.parameters())
         if model is not None and not self.fixed_state(model):
             self.void(FIXED_STATE_CHANGED, step=ledger.steps)
+        if self.watch is not None:
+            self.watch()
         return ledger
+
+    @contextmanager
+    def showing(self, steps: int) -> Iterator[None]:
+        """Hold still any schedule that a model or a loss computes from `optimizer.steps`."""
+        try:
+            self.shown_steps = steps
+            yield
+        finally:
+            self.shown_steps = None
 
     def fixed_state(self, model: nn.Module) -> Unchanged:
         """The model's buffers and other parameters now, against those of the first step."""
@@ -243,6 +260,7 @@ class Release:
             "ledger": self.settle().state_dict(),
             "seed": self.seed,
             "candidates": self.candidates,
+            "loss_verdicts": self.loss_verdicts,
             "noise_label": self._noise_label,
             "checksums": self._checksums,
             "initial_checksums": self._initial_checksums,
@@ -256,7 +274,7 @@ class Release:
         ledger.warnings = list(dict.fromkeys(ledger.warnings + self.recorder.ledger.warnings))
         self.recorder, self.tally = Recorder(ledger), Tally(ledger)
         self.seed, self._seed_is_private = state["seed"], False
-        self._noise_label = state["noise_label"]
+        self._noise_label, self.loss_verdicts = state["noise_label"], state.get("loss_verdicts")
         self.candidates = max(self.candidates, state.get("candidates", 1))
         self._checksums, self._initial_checksums = state["checksums"], state["initial_checksums"]
         self._fixed, self._differentiated_at = FixedState(*state["fixed_state"]), None

@@ -15,6 +15,12 @@ from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_SPECTRAL = (
+    "spectral_norm refines its estimate {!r} in every forward pass. That reads no data, but it "
+    "makes the model another function for each chunk of a batch, so that its gradients cannot be "
+    "checked. Register a parametrization that divides by the exact norm, as in "
+    "w / torch.linalg.matrix_norm(w.flatten(1), 2), or use weight_norm"
+)
 
 
 def check_layers(model: nn.Module) -> None:
@@ -94,6 +100,8 @@ def check_state_stays(model: nn.Module, forward: Callable[[], object]) -> None:
     forward()
     new_sums, new_generators = marks()
     if changed := [name for name, value in new_sums.items() if sums.get(name) != value]:
+        if _is_spectral(model, changed[0]):
+            raise InputError(_SPECTRAL.format(changed[0]))
         raise InputError(
             f"the model's buffer or parameter {changed[0]!r} changes in a forward pass, so it "
             "would learn from the data without noise; keep it fixed while training"
@@ -103,3 +111,12 @@ def check_state_stays(model: nn.Module, forward: Callable[[], object]) -> None:
             f"the model draws from its own random generator {changed[0]!r}, so itgen cannot make "
             "sure that each example gets its own draw; use torch's random functions instead"
         )
+
+
+def _is_spectral(model: nn.Module, name: str) -> bool:
+    """Whether the buffer is that of either of torch's two `spectral_norm`s."""
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    hooks = module._forward_pre_hooks.values()
+    kinds = {type(part).__name__.lstrip("_") for part in (module, *hooks)}
+    return "SpectralNorm" in kinds and attribute.endswith(("_u", "_v"))
