@@ -3,7 +3,7 @@
 from itgen.core.guards.edits import EDITED, RowWatch
 from itgen.core.guards.mixing import MixingError, check_examples_stay_apart
 from itgen.core.guards.objective import check_objective
-from itgen.core.guards.repeats import check_repeats
+from itgen.core.guards.repeats import check_repeats, check_shared_rows, row_marks
 from itgen.core.guards.start import check_start
 from itgen.core.guards.state import check_layers, evaluation_mode, trial_weights
 
@@ -15,7 +15,9 @@ __all__ = [
     "check_layers",
     "check_objective",
     "check_repeats",
+    "check_shared_rows",
     "check_start",
     "evaluation_mode",
+    "row_marks",
     "trial_weights",
 ]

@@ -1,6 +1,7 @@
 """Finding rows that count more than once. Every bound takes the n rows as n independent draws."""
 
-from collections.abc import Hashable
+import hashlib
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
 
 from itgen.core.calling import leaves, tensors_in
-from itgen.core.examples import Examples, Survey, row_arrays, row_hash
+from itgen.core.examples import Examples, row_arrays, row_hash
 from itgen.core.groups import Grouping
+from itgen.core.guards.copies import Copies, count_copies, repeats_across
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
-_REREAD_ROWS, _SEEDED_ROWS = 128, 4096
+_REREAD_ROWS = 128
+_HONEST = "If separate examples happen to be equal, as in discrete data, the bounds hold."
 _FIX = (
     "the bounds need distinct examples; pass each row once, and use more steps or class weights "
     "in the place of oversampling"
@@ -30,42 +33,73 @@ def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[
     if getattr(examples.dataset, "checked_for_repeats", False):
         return []
     check_distinct_sources(examples.dataset, grouping)
-    survey = examples.survey
-    _, first, counts = np.unique(survey.hashes, return_index=True, return_counts=True)
-    owners = survey.indices if grouping is None else grouping.owners[survey.indices]
-    repeats = _repeats_across(survey.hashes[:, None], owners)
+    owners = np.arange(len(examples)) if grouping is None else grouping.owners
     if not examples.in_memory:
+        survey = examples.survey
+        _, first, counts = np.unique(survey.hashes, return_index=True, return_counts=True)
+        repeats = repeats_across(survey.hashes[:, None], owners[survey.indices])
         with seeded_globals(0, "repeats"):
             _check_fixed_labels(examples)
             if repeats >= max(3, len(survey.hashes) / 200):
                 _check_fixed_rows(examples, first[counts > 1][:_REREAD_ROWS])
-        if not repeats and (alike := _survey_augmented_alike(examples)) is not None:
-            survey = alike
-            owners = survey.indices if grouping is None else grouping.owners[survey.indices]
-            repeats = _repeats_across(survey.hashes[:, None], owners)
-    if not repeats:
+    copies = count_copies([examples], [owners])
+    if not copies.count:
         return []
-    rows = "training rows" if len(survey.hashes) == len(examples) else "training rows checked"
+    rows = "training rows" if copies.checked == len(examples) else "training rows checked"
     earlier = "an earlier row" if grouping is None else "a row of another group"
     return [
-        f"{repeats:,} of the {len(survey.hashes):,} {rows} equal {earlier}, in input and "
-        "target. If they are repeated copies of one example, as after oversampling, the bounds do "
-        "not hold: pass each example once. If separate examples happen to be equal, as in "
-        "discrete data, the bounds hold."
+        f"{copies.count:,} of the {copies.checked:,} {rows} equal {earlier}, {copies.how}. If "
+        "they are repeated copies of one example, as after oversampling, the bounds do not hold: "
+        f"pass each example once. {_HONEST}"
     ]
 
 
-def _repeats_across(keys: np.ndarray, owners: np.ndarray) -> int:
-    """How often a row of `keys` turns up again under a further owner."""
-    owned = np.unique(np.column_stack([keys, owners]), axis=0)
-    return len(owned) - len(np.unique(owned[:, :-1], axis=0))
+def check_shared_rows(
+    seen: Examples | np.ndarray, certified: Examples, *, learner: str
+) -> list[str]:
+    """A warning if rows that are to be certified have copies among those that trained `learner`.
+
+    Args:
+        seen: those rows; or their `row_marks`, where the rows themselves are not kept.
+        learner: such as "the prior" or "the start".
+    """
+    if isinstance(seen, Examples):
+        if getattr(certified.dataset, "checked_for_repeats", False):
+            return []
+        owners = [np.zeros(len(seen), np.int64), np.ones(len(certified), np.int64)]
+        copies = count_copies([seen, certified], owners)
+    else:
+        shared = int(np.isin(row_marks(certified), seen).sum()) if len(seen) else 0
+        copies = Copies(shared, len(certified))
+    if not copies.count:
+        return []
+    return [
+        f"At least {copies.count:,} of the {len(certified):,} certified rows equal a row that "
+        f"trained {learner}, {copies.how}. If they are copies of one example, as after "
+        "oversampling, THE BOUNDS DO NOT HOLD: remove the copies before the rows are divided, or "
+        f"name them as a group. {_HONEST}"
+    ]
+
+
+def row_marks(examples: Examples) -> np.ndarray:
+    """A hash of each row that is the same in any process, and in single or double precision."""
+
+    def mark(arrays: Iterable[np.ndarray]) -> bytes:
+        hasher = hashlib.blake2b(digest_size=8)
+        for array in arrays:
+            hasher.update((array.astype(np.float32) + 0).tobytes())  # -0 becomes 0
+        return hasher.digest()
+
+    with seeded_globals(0, "marks"):
+        marks = [mark(row_arrays(examples.row(index))) for index in range(len(examples))]
+    return np.frombuffer(b"".join(marks), "<i8").astype(np.int64)
 
 
 def check_distinct_sources(dataset: Any, grouping: Grouping | None = None) -> None:
     """Refuse torch's wrappers, nested in any way, where they lead to one stored row twice."""
     origins = _origins(dataset, {})
     owners = np.arange(len(origins)) if grouping is None else grouping.owners
-    if repeats := _repeats_across(origins, owners):
+    if repeats := repeats_across(origins, owners):
         raise InputError(
             f"the training set repeats an index or an object: {repeats:,} of its "
             f"{len(origins):,} rows are rows that it holds already, but {_FIX}"
@@ -95,23 +129,6 @@ def _origins(dataset: Any, sources: dict[Hashable, int]) -> np.ndarray:
 
 def _holds_arrays(row: Any) -> bool:
     return any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(row))
-
-
-def _survey_augmented_alike(examples: Examples) -> Survey | None:
-    """Augmentation hides the copies of a row, unless each gets the same random numbers."""
-    survey = examples.survey
-    places = np.linspace(0, len(survey.indices) - 1, _REREAD_ROWS).astype(int)
-    with seeded_globals(1, "repeats"):
-        reread = [row_hash(examples.row(index)) for index in survey.indices[places]]
-    if (reread == survey.hashes[places]).all():
-        return None
-
-    def seeded_hash(index: int) -> int:
-        with seeded_globals(0, "repeats"):
-            return row_hash(examples.row(index))
-
-    indices = examples.drawn_rows(_SEEDED_ROWS)
-    return Survey(indices, np.array([seeded_hash(index) for index in indices]), survey.extremes)
 
 
 def _check_fixed_labels(examples: Examples) -> None:

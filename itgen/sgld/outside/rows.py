@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from itgen.core import guards
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.errors import InputError
@@ -34,7 +33,5 @@ def outside_units(train: Units, dataset: Any, groups: Any) -> Units:
 
 
 def copy_warnings(train: Units, outside: Units) -> list[str]:
-    shared = int(np.isin(train.rows.survey.hashes, outside.rows.survey.hashes).sum())
-    if not shared:
-        return []
-    return [f"{shared:,} training rows are also in outside_set. {_SPLIT}."]
+    learner = "the start or the preconditioner (outside_set)"
+    return guards.check_shared_rows(outside.rows, train.rows, learner=learner)
