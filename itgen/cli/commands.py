@@ -10,6 +10,7 @@ from itgen import runs
 from itgen._spreadsheets import as_cell
 from itgen.cli import printing
 from itgen.cli.parser import CONFIGURED
+from itgen.config.compare import PARTS
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
 from itgen.config.studies import METHODS
@@ -57,8 +58,8 @@ def _train(command: str, config: Config, out: Path, *, resume: bool) -> None:
 def _instead(key: str, arguments: argparse.Namespace) -> str:
     if key in ("plan.gap", "plan.information"):
         return f"; a budget is --sgld.noise_std='{{kind: budget, {key.removeprefix('plan.')}: …}}'"
-    if key.startswith("sweep."):
-        return "; itgen sweep does"
+    if key.startswith(("sweep.", "compare.")):
+        return f"; itgen {key.partition('.')[0]} does"
     own = next(name for name in METHODS if name in CONFIGURED[arguments.command][1])
     return f"; see --{own}.* in its --help"
 
@@ -100,12 +101,12 @@ def _unused_folder(command: str) -> Path:
 
 
 def _compare(config: Config, out: Path, *, resume: bool) -> None:
-    parts = runs.run_comparison(config, out, resume=resume)
+    runs.run_comparison(config, out, resume=resume)
     if printing.speaks():
         from itgen.report import write_report
 
         page = write_report([out], out, factory=config.model.factory)
-        printing.print_comparison(parts, page)
+        printing.print_comparison(out, page)
 
 
 def _report(arguments: argparse.Namespace) -> None:
@@ -119,8 +120,6 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from itgen.methods import PARTS
-
     path = Path(arguments.run)
     parts = [path / name for name in PARTS if (path / name).is_dir()]
     if parts and not (path / folder.RESULT).exists():

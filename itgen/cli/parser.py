@@ -19,7 +19,10 @@ CONFIGURED = {
         (*_DATA, "model", "sgld", "trainer"),
     ),
     "pacbayes": ("one PAC-Bayes run, with its certificate", (*_DATA, "pacbayes", "trainer")),
-    "compare": ("both and a held-out baseline on one split, then the report", _BOTH),
+    "compare": (
+        "both, from scratch and from a learned start, and a held-out baseline; then the report",
+        (*_BOTH, "compare"),
+    ),
     "gap": ("many runs on resampled data: the measured gap beside its bounds", (*_BOTH, "gap")),
     "plan": (
         "a priori bounds without training; the noise for a wanted bound",

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,6 +15,7 @@ from itgen.errors import collected_warnings
 from itgen.runs.folder import MEMORIZED, RunFolder
 
 if TYPE_CHECKING:
+    from itgen.runs.compared import Comparison
     from itgen.runs.result import Result, RunResult
     from itgen.studies import GapStudy
     from itgen.tasks import TaskFacts
@@ -131,50 +132,82 @@ def note(text: str) -> None:
         print(f"Note: {text}", file=sys.stderr)
 
 
-def _print_claims(results: Sequence["RunResult"]) -> None:
+def _print_claims(results: Mapping[str, "RunResult"]) -> None:
     from itgen.data.text import printable
 
-    if not (names := results[0].task.claims):
+    if not (names := next(iter(results.values())).task.claims):
         return
     width = max(12, *(len(printable(name)) + 2 for name in names))
-    row = f"{{:<{width}}}{{:<12}}{{:>10}}  {{}}".format
+    row = f"{{:<{width}}}{{:<{max(map(len, results))}}}{{:>8}}  {{}}".format
     print("\n" + row("claim", "method", "test", "certified"))
-    for name, result in itertools.product(names, results):
+    for name, (label, result) in itertools.product(names, results.items()):
         if (claim := result.claims.get(name)) is not None:
             test = "-" if claim.measured is None else f"{claim.measured:.4f}"
-            print(row(printable(name), result.trained_by.words.label, test, claim))
+            print(row(printable(name), label, test, claim))
 
 
-def print_comparison(parts: Sequence[RunFolder], page: Path) -> None:
-    from itgen.methods import METHODS
+def _print_table(results: Mapping[str, "RunResult"]) -> None:
+    row = f"{{:<{max(map(len, results))}}}{{:>10}}{{:>16}}{{:>12}}{{:>16}}".format
+    print("\n" + row("method", "n", "training error", "test error", "certified risk"))
+    for label, result in results.items():
+        errors = (measured(error, result.task) for error in (result.train_error, result.test_error))
+        risk = certified(result.certificate.risk if result.certificate else None, result.task)
+        print(row(label, f"{result.certified_rows:,}", *errors, risk))
+
+
+def _best(results: Mapping[str, "RunResult"], delta: float) -> str:
+    """The verdict on the smallest certificate, at the `delta` of all of them together."""
+    bounds = {label: x.certificate for label, x in results.items() if x.certificate}
+    risks = {label: x.risk for label, x in bounds.items() if x.risk is not None and not x.vacuous}
+    if not risks:
+        return "Nothing is certified: every certificate is vacuous or missing."
+    if delta >= 1:
+        return "No winner can be named: the δ of these runs add up to 1 or more."
+    label = min(risks, key=lambda label: risks[label])
+    sentence = verdict(dataclasses.replace(results[label], delta=delta))
+    return f"Tightest: {label}. " * (len(results) > 1) + sentence
+
+
+def _price(comparison: "Comparison") -> str:
+    """What it costs to pick among the certificates."""
+    count, delta, share = len(comparison.parts), comparison.delta, comparison.share
+    if share < delta:
+        return (
+            f"δ = {delta:g} is divided among the {count} certificates, {share:g} for each. So they "
+            "all hold together, and you may pick any of them."
+        )
+    return (
+        f"This comparison gave each certificate the whole δ, so one that you had settled on "
+        f"beforehand holds with probability {100 * (1 - delta):.10g}%."
+    )
+
+
+def print_comparison(out: Path, page: Path) -> None:
+    from itgen.runs.compared import Comparison
     from itgen.runs.result import RunResult
 
-    results = [RunResult.read(part) for part in parts]
-    task = results[0].task
-    row = "{:<12}{:>16}{:>12}{:>16}".format
-    print("\n" + row("method", "training error", "test error", "certified risk"))
-    for result in results:
-        errors = (measured(error, task) for error in (result.train_error, result.test_error))
-        risk = certified(result.certificate.risk if result.certificate else None, task)
-        print(row(result.trained_by.words.label, *errors, risk))
+    comparison = Comparison(RunFolder(out).config())
+    results = {label: RunResult.read(RunFolder(out / x)) for x, label in comparison.parts.items()}
+    task = next(iter(results.values())).task
+    _print_table(results)
     _print_claims(results)
-    delta = results[0].delta
     print()
+    say(_best(results, min(1, comparison.joint_delta)))
+    if len(results) > 1:
+        say(_price(comparison))
+    if any(result.trained_by.needs_test_rows for result in results.values()):
+        say(f"n counts the {task.unit} behind a certificate. Only held-out needs the test rows.")
     if task.cap is not None:
         say(f"Each figure is {task.an_error} in the target's units. {task.on_constant}")
-    for refusal in filter(None, (method.refusal(task) for method in METHODS.values())):
-        say(f"{refusal}, so it is left out.")
-    for result in results:
-        if reason := result.unavailable.get("certificate"):
-            say(f"{result.trained_by.words.label} has no certificate: {reason}.")
+    for reason in comparison.left_out(task):
+        say(reason)
+    weak: dict[str, list[str]] = {}
+    for label, result in results.items():
+        if missing := result.unavailable.get("certificate"):
+            say(f"{label} has no certificate: {missing}.")
         if result.weakness:
-            say(f"{result.trained_by.words.label}: {result.weakness}")
-    say(
-        f"Each certified risk bounds that method's error on {task.new_examples}"
-        f"{', and all its claims hold,' * bool(task.claims)} with probability "
-        f"{100 * (1 - delta):.10g}%. If you pick the best of the {len(results)} afterwards, it "
-        f"holds with probability {100 * max(0, 1 - len(results) * delta):.10g}%. Only the "
-        "held-out bound needs the test rows."
-    )
-    print_cautions(*results)
+            weak.setdefault(result.weakness, []).append(label)
+    for weakness, labels in weak.items():
+        say(f"{'; '.join(labels)}: {weakness}")
+    print_cautions(*results.values())
     print(f"Report: {page}\nCurves: tensorboard --logdir {shlex.quote(str(page.parent))}")

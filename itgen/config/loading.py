@@ -23,12 +23,12 @@ def _leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fi
     for field in dataclasses.fields(schema):
         if dataclasses.is_dataclass(field.type):
             yield from _leaves(field.type, f"{prefix}{field.name}.")
-        else:
+        elif "help" in field.metadata:
             yield prefix + field.name, field
 
 
 KEYS = dict(_leaves(Config))
-_SECTIONS = {f.name: f.type for f in dataclasses.fields(Config) if f.name not in KEYS}
+_SECTIONS = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
 
 
 def _types(key: str) -> set[Any]:
@@ -85,21 +85,23 @@ def _coerce(key: str, value: Any) -> Any:
     return value
 
 
-def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+def _assign(settings: dict[str, Any], key: str, value: Any) -> set[str]:
+    """Returns the keys that were set."""
     if key in KEYS:
         settings[key] = _coerce(key, value)
-    elif key in _SECTIONS:
+        return {key}
+    if key in _SECTIONS:
         if not isinstance(value, Mapping | None):
             raise InputError(f"{key} is a section, which holds keys; got {value!r}")
-        for name, item in (value or {}).items():
-            _assign(settings, f"{key}.{name}", item)
-    elif owner := next((k for k in KEYS if key.startswith(k + ".") and dict in _types(k)), None):
+        items = (value or {}).items()
+        return {own for name, item in items for own in _assign(settings, f"{key}.{name}", item)}
+    if owner := next((k for k in KEYS if key.startswith(k + ".") and dict in _types(k)), None):
         # One entry of a mapping, as in --sgld.lr.start=0.1
         entries = settings.get(owner)
         entries = entries if isinstance(entries, dict) else {}
         settings[owner] = {**entries, key.removeprefix(owner + "."): value}
-    else:
-        raise unknown_key(key)
+        return {owner}
+    raise unknown_key(key)
 
 
 def _read(path: Path) -> Mapping[str, Any]:
@@ -130,18 +132,20 @@ def load_config(*sources: "str | os.PathLike[str] | Mapping[str, Any] | Config")
     50
     """
     settings: dict[str, Any] = {}
+    named: set[str] = set()
     for source in sources:
         if isinstance(source, Config):
-            source = flatten(source)
-        elif not isinstance(source, Mapping):
-            source = _read(Path(source))
-        for key, value in source.items():
-            _assign(settings, str(key), value)
+            for key, value in flatten(source).items():
+                _assign(settings, key, value)
+            named |= source.named
+            continue
+        for key, value in (source if isinstance(source, Mapping) else _read(Path(source))).items():
+            named |= _assign(settings, str(key), value)
     values = {key: value for key, value in settings.items() if "." not in key}
     for name, section in _SECTIONS.items():
         own = {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(name + ".")}
         values[name] = typing.cast(type, section)(**own)
-    return Config(**values)
+    return Config(**values, named=frozenset(named))
 
 
 def flatten(config: Config) -> dict[str, Any]:

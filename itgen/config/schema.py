@@ -5,6 +5,7 @@ from typing import Any
 
 from itgen import schedules
 from itgen._options import option
+from itgen.config.compare import CompareConfig
 from itgen.config.limits import check_size
 from itgen.config.studies import GapConfig, PlanConfig, SweepConfig
 from itgen.config.task import TaskConfig
@@ -147,7 +148,11 @@ class TrainerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Every setting of every command. Make one with `load_config`."""
+    """Every setting of every command. Make one with `load_config`.
+
+    Attributes:
+        named: no setting, but the keys that a file or a mapping gave, even at their defaults.
+    """
 
     seed: int = option(0, "of the split, initial weights, folds, batches and noise")
     delta: float = option(0.05, "the chance that a certificate may fail")
@@ -159,9 +164,11 @@ class Config:
     sgld: SGLDConfig = field(default_factory=SGLDConfig)
     pacbayes: PacBayesConfig = field(default_factory=PacBayesConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    compare: CompareConfig = field(default_factory=CompareConfig)
     gap: GapConfig = field(default_factory=GapConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     sweep: SweepConfig = field(default_factory=SweepConfig)
+    named: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_number("delta", self.delta, above=0, below=1)

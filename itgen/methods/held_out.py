@@ -3,9 +3,6 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-import torch
-
 from itgen.config.schema import Config
 from itgen.core.claims import measured
 from itgen.core.evaluation import loss_table
@@ -13,17 +10,16 @@ from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
-from itgen.core.samplers import Sampler
 from itgen.core.torch_streams import seeded_torch
 from itgen.data import Split
 from itgen.errors import InputError
 from itgen.methods.method import Words
 from itgen.methods.network import NetworkMethod, count_parameters, network_for
 from itgen.methods.problem import Problem, as_dataset
-from itgen.tasks.task import row_shares
+from itgen.models.training import train_plainly
 from itgen.theory import Report
 
-_BATCH_SIZE = 256
+_BATCH_SIZE = 1024
 
 
 class HeldOut(NetworkMethod):
@@ -46,35 +42,26 @@ class HeldOut(NetworkMethod):
         self._network = network_for(config, self._task, problem.shape).to(device)
         self._train, self._test = (Examples(as_dataset(x)) for x in (problem.train, problem.test))
         self._groupings = [Grouping.of(x.groups, len(x)) for x in (problem.train, problem.test)]
-        self._steps = min(3000, max(300, 20 * problem.n // _BATCH_SIZE))
-        weights = row_shares(problem.train)
-        if self._task.class_weights is not None:
-            weights = weights * np.array(self._task.class_weights)[problem.train.targets.clip(0)]
-        self._weights = weights / weights.mean()
+        self._rows, self._steps = problem.train, 0
         self.parameters = count_parameters(self._network)
 
     def train(self) -> None:
-        config, network, n = self.config, self._network, len(self._train)
-        linear = config.model.kind == "linear" and config.model.factory is None
-        optimizer = torch.optim.Adam(network.parameters(), lr=0.1 if linear else 3e-3)
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self._steps)
-        sampler = Sampler("shuffle", n=n, batch_size=min(n, _BATCH_SIZE), seed=config.seed)
-        like = next(network.parameters())
-        with seeded_torch(config.seed, "held-out dropout"):
-            for step in range(1, self._steps + 1):
-                inputs, targets = self._train.gather(rows := sampler.indices(step), like)
-                optimizer.zero_grad()
-                losses = self._task.loss(network(inputs), targets, reduction="none").flatten()
-                (losses * like.new_tensor(self._weights[rows])).mean().backward()
-                optimizer.step()
-                decay.step()
+        config, task = self.config, self._task
+        self._steps = train_plainly(
+            self._network,
+            config.model,
+            self._rows,
+            task.loss,
+            seed=config.seed,
+            class_weights=task.class_weights,
+        )
 
     def evaluate(self) -> tuple[Report, dict[str, Any]]:
         config, task, (grouping, test_grouping) = self.config, self._task, self._groupings
         loss, claims = task.evaluated_loss, task.claims
         with seeded_torch(config.seed, "held-out evaluation"):
             train, test = (
-                loss_table(self._network, rows, loss, claims, 4 * _BATCH_SIZE, Ranks())
+                loss_table(self._network, rows, loss, claims, _BATCH_SIZE, Ranks())
                 for rows in (self._train, self._test)
             )
         certificate, stated = held_out_bounds(

@@ -16,6 +16,7 @@ from itgen.report.sections import (
     claims,
     comparison,
     curves,
+    overview,
     record,
     regions,
     studies,
@@ -74,6 +75,7 @@ def _sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
     """In the order of the page. Each module picks the runs that it knows, if there are any."""
     return [
         *verdict.sections(runs),
+        *overview.sections(runs),
         *studies.sections(runs),
         *study_sweep.sections(runs),
         *claims.sections(runs),

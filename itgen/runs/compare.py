@@ -1,60 +1,125 @@
-"""SGLD, PAC-Bayes and the held-out baseline, on the same split, loss and δ."""
+"""SGLD, PAC-Bayes and the held-out baseline, on the same split, features, network and δ."""
 
 import contextlib
 import os
 from pathlib import Path
 
+from itgen.config.compare import PARTS
+from itgen.config.loading import flatten, load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
-from itgen.methods import METHODS, PARTS, STEPPED
+from itgen.methods import METHODS, SteppedMethod
+from itgen.methods.parts import FOOTING, TABLE, on_equal_footing, shared_fraction
+from itgen.methods.problem import Prepared
 from itgen.runs import folder, resuming
+from itgen.runs.compared import FIRST_PARTS, Comparison
 from itgen.runs.fit import fit
 from itgen.runs.folder import RunFolder
 from itgen.runs.in_folder import run_method, write_fit
 from itgen.runs.launch import is_first_rank
 from itgen.runs.prepare import prepare, print_summary, with_sizes
+from itgen.runs.result import RunResult
 from itgen.runs.signals import ending_with_first_rank
 
-_SECTIONS = tuple(section for method in METHODS.values() for section in method.sections)
+_SECTIONS = (*(section for method in METHODS.values() for section in method.sections), "compare")
+_SHARED = ("data", "task", "features", "model", "compare")
 
 
 def run_comparison(
     config: Config, out: str | os.PathLike[str], *, resume: bool = False
 ) -> tuple[RunFolder, ...]:
-    """Run all three into `out/sgld`, `out/pacbayes` and `out/held-out`, and return those.
+    """Certify one network in five ways, each in a folder of `out` and at a fifth of δ.
 
-    A method that does not apply to the task, as PAC-Bayes to a regression, is left out.
+    `sgld` and `pacbayes-random` start from scratch, `sgld-learned` and `pacbayes` from what they
+    learned on the same share of the rows, and `held-out` is trained without noise and bounded from
+    the test rows. `compare.parts` selects among them. One that does not apply, as PAC-Bayes to a
+    regression, is left out, and the others share its δ.
+
+    Returns:
+        `sgld`, `pacbayes` and `held-out`, as far as they were run. `RunFolder` opens the others.
     """
     path, first = Path(out), is_first_rank(config.trainer)
     claim = folder.claim(path, resume=resume) if first else contextlib.nullcontext()
     with ending_with_first_rank(), claim:
         names = folder.contents(path)
-        if names and (folder.CONFIG not in names or (len(names) > 1 and PARTS[0] not in names)):
+        if names and (folder.CONFIG not in names or (names[1:] and not set(PARTS) & set(names))):
             raise InputError(f"{path} holds no comparison to resume; choose another --out")
-        if names:
-            config = resuming.with_rules_of(config, RunFolder(path).config())
+        stored = RunFolder(path).config() if names else None
+        config = resuming.with_rules_of(config, stored) if stored else config
         prepared = prepare(config)
         config = with_sizes(config, prepared)
-        methods = [x for x in METHODS.values() if not x.refusal(prepared.facts)]
         if first and config.trainer.progress:
             print_summary(prepared.split.summary)
-        if (path / PARTS[0] / folder.CHECKPOINT).exists():
-            stored = folder.resumed_config(path / PARTS[0])
-            resuming.check_unchanged(config, stored, ("data", "task", "features", "model"))
-        if first and not names:
-            folder.write_config(path, config, _SECTIONS)
+        if stored is not None and _has_begun(path):
+            comparison = _resumed(config, stored, prepared)
+        else:
+            footing = on_equal_footing(config, outputs=prepared.task.outputs)
+            comparison = Comparison(_with_parts(footing, prepared))
+            if first:
+                folder.write_config(path, comparison.config, _SECTIONS)
         try:
-            for stepped in (x for x in STEPPED.values() if x in methods):
-                run_method(stepped, config, path / stepped.folder, resume=True, prepared=prepared)
+            for name in comparison.parts:
+                _run_part(name, comparison.config_of(name), path / name, prepared, first=first)
         except InputError:
             if first and not names and folder.contents(path) == [folder.CONFIG]:
                 (path / folder.CONFIG).unlink()
             raise
         if first:
-            folder.write_config(path, config, _SECTIONS)
-            for method in (x for x in methods if x.name not in STEPPED):
-                with folder.claim(part := path / method.folder, resume=True):
-                    fitted = fit(method, config, prepared)
-                    folder.write_config(part, fitted.config, method.sections)
-                    write_fit(part, fitted, prepared.split)
-    return tuple(RunFolder(path / method.folder) for method in methods)
+            folder.write_config(path, comparison.config, _SECTIONS)
+    return tuple(RunFolder(path / name) for name in FIRST_PARTS if name in comparison.parts)
+
+
+def _has_begun(path: Path) -> bool:
+    files = (folder.CHECKPOINT, folder.RESULT)
+    return any((path / name / file).exists() for name in PARTS for file in files)
+
+
+def _with_parts(config: Config, prepared: Prepared) -> Config:
+    """The parts are fixed before any result, since their number sets the share of δ."""
+    wanted = [name for name in PARTS if name in (config.compare.parts or PARTS)]
+    reasons = {name: TABLE[name].left_out(config, prepared.facts) for name in wanted}
+    if not (parts := [name for name in wanted if not reasons[name]]):
+        raise InputError(f"nothing in compare.parts can run. {reasons[wanted[0]]}")
+    return load_config(config, {"compare.parts": parts})
+
+
+def _resumed(config: Config, stored: Config, prepared: Prepared) -> Comparison:
+    """The stored plan. Whatever it decided stays, unless `config` says otherwise."""
+    given, old, defaults = flatten(config), flatten(stored), flatten(Config())
+    left = [key for key in FOOTING if given[key] == defaults[key] and key not in config.named]
+    config = load_config(config, {key: old[key] for key in left})
+    if config.compare.parts is None:
+        config = load_config(config, {"compare.parts": stored.compare.parts})
+    else:
+        config = _with_parts(config, prepared)
+    resuming.check_unchanged(config, stored, _SHARED)
+    if stored.compare.parts is not None:
+        shared_fraction(config)
+    return Comparison(config)
+
+
+def _run_part(name: str, config: Config, path: Path, prepared: Prepared, *, first: bool) -> None:
+    method = TABLE[name].method
+    if issubclass(method, SteppedMethod):
+        run_method(method, config, path, resume=True, prepared=prepared)
+    elif first and not _is_finished(RunFolder(path), prepared):
+        with folder.claim(path, resume=True):
+            fitted = fit(method, config, prepared)
+            folder.write_config(path, fitted.config, method.sections)
+            write_fit(path, fitted, prepared.split)
+
+
+def _is_finished(run: RunFolder, prepared: Prepared) -> bool:
+    """A finished baseline is kept: another one would be a second look at the test rows."""
+    try:
+        result = RunResult.read(run)
+        folder.read_model(run)
+        run.config()
+    except (InputError, FileNotFoundError):
+        return False
+    if result.data.sha256 != prepared.split.fingerprint:
+        raise InputError(
+            f"cannot resume: the run in {run.path} was made on other data. Give it the original "
+            "data, or start a new run in another --out"
+        )
+    return True

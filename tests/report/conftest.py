@@ -31,6 +31,9 @@ def table(tmp_path_factory):
         writer.writerows([*point, LABELS[int(truth(*point) > 0)]] for point in points.round(3))
     settings = {
         "data": {"path": str(path), "target": "label"},
+        "delta": 0.15,
+        "compare": {"parts": ["sgld", "pacbayes", "held-out"]},
+        "model": {"kind": "linear"},
         "sgld": {"steps": 8, "evaluate_every": 4},
         "pacbayes": {"hidden": [3], "steps": 10, "prior_steps": 150},
         "trainer": {"progress": False, "accelerator": "cpu"},
