@@ -239,7 +239,7 @@ class Accountant:
             raise InputError(
                 "backward takes the batch that accountant.batches() last gave, before its step"
             )
-        engine, ranks = self._engine(), self._joined
+        engine, ranks, self._differentiated = self._engine(), self._joined, None
         device = engine.parameters[0].device
         self._engines.check_start(self._setup)
         self.optimizer.release.differentiating()
@@ -254,7 +254,7 @@ class Accountant:
                 engine, self.optimizer.state, self._setup, seed=self.optimizer.seed, step=batch.step
             )
         if engine.fold_rows is not None:
-            engine.fold_rows.expect(draw.present, self.optimizer.state)
+            engine.fold_rows.expect(draw.present, self.optimizer.state, self.optimizer.release)
         tracer = self._tracing.tracer(draw.by_fold, engine, self.optimizer.release, ranks)
         with (
             self._engines.withdrawing(),
@@ -268,9 +268,8 @@ class Accountant:
 
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
-        self._differentiated = Differentiated(
-            batch.step, batch.indices, sums, engine.gradient.checksum(), engine, tracer
-        )
+        source, checksum = self.optimizer.release.noise_source, engine.gradient.checksum()
+        self._differentiated = Differentiated(source, batch.indices, sums, checksum, engine, tracer)
         return sums.loss.clone()  # The ledger reads its own later.
 
     def evaluate(self, dataset: Any = None, *, groups: Any = None) -> float:
@@ -407,7 +406,7 @@ class Accountant:
         done, self._differentiated = self._differentiated, None
         release = self.optimizer.release
         fixed = statistics.FixedStateCheck(release.fixed_state(self.model))
-        if done is None or done.step != release.steps + 1 or not done.is_in(release.trainable()):
+        if done is None or not done.belongs_to(release):
             return [fixed]
         release.example_norms = done.sums.norms
         return [fixed, *done.readers(self._setup, rates, noise)]

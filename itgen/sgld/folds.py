@@ -12,7 +12,6 @@ from torch import Tensor
 
 from itgen.sgld.audit.ledger import FOLD_SUMS
 from itgen.sgld.audit.recorder import Entry
-from itgen.sgld.precision import full_precision
 
 MOST_FOLDS = 1024
 _MOST_NUMBERS, _DEFAULT_NUMBERS = 2**31, 2**27
@@ -41,51 +40,56 @@ def choose_folds(*, n: int, batch_size: int, parameters: int) -> int:
     return min(n, max(affordable, default=4 if 4 * parameters <= _DEFAULT_NUMBERS else 2))
 
 
+def add_products(rows: Tensor, noise: Tensor, total: Tensor, scale: float, sums: Tensor) -> None:
+    """Write scale·Σ_k rows[k] to `total`, and add the rows' products to `sums`.
+
+    `sums` is (K + 1, K) in float64: the products among the rows, and below them those with `noise`.
+    A part that all rows share makes no difference to Γ and r, so the first row is taken off.
+    Products of the rows themselves would cancel where they have much in common.
+    """
+    count, size = rows.shape
+    width = max(1, min(size, (_CPU_BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK) // count))
+    room, ones, target = rows.new_empty(count, width), rows.new_ones(count), sums[1:, 1:]
+    for start in range(0, size, width):
+        span = slice(start, start + width)
+        block, both = rows[:, span], room[:, : size - start]
+        total[span].addmv_(block.T, ones, beta=0, alpha=scale)
+        differences = torch.sub(block[1:], block[0], out=both[:-1])
+        both[-1] = noise[span]
+        target += both @ differences.T
+
+
 @dataclass(frozen=True)
 class FoldProducts:
     """A step's part of Γ and r. It writes them into the step's ledger entry."""
 
-    sums: Tensor  # (K + 1, K) in float64: Γ, and r below it
+    uncentred: Tensor  # as the `sums` of `add_products`, for the H_k and ξ
 
     @classmethod
-    def measure(
-        cls,
-        rows: Sequence[Tensor],
-        noise: Sequence[Sequence[Tensor]],
-        *,
-        gains: Sequence[float],
-        stds: Sequence[float],
-    ) -> "FoldProducts":
-        """For a step that releases Σ_k gain·rows[k] + noise/std. Mind the sign of the gain.
+    def of(cls, products: Tensor, gains: Sequence[float]) -> "FoldProducts":
+        """For a step that releases Σ_k gain·rows[k] + ξ. Mind the sign of the gain.
 
-        Each argument has an item for each parameter group. `rows` are shaped (K, the group's size),
-        and `noise` is what `Release.noise` gave, before anything was added to it.
+        Each argument has an item for each parameter group: the products of its rows and ξ.
         """
-        count, device = len(rows[0]), rows[0].device
-        sums = torch.zeros(count + 1, count, dtype=torch.float64, device=device)
-        width = max(1, (_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK) // count)
-        with torch.no_grad(), full_precision(device):
-            for group, parts, gain, std in zip(rows, noise, gains, stds, strict=True):
-                if not (gain and parts):
-                    continue
-                flat = torch.cat([part.ravel() for part in parts])
-                gram, projections = torch.zeros_like(sums[1:-1, 1:]), torch.zeros_like(sums[0, 1:])
-                for block, drawn in zip(group.split(width, 1), flat.split(width), strict=True):
-                    # Products of the rows themselves would cancel where they have much in common.
-                    differences = block[1:] - block[0]
-                    gram += differences @ differences.T
-                    projections += differences @ drawn
-                sums[1:-1, 1:].add_(gram, alpha=gain * gain)
-                sums[-1, 1:].add_(projections, alpha=gain / std)
-        # From differences to the first fold, to differences to the mean.
-        sums -= sums.mean(1, keepdim=True)
-        sums[:-1] -= sums[:-1].mean(0)
-        return cls(sums)
+        total = torch.zeros_like(products[0])
+        for group, gain in enumerate(gains):
+            if gain:
+                total[:-1].add_(products[group, :-1], alpha=gain * gain)
+                total[-1].add_(products[group, -1], alpha=gain)
+        return cls(total)
+
+    def centred(self) -> np.ndarray:
+        """Γ, and r below it."""
+        sums = self.uncentred.cpu().numpy()
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = sums - sums.mean(1, keepdims=True)
+            sums[:-1] -= sums[:-1].mean(0)
+        return sums
 
     def is_fatal(self) -> bool:
         return False
 
     def __call__(self, entry: Entry) -> None:
-        sums = self.sums.cpu().numpy()
+        sums = self.centred()
         entry.values["weighted_scatter"] = float(np.trace(sums[:-1]))
         entry.sums[FOLD_SUMS] = (sums, None)

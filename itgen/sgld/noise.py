@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,45 +11,68 @@ from torch import Tensor
 from itgen.core.streams import stream_seed
 from itgen.sgld.ahead import Ahead
 
+if TYPE_CHECKING:
+    from itgen.sgld.fused.passes import Passes
+
 _BLOCK = 2**17
 
 
-class NoiseKey(NamedTuple):
-    """What sets one parameter group's noise apart from all other noise."""
+class NoiseSource(NamedTuple):
+    """All that a step's noise follows from."""
 
     seed: int
     label: str
-    group: int
+    step: int
 
 
 class NoiseBuffers:
     """One flat buffer for each device and dtype, so that a group's noise is a single draw."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: int) -> None:
+        self._group = group
         self._layout: list[Any] = []
         self._buffers: list[_Buffer] = []
         self._views: list[Tensor] = []
+        self._standard_at: int | None = None  # the step whose ξ the buffers hold
 
     def draw(
-        self, parameters: Sequence[Tensor], std: float, key: NoiseKey, step: int
+        self,
+        parameters: Sequence[Tensor],
+        std: float | None,
+        source: NoiseSource,
+        passes: "Passes | None",
     ) -> list[Tensor]:
-        """σ·ξ, shaped like the parameters; valid until the next draw."""
-        layout = [key, *((p.device, p.dtype, p.shape) for p in parameters)]
+        """σ·ξ, shaped like the parameters, for the caller to use up; valid until the next draw.
+
+        Without `std` it is ξ, to be read only. The step's next draw then has these very numbers.
+        """
+        layout = [source[:2], *((p.device, p.dtype, p.shape) for p in parameters)]
+        held, self._standard_at = self._standard_at, None
         if layout != self._layout:
-            self._allocate(parameters, key)
-            self._layout = layout
+            self._allocate(parameters, source)
+            self._layout, held = layout, None
         for buffer in self._buffers:
-            buffer.fill(std, step)
+            if held != source.step:
+                buffer.fill(1.0 if std is None else std, source.step, passes)
+            elif std is not None:
+                buffer.flat.mul_(std)
+        self._standard_at = source.step if std is None else None
         return self._views
 
-    def _allocate(self, parameters: Sequence[Tensor], key: NoiseKey) -> None:
-        self._buffers = []
+    @property
+    def flat(self) -> Tensor:
+        """The last draw as one vector, for parameters of one kind."""
+        (flat,) = [buffer.flat for buffer in self._buffers] or [Tensor()]
+        return flat
+
+    def _allocate(self, parameters: Sequence[Tensor], source: NoiseSource) -> None:
+        self._layout, self._buffers = [], []
         views: dict[Tensor, Tensor] = {}
         for number, kind in enumerate(dict.fromkeys((p.device, p.dtype) for p in parameters)):
             members = [p for p in parameters if (p.device, p.dtype) == kind]
             sizes = [p.numel() for p in members]
             flat = members[0].new_empty(sum(sizes))
-            self._buffers.append(_Buffer(flat, key, number))
+            self._buffers.append(_Buffer(flat, source, self._group, number))
             views |= dict(zip(members, flat.split(sizes), strict=True))
         self._views = [views[p].view(p.shape) for p in parameters]
 
@@ -61,22 +84,25 @@ class _Buffer:
     of a long run would share their noise.
     """
 
-    def __init__(self, flat: Tensor, key: NoiseKey, number: int) -> None:
+    def __init__(self, flat: Tensor, source: NoiseSource, group: int, number: int) -> None:
         def seed_at(step: int, bits: int = 63) -> int:
-            return stream_seed(key.seed, "noise", key.label, step, key.group, number, bits=bits)
+            return stream_seed(source.seed, "noise", source.label, step, group, number, bits=bits)
 
-        self._flat, self._seed_at = flat, seed_at
+        self.flat, self._seed_at = flat, seed_at
         self._bits = Ahead(lambda step: np.random.SFC64(seed_at(step, 128)))
 
-    def fill(self, std: float, step: int) -> None:
-        if not self._flat.is_cpu:
-            generator = torch.Generator(self._flat.device).manual_seed(self._seed_at(step))
-            self._flat.normal_(0, std, generator=generator)
+    def fill(self, std: float, step: int, passes: "Passes | None") -> None:
+        if not self.flat.is_cpu:
+            generator = torch.Generator(self.flat.device).manual_seed(self._seed_at(step))
+            self.flat.normal_(0, std, generator=generator)
             return
-        values, bits = self._flat.numpy(), self._bits.take(step)
-        if self._flat.dtype == torch.float64:
+        values, bits = self.flat.numpy(), self._bits.take(step)
+        if self.flat.dtype == torch.float64:
             np.random.Generator(bits).standard_normal(out=values)
             values *= std
+            return
+        if passes is not None:
+            passes.fill_normal(values, std, bits, _BLOCK)
             return
         for start in range(0, len(values), _BLOCK):
             _box_muller(values[start : start + _BLOCK], std, bits)

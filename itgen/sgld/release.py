@@ -9,7 +9,7 @@ A trainer calls `open`, takes its `noise`, has the step counted, moves the weigh
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,12 @@ from itgen.sgld.audit.recorder import Reader, Recorder, reads_are_free
 from itgen.sgld.audit.settings import REACTIVE, WatchedGroup
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED, WEIGHTS_MOVED
 from itgen.sgld.bounds.information import Tally
-from itgen.sgld.noise import NoiseBuffers, NoiseKey
+from itgen.sgld.fused import choice
+from itgen.sgld.noise import NoiseBuffers, NoiseSource
 from itgen.sgld.update import Steer
+
+if TYPE_CHECKING:
+    from itgen.sgld.fused.passes import Passes
 
 # How many steps may wait for their rows, and so how far an accelerator runs ahead of the host.
 SYNC_INTERVAL = 50
@@ -90,7 +94,8 @@ class Release:
         self.recorder = Recorder(Ledger())
         self.tally = Tally(self.recorder.ledger)
         self._noise_label = ""
-        self._noise: dict[tuple[int, bool], NoiseBuffers] = {}
+        self._noise: dict[int, NoiseBuffers] = {}
+        self._all_may_fuse = True
         self._checksummer, self._fixed = Checksummer(), FixedState()
         self._checksums: Tensor | None = None
         self._initial_checksums = Tensor()
@@ -155,15 +160,28 @@ class Release:
         if not self.steps and self.independent_start:
             # The earlier run may have used this seed, and its noise is in the weights.
             self._noise_label = digest(self.parameters())
-        return [
-            self._noise.setdefault((number, stds is None), NoiseBuffers()).draw(
-                group,
-                1.0 if stds is None else stds[number],
-                NoiseKey(self.seed, self._noise_label, number),
-                self.steps + 1,
-            )
-            for number, group in enumerate(self.trainable())
-        ]
+        source, passes, drawn = self.noise_source, self.passes(), []
+        for number, group in enumerate(self.trainable()):
+            if number not in self._noise:
+                self._noise[number] = NoiseBuffers(number)
+            std = None if stds is None else stds[number]
+            drawn.append(self._noise[number].draw(group, std, source, passes))
+        return drawn
+
+    def flat_noise(self) -> list[Tensor]:
+        """ξ of `noise`, as one vector for each group. The trained weights must be of one kind."""
+        return [self._noise[number].flat for number in range(len(self.noise()))]
+
+    @property
+    def noise_source(self) -> NoiseSource:
+        return NoiseSource(self.seed, self._noise_label, self.steps + 1)
+
+    def passes(self) -> "Passes | None":
+        """The compiled passes, if the coming step uses them."""
+        if not self._all_may_fuse:
+            return None
+        length = max(self.steps + 1, self.recorder.ledger.planned or 0)
+        return choice.choose([p for group in self.trainable() for p in group], length)
 
     def count(self, readers: Sequence[Reader]) -> None:
         """Enter the open step in the ledger. Only then may the weights move."""
@@ -243,6 +261,8 @@ class Release:
         if len({seed for seed, private in seeds if not private}) > 1:
             raise InputError("the ranks gave SGLD different seeds; replicas need the same noise")
         self.seed, self._seed_is_private = seeds[0][0], self._seed_is_private and ranks.size == 1
+        # The compiled passes round differently, and replicas must agree to the last bit.
+        self._all_may_fuse = ranks.size == 1 or all(ranks.gather(choice.is_allowed()))
 
     def agree(self, ranks: Ranks) -> None:
         """Give all ranks the same verdict. Each must call it."""

@@ -13,7 +13,7 @@ import itgen
 from itgen import schedules
 from itgen.core.samplers import deal_folds
 from itgen.sgld import folds as folds_module
-from itgen.sgld.folds import FoldProducts, choose_folds
+from itgen.sgld.folds import FoldProducts, add_products, choose_folds
 from itgen.theory import fold_certificate, subset_certificate
 from tests.helpers import blobs, flat, looped_gradients, make_accountant, mlp, train
 
@@ -28,16 +28,22 @@ def log_ratio(gram, noise, subset):
     return kappa**2 / 2 * gram[np.ix_(subset, subset)].sum() + kappa * noise[list(subset)].sum()
 
 
+def measured(rows, noise, gain):
+    sums = torch.zeros(len(rows) + 1, len(rows), dtype=torch.float64)
+    add_products(rows, noise, torch.empty_like(noise), 1, sums)
+    return FoldProducts.of(sums[None], [gain]).centred()
+
+
 def test_check_value_of_the_log_ratio():
     rows = torch.tensor([(3.0, 1, -2), (-1, 4, 0), (0, -3, 5), (2, 2, 1)], dtype=torch.float64)
-    noise = 0.1 * torch.tensor([0.5, -1.2, 0.3], dtype=torch.float64)
-    sums = FoldProducts.measure([-rows / 2], [[noise]], gains=[-2], stds=[0.1]).sums.numpy()
+    noise = torch.tensor([0.5, -1.2, 0.3], dtype=torch.float64)
+    sums = measured(-rows / 2, noise, -2)
     assert log_ratio(sums[:-1], sums[-1], (0, 1)) == pytest.approx(40.4)
 
 
 def test_a_large_common_part_does_not_cancel_in_float32():
     rows = 1000 + torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
-    sums = FoldProducts.measure([rows], [[torch.ones(5000)]], gains=[1], stds=[1]).sums
+    sums = torch.from_numpy(measured(rows, torch.ones(5000), 1))
     centred = rows.double() - rows.double().mean(0)
     torch.testing.assert_close(sums[:-1], centred @ centred.T, rtol=1e-4, atol=0.05)
 

@@ -13,7 +13,7 @@ from itgen.core.ranks import Ranks
 from itgen.errors import InputError
 from itgen.sgld.audit.recorder import Entry
 from itgen.sgld.certifier.plan import Levels
-from itgen.sgld.folds import FoldProducts
+from itgen.sgld.folds import FoldProducts, add_products
 from itgen.sgld.precision import full_precision
 from itgen.sgld.release import Release
 
@@ -78,16 +78,21 @@ class Contributions:
     @torch.no_grad()
     def release(self, release: Release, levels: Levels) -> Tensor:
         """Count the open step of `release` in its ledger, and return z·y/K."""
-        std = levels.noise
-        noise = [
-            part for group in release.noise([std] * len(release.trainable())) for part in group
-        ]
-        products = FoldProducts.measure([self.rows], [noise], gains=[1 / std], stds=[std])
-        release.count([products, _StepRow(std, len(self._flat))])
+        std, (folds, size), passes = levels.noise, self.rows.shape, release.passes()
+        noise = torch.cat([part for part in release.flat_noise() if len(part)])
+        total, sums = (
+            torch.empty_like(noise),
+            noise.new_zeros(folds + 1, folds, dtype=torch.float64),
+        )
+        with full_precision(noise.device):
+            if passes is not None and folds <= passes.most_folds:
+                passes.of_rows(self.rows, slice(0, size), noise, total, 1 / folds, sums)
+            else:
+                add_products(self.rows, noise, total, 1 / folds, sums)
+        release.count([FoldProducts.of(sums[None], [1 / std]), _StepRow(std, size)])
         self._decayed = False
         self.norms.zero_()
-        total = self.rows.sum(0).add_(torch.cat([part.ravel() for part in noise]))
-        return total.div_(len(self.rows))
+        return total.add_(noise, alpha=std / folds)
 
     def set_gradients(self, released: Tensor) -> None:
         for parameter, part in zip(self.parameters, self._shaped(released), strict=True):

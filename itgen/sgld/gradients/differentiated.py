@@ -14,22 +14,27 @@ from itgen.sgld.audit.statistics import BatchSums
 from itgen.sgld.folds import FoldProducts
 from itgen.sgld.gradients.engine import GradientEngine
 from itgen.sgld.gradients.tracing import Tracer
+from itgen.sgld.noise import NoiseSource
 from itgen.sgld.rates import StepRates
+from itgen.sgld.release import Release
 
 
 @dataclass(frozen=True)
 class Differentiated:
     """What `backward` measured, waiting for the step that says what it costs."""
 
-    step: int
+    noise_source: NoiseSource
     indices: np.ndarray
     sums: BatchSums
     checksum: Tensor
     engine: GradientEngine
     tracer: Tracer | None
 
-    def is_in(self, groups: Sequence[Sequence[Tensor]]) -> bool:
-        """Whether each `.grad` is still the tensor that `backward` put there."""
+    def belongs_to(self, release: Release) -> bool:
+        """Whether the coming step has its noise, and each `.grad` that `backward` put there."""
+        if self.noise_source != release.noise_source:
+            return False
+        groups = release.trainable()
         grads, views = [p.grad for group in groups for p in group], self.engine.gradient.parameters
         return len(grads) == len(views) and all(
             grad is not None
@@ -45,8 +50,8 @@ class Differentiated:
         readers: list[Reader] = [
             statistics.BatchStatistics(setup, self.indices, self.sums, unedited, precisions)
         ]
-        gains, stds = [r.gain / setup.batch_size for r in rates], [r.noise_std for r in rates]
+        gains = [r.gain / setup.batch_size for r in rates]
         if (rows := self.engine.fold_rows) is not None:
-            readers.append(FoldProducts.measure(rows.groups, noise, gains=gains, stds=stds))
+            readers.append(FoldProducts.of(rows.products, gains))
             rows.keep()
         return readers if self.tracer is None else [*readers, self.tracer.reader(gains)]

@@ -26,7 +26,8 @@ from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.statistics import BatchSums, clip_factors
 from itgen.sgld.gradients.agreement import Agreement, DisagreementError, Path, group_norms
-from itgen.sgld.gradients.fold_sums import FoldRows, FoldSums
+from itgen.sgld.gradients.fold_rows import FoldRows
+from itgen.sgld.gradients.fold_sums import FoldSums
 from itgen.sgld.gradients.general import Looped, Vectorized, plain_gradients
 from itgen.sgld.gradients.layers import Clipped, Gradient, UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
@@ -304,15 +305,7 @@ class GradientEngine:
         norms.copy_(chunk.norms)
         if observe is not None:
             observe(chunk)
-        adders = {
-            number: gradient.adders(chunk.factors, runs)
-            for number, parameter in enumerate(self.parameters)
-            if (gradient := chunk.gradients.get(parameter))
-        }
-        for run in range(len(runs)):
-            totals = self._fold_sums.target(first + run)
-            for number, add in adders.items():
-                add[run](totals[number])
+        self._fold_sums.add(chunk, first, runs)
         return losses.sum()
 
     def _add_sums(self, indices: np.ndarray, totals: list[Tensor], norms: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Compiled passes of a step, for `itgen[fast]`. Only `choice` may be imported without Numba."""
