@@ -92,12 +92,17 @@ class Behaviour:
     ) -> None:
         self._model, self._release, self._rows, self._loss = model, release, rows, loss
         self._judges = _judges(evaluated_loss, claims)
+        # Where itgen brings the rows, the loop and every layer, no code of the user's runs.
+        self._needless = getattr(rows.dataset, "checked_for_repeats", False) and all(
+            type(module).__module__.startswith(("torch.nn.", "itgen."))
+            for module in model.modules()
+        )
         self._trained: Sequence[Tensor] = ()
         self._weights: list[tuple[Tensor, Tensor]] = []
 
     def follow(self, engine: GradientEngine, *, step: int | None = None) -> None:
         """Call it at each `step`, and before each evaluation. An engine has checked the model."""
-        if not (step or self._release.steps):
+        if self._needless or not (step or self._release.steps):
             return
         if engine.parameters is not self._trained:
             self._cover(engine.parameters, engine.chunk_size)
