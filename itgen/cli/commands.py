@@ -35,7 +35,8 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.command in ("gap", "sweep"):
         from itgen.cli import studies
 
-        return getattr(studies, arguments.command)(config, out, resume=arguments.resume)
+        with studies.cluster_at(arguments.dask):
+            return getattr(studies, arguments.command)(config, out, resume=arguments.resume)
     if arguments.command == "compare":
         return _compare(config, out, resume=arguments.resume)
     _train(arguments.command, config, out, resume=arguments.resume)

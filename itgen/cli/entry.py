@@ -54,6 +54,7 @@ def main(words: Sequence[str] | None = None) -> int:
         again += (
             [f"--model.factory={arguments.factory}"] if getattr(arguments, "factory", None) else []
         )
+        again += [f"--dask={arguments.dask}"] if getattr(arguments, "dask", None) else []
         message += f". To continue: {shlex.join(again)}"
     if speaks():
         print(f"itgen: {message}", file=sys.stderr)

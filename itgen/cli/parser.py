@@ -10,6 +10,7 @@ from itgen.config.schema import Config
 from itgen.config.yaml_text import dump_yaml
 from itgen.errors import InputError
 
+_OPTIONS = ("config", "out", "resume", "dask", "help")
 _DATA = ("", "data", "task", "features")
 _BOTH = (*_DATA, "model", "sgld", "pacbayes", "trainer")
 # For each command that takes a config: what it does, and the sections that its help lists.
@@ -72,6 +73,10 @@ def _build() -> argparse.ArgumentParser:
                 "--out", metavar="DIR", help=f"a new folder; by default runs/{name}-N"
             )
             command.add_argument("--resume", action="store_true", help="continue the run in --out")
+        if name in ("gap", "sweep"):
+            command.add_argument(
+                "--dask", metavar="ADDRESS", help="send the runs to the Dask scheduler there"
+            )
 
     report = add("report", "HTML, CSV, JSON and LaTeX from finished runs")
     report.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run or a study")
@@ -97,7 +102,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     while remaining:
         word = remaining.pop(0)
         key, has_value, text = word[2:].partition("=")
-        if not (configured and word.startswith("--")) or key in ("config", "out", "resume", "help"):
+        if not (configured and word.startswith("--")) or key in _OPTIONS:
             options.append(word)
             continue
         if not has_value and remaining and not remaining[0].startswith("--"):

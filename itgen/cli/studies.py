@@ -5,6 +5,7 @@ import json
 import shlex
 import textwrap
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
     from itgen.runs.result import Result
     from itgen.studies import TrainingPlan
     from itgen.studies.sweep import SweepResult
+
+
+def cluster_at(address: str | None) -> AbstractContextManager[None]:
+    from itgen.studies.cluster import connected
+
+    return nullcontext() if address is None else connected(address)
 
 
 def _conclude(config: Config, out: Path, result: "Result") -> None:

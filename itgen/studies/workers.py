@@ -1,4 +1,4 @@
-"""Many independent jobs on joblib: alike on any number of workers, and stopped by a signal."""
+"""Many independent jobs on joblib or Dask: alike on any workers, and stopped by a signal."""
 
 import contextlib
 import functools
@@ -30,6 +30,7 @@ from itgen.core.streams import stream_seed
 from itgen.core.torch_streams import seeded_torch
 from itgen.errors import InputError
 from itgen.runs.signals import SignalFlag, StoppedError
+from itgen.studies import cluster
 
 # Starting a worker takes some seconds of imports, which a short study would not win back.
 _SECONDS_WORTH_WORKERS = 20.0
@@ -69,8 +70,8 @@ def devices_and_workers(config: TrainerConfig, workers: int | None) -> tuple[lis
 
     if config.num_nodes > 1:
         raise InputError(
-            "a study does not read trainer.num_nodes; to reach other machines, call it from Python "
-            "under joblib.parallel_config with a Dask or Ray backend"
+            "a study does not read trainer.num_nodes; to reach other machines, start a Dask "
+            "cluster, and give the address of its scheduler as --dask"
         )
     if accelerator(config) == "cpu":
         return ["cpu"], workers or (config.devices if config.devices > 1 else None)
@@ -140,6 +141,10 @@ def _outcomes(
     make_job: Callable[[int], Job], count: int, devices: Sequence[str], workers: int | None
 ) -> Generator[tuple[int, Any], None, None]:
     parent, done, started = os.getpid(), 0, time.monotonic()
+    if (client := cluster.active_client()) is not None:
+        sent = (functools.partial(_attempt, k, make_job(k), devices, parent) for k in range(count))
+        yield from cluster.on_cluster(client, sent, workers)
+        return
     while done < count and workers in (None, 1):
         yield _attempt(done, make_job(done), devices, parent)
         done += 1
@@ -169,7 +174,7 @@ def run_jobs(
     Args:
         receive: called in this process; it returns whether to go on.
         finished: the jobs of earlier calls, for the progress bar.
-        workers: None decides by the time that the first jobs take.
+        workers: None decides by the time that the first jobs take, or takes a whole cluster.
         label: of the progress bar; None shows none.
     """
     columns = (BarColumn(bar_width=24), MofNCompleteColumn())
@@ -200,6 +205,11 @@ def run_jobs(
         raise StoppedError(
             f"stopped with {finished:,} of {total:,} runs finished", number
         ) from None
+    except cluster.ClusterError as error:
+        raise RunsFailedError(
+            f"the Dask cluster failed with {finished:,} of {total:,} runs finished; each worker "
+            f"needs enough memory, and the same itgen and code as this process ({error})"
+        ) from error
     except BrokenExecutor as error:
         raise RunsFailedError(
             f"a worker died with {finished:,} of {total:,} runs finished, perhaps for lack of "
