@@ -1,7 +1,8 @@
 """Whether a prior and its feature map are independent of the rows that are to be certified."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from itgen.core import guards, provenance
 from itgen.core.checksums import digest
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
+from itgen.core.guards.probes import PROBE_ROWS, Reading
+from itgen.core.guards.randomness import steadied
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, warn
 from itgen.pacbayes.feature_map import check_rows_stay_apart, knows_labels
@@ -20,6 +23,12 @@ from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 _SPLIT = (
     "Split the rows at random (whole groups, if they come in groups), train it on one part, and "
     "certify on the others. If it never saw these rows or their groups, set independent_prior=True"
+)
+_CHANGED = (
+    "the {} gives other outputs than at first for the same weights and rows, so something that is "
+    "not registered with it has changed, such as a layer in a plain list, or a tensor or number in "
+    "an attribute or a closure. The certificate does not pay for what that learned from these "
+    "rows; keep it fixed"
 )
 
 
@@ -41,6 +50,7 @@ class Independence:
         self.warnings: list[str] = []
         self._examples = Examples(TensorDataset(inputs, torch.from_numpy(targets)))
         self._checked: object = None
+        self._first: tuple[object, Reading] | None = None
 
     def check_repeats(self, grouping: Grouping | None) -> None:
         self.warnings += map(warn, guards.check_repeats(self._examples, grouping))
@@ -50,11 +60,14 @@ class Independence:
         check_unseen(model, self._ids)
         weights = [t for t in model.feature_map.state_dict().values() if isinstance(t, Tensor)]
         state = (id(model.feature_map), digest(weights), prior_sums(model), list(model.sketches))
+        if not isinstance(model.feature_map, nn.Identity):
+            if state != self._checked:
+                self._check_map(model)
+            rows = self._inputs[self._examples.varied_rows(PROBE_ROWS)]
+            self._check_same("feature map", state[:2], lambda: model.embed(rows), model.device)
         if state == self._checked:
             return
         self._check_copies(model)
-        if not isinstance(model.feature_map, nn.Identity):
-            self._check_map(model)
         if set_by_hand(model) and not self.vouched:
             self._warn(
                 "The prior's weights were set by hand. If they were trained or picked on any of "
@@ -79,6 +92,18 @@ class Independence:
     def _warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(warn(message))
+
+    @torch.no_grad()
+    def _check_same(
+        self, name: str, weights: object, run: Callable[[], Any], device: torch.device
+    ) -> None:
+        """Refuse if `run` gives other results than it did at first with these `weights`."""
+        with steadied(0, device):
+            reading = Reading.of(run())
+        if self._first is None or self._first[0] != weights:
+            self._first = weights, reading
+        elif self._first[1].differs(reading):
+            raise InputError(_CHANGED.format(name))
 
     def _check_copies(self, model: Posterior) -> None:
         ids = self._ids
