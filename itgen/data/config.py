@@ -33,7 +33,9 @@ class DataConfig:
     )
     root: str | None = option(None, "the folder with a built-in set's files; else they are fetched")
     path: str | None = option(
-        None, "your data: a table (CSV, xlsx, Parquet, ARFF, LIBSVM, JSON Lines), npz or npy"
+        None,
+        "your data: a table (CSV, xlsx, Parquet, ARFF, LIBSVM, JSON Lines), npz, npy, or a "
+        "folder with a sub-folder of images for each class",
     )
     test_path: str | None = option(None, "a file of test rows; else they are drawn from the path")
     target: str | int | None = option(
@@ -44,6 +46,7 @@ class DataConfig:
     group: str | int | None = option(
         None, "the column that names each row's group, such as a patient; sizes then count groups"
     )
+    text: str | int | None = option(None, "the column of free text, for features.backbone to read")
     train_size: int | None = option(None, "n, the rows trained on; by default all that are left")
     test_size: int | None = option(None, "test rows; by default a fifth, or the whole test file")
     reserved: int | None = option(
@@ -92,7 +95,7 @@ class DataConfig:
             )
 
     def _check_reading(self) -> None:
-        for key in ("target", "group"):
+        for key in ("target", "group", "text"):
             value = getattr(self, key)
             if isinstance(value, bool) or not isinstance(value, str | int | None):
                 raise InputError(f"data.{key} must be a column's name or position; got {value!r}")

@@ -60,7 +60,7 @@ def group_warnings(source: Source) -> list[str]:
         return []
     given, warnings = source.groups, []
     for column in source.columns:
-        if (found := _group_codes(column, source)) is None:
+        if column.name == source.text or (found := _group_codes(column, source)) is None:
             continue
         rows, codes = found
         values, where = codes.max() + 1, f"{len(rows):,} rows"

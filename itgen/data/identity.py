@@ -118,6 +118,9 @@ def fingerprint(source: Source) -> str:
     hashes = _mix(source.contents) + label_hashes(source)
     if source.groups is not None:
         hashes += _mix(word_hashes(source.groups))
+    for column in (column for column in source.columns if column.name == source.text):
+        written = column.as_written()  # An encoder may read the letter case too.
+        hashes += _mix(written.lookup(list(map(_text_hash, written.values)), 0, np.uint64))
     digest = hashlib.sha256()
     for part in np.split(hashes, [len(hashes) - source.held_out]):
         digest.update(len(part).to_bytes(8, "little") + np.sort(part).astype("<u8").tobytes())

@@ -4,6 +4,7 @@ The rule: what shapes the features or the classes is decided by the config or th
 Every other row can lead to a refusal or a warning, and to nothing else.
 """
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ from itgen.data.text import Problems
 from itgen.errors import InputError, check_integer
 
 
-def load_split(config: DataConfig, *, seed: int, kind: str | None = None) -> Split:
+def load_split(
+    config: DataConfig, *, seed: int, kind: str | None = None, image_size: int | None = None
+) -> Split:
     """Read the data, deal its rows at random, and encode them.
 
     The deal is blind to the rows' content and to their order in the file. For one seed the
@@ -35,9 +38,12 @@ def load_split(config: DataConfig, *, seed: int, kind: str | None = None) -> Spl
         config: the data and the sizes of the parts.
         seed: fixes the deal.
         kind: `classification` or `regression`; by default it follows from the target.
+        image_size: the side to which the images of a folder are resized; by default 32.
     """
     check_integer("seed", seed, at_least=0)
-    return split_source(_read(config), config, seed=seed, kind=kind)
+    if image_size is not None:
+        check_integer("image_size", image_size)
+    return split_source(_read(config, image_size), config, seed=seed, kind=kind)
 
 
 def split_in_memory(
@@ -75,6 +81,8 @@ def split_in_memory(
 def split_source(
     source: Source, config: DataConfig, *, seed: int, kind: str | None = None
 ) -> Split:
+    if config.text is not None and source.text is None:
+        raise InputError(f"{source.name} holds only numbers, and no text: remove data.text")
     config = replace(config, rules=config.rules or RULES, **source.resolved)
     source = replace(source, regression=choose_kind(source, config, kind) == REGRESSION)
     warnings = list(source.warnings)
@@ -124,12 +132,16 @@ def split_source(
     )
 
 
-def _read(config: DataConfig) -> Source:
+def _read(config: DataConfig, image_size: int | None) -> Source:
     if config.path is None:
-        if config.group is not None:
-            raise InputError("data.group applies to your own file: give data.path, or remove it")
+        for key in (key for key in ("group", "text") if getattr(config, key) is not None):
+            raise InputError(f"data.{key} applies to your own file: give data.path, or remove it")
         return built_in_source(config.name or "digits", config.root)
     path = Path(config.path).expanduser()
+    if os.path.isdir(path):
+        from itgen.data.images.folders import folder_source
+
+        return folder_source(path, config, image_size)
     kind = file_format(path)
     if config.test_path is not None:
         test = Path(config.test_path).expanduser()

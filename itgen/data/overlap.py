@@ -15,6 +15,7 @@ from scipy.spatial import KDTree
 from scipy.stats import binom, rankdata
 
 from itgen.data.encoding.features import NumberFeature
+from itgen.data.lazy import blocks
 from itgen.data.source import Indices
 from itgen.data.split import Split
 
@@ -25,17 +26,25 @@ _LEVELS = np.linspace(0, 1, 129)
 _COARSENESS = 1 / 64  # of the levels and of ranks in a byte, together
 _SAMPLE = 1000
 _CERTAIN = 1e-9
+_MOST_PIXELS, _THUMBNAIL = 4096, 8
 
 
 class Values:
-    """The columns of some rows by name, in their original units."""
+    """The columns of some rows by name, in their original units.
+
+    Attributes:
+        steady: whether an edited copy keeps its ranks. One of a text or of an image file need not.
+    """
 
     def __init__(
         self,
         parts: Sequence[Any],
         names: Sequence[str] = (),
         numbers: Sequence[NumberFeature] = (),
+        *,
+        steady: bool = True,
     ) -> None:
+        self.steady = steady
         self._parts = [part for part in parts if len(part)]
         self._shape = tuple(parts[0].shape[1:])
         self._numbers = {feature.column: feature for feature in numbers}
@@ -47,17 +56,25 @@ class Values:
         """The training rows, then the reserved rows, then the test rows."""
         parts = [rows.inputs for rows in (split.train, split.reserved, split.test)]
         numbers = [f for f in split.encoder.features if isinstance(f, NumberFeature)]
-        return cls(parts, split.feature_names, numbers)
+        names = split.feature_names
+        if split.encoder.text is not None:
+            parts = [np.hstack([x[:, :-1].astype(np.float32), _words(x[:, -1])]) for x in parts]
+            names = (*names[:-1], *(f"words of the text {k}" for k in range(_MOST_COLUMNS)))
+        elif split.encoder.resized and math.prod(split.encoder.image_shape) > _MOST_PIXELS:
+            parts = [_thumbnails(part) for part in parts if len(part)]
+            names = tuple(f"patch {k}" for k in range(parts[0].shape[1]))
+        steady = split.encoder.text is None and not split.encoder.resized
+        return cls(parts, names, numbers, steady=steady)
 
     def columns(self, positions: Sequence[int], most: int | None = None) -> Floats:
         """These columns, shaped (columns, rows); of at `most` so many rows from each part."""
-        blocks = [
+        pieces = [
             np.asarray(part[start : min(start + 1024, most or len(part))])
             .reshape(-1, len(self.names))[:, positions]
             for part in self._parts
             for start in range(0, min(len(part), most or len(part)), 1024)
         ]  # fmt: skip
-        columns = np.concatenate(blocks).T.astype(np.float64, order="C")
+        columns = np.concatenate(pieces).T.astype(np.float64, order="C")
         for k, position in enumerate(positions):
             if (feature := self._numbers.get(self.names[position])) is not None:
                 columns[k] = feature.original(columns[k])
@@ -118,7 +135,7 @@ class Sketch:
         distributions; or, if the column was rescaled, by the gap between two samples.
         """
         own, theirs = self._by_name(values)
-        if not own:
+        if not own or not values.steady:
             return False
         columns = values.columns(theirs)
         gaps = np.abs(_shares(columns, self.marks[own]) - self.shares[own]).max(1)
@@ -154,6 +171,26 @@ class Sketch:
         levels = np.quantile(sample, _LEVELS, axis=1, method="lower").T
         own = self.marks[:, : len(_LEVELS)]
         return list(range(len(own))), [int(np.abs(levels - x).mean(1).argmin()) for x in own]
+
+
+def _words(texts: NDArray[Any]) -> NDArray[np.float32]:
+    """Each text's words as a few numbers, whatever their case, accents and punctuation."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    if not len(texts):
+        return np.zeros((0, _MOST_COLUMNS), np.float32)
+    counter = HashingVectorizer(n_features=_MOST_COLUMNS, strip_accents="unicode", dtype=np.float32)
+    return np.asarray(counter.transform(texts).toarray())
+
+
+def _thumbnails(images: Any) -> NDArray[np.float32]:
+    import torch
+
+    small = [
+        torch.nn.functional.adaptive_avg_pool2d(torch.from_numpy(block), _THUMBNAIL).flatten(1)
+        for block in blocks(images)
+    ]
+    return torch.cat(small).numpy()
 
 
 def _ranks(columns: Floats) -> NDArray[np.uint8]:

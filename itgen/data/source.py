@@ -138,7 +138,10 @@ class Source:
         numbers: the target again, read as numbers.
         classes: of a built-in set. `listed_classes` and `categorical` are from a file's header.
         group, groups: the name of the column of groups, which is not in `columns`, and its cells.
-        lines: the number by which `where` names each row of the first file; by default from 1.
+        text: the name of the column of free text, which is in `columns`.
+        resized: whether the images come from files of any size.
+        lines: the number, or the image's file, by which `where` names each row of the first file;
+            by default from 1.
         problems: what reading found wrong and skipped. A split refuses these with its own.
         resolved: settings as they must be stored.
     """
@@ -151,6 +154,8 @@ class Source:
     matrix: LazyRows | None = None
     numbers: Column | None = None
     regression: bool = False
+    text: str | None = None
+    resized: bool = False
     group: str | None = None
     groups: Words | None = None
     brightest: float | None = None
@@ -164,7 +169,7 @@ class Source:
     reserved: int | None = None
     test_size: int | None = None
     where: Callable[[int], str] = numbered
-    lines: Indices | None = None
+    lines: NDArray[Any] | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -177,6 +182,7 @@ class Source:
             "known_separator": self.separator,
             "known_decimals": {c.name: c.decimal for c in self.columns if c.decimal},
             "known_orders": {c.name: c.date_order for c in self.columns if c.date_order},
+            **({} if self.text is None else {"text": self.text}),
         }
 
 

@@ -21,6 +21,7 @@ class Rows:
     Attributes:
         inputs: float32, shaped (N, features), or (N, channels, height, width) within [0, 1].
             Those of a large npy file stay on disk: index them, or call `np.asarray`.
+            With `data.text` they are objects, and each row ends in its text.
         targets: positions in `Split.classes`; -1 for any other label, which is always an error.
             For regression, float64 in the target's units.
         ids: an identity of each row that follows from its content, whatever the seed.
@@ -59,7 +60,7 @@ class Split:
         warnings: the summary's warnings by themselves.
         config: the config with its sizes filled in; with the same seed it gives this split.
         train_lines: where each training row stands in its file: its row in a table, as a
-            spreadsheet numbers it, or its index in an array.
+            spreadsheet numbers it, its index in an array, or the path of its image.
     """
 
     name: str
@@ -75,7 +76,7 @@ class Split:
     warnings: tuple[str, ...] = ()
     config: DataConfig
     kind: str = "classification"
-    train_lines: NDArray[np.int64] | None = None
+    train_lines: NDArray[Any] | None = None
 
 
 def default_reserved(rows: int) -> int:

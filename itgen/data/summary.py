@@ -46,10 +46,13 @@ def describe(
             f"Inputs: images of {'x'.join(map(str, encoder.image_shape))}, with "
             f"{encoder.darkest:g} to {encoder.brightest:g} scaled to [0, 1]"
         )
+    elif not encoder.features:
+        lines.append(f"Inputs: the text of {quoted(str(encoder.text))}")
     else:
+        text = "" if encoder.text is None else f", and the text of {quoted(encoder.text)}"
         lines.append(
-            f"Inputs: {counted(len(encoder.feature_names), 'feature')} from "
-            f"{counted(len(encoder.features), 'column')}"
+            f"Inputs: {counted(len(encoder.feature_names) - bool(text), 'feature')} from "
+            f"{counted(len(encoder.features), 'column')}{text}"
         )
         lines += _column_lines(fitted.columns, encoder)
     lines += [f"Dropped, {why}: {listed(names)}" for why, names in _grouped(fitted.dropped).items()]
@@ -105,7 +108,9 @@ def data_warnings(source: Source, fitted: Fitted) -> list[str]:
         return []
     encoder, dropped = fitted.encoder, fitted.dropped
     used = [column for column in source.columns if column.name not in dropped]
-    warnings = [*_repeated_rows(source, used), *_merged_values(source, encoder, used)]
+    warnings = _repeated_rows(source, used)
+    used = [column for column in used if column.name != source.text]
+    warnings += _merged_values(source, encoder, used)
     if names := [name for name, why in dropped.items() if "identifier" in why]:
         warnings.append(
             f"Left out as identifiers or free text, since their values hardly repeat: "
@@ -172,8 +177,10 @@ def _merged_values(source: Source, encoder: Encoder, used: Sequence[Column]) -> 
                 )
 
 
-def _tells_rows_apart(column: Column, rows: Indices) -> bool:
+def _tells_rows_apart(column: Column, rows: Indices, *, free_text: bool) -> bool:
     numbers = column.numbers[rows]
+    if free_text:
+        numbers = column.all_words().codes[rows]
     return len(np.unique(numbers[~np.isnan(numbers)])) > 0.9 * len(rows)
 
 
@@ -213,7 +220,10 @@ def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
         distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
         if whole := _copies(source, example_hashes(source), rows, noun):
             warnings.append(f"{whole} repeat {other}. {advice}")
-        elif len(distinct) >= 30 and any(_tells_rows_apart(column, distinct) for column in used):
+        elif len(distinct) >= 30 and any(
+            _tells_rows_apart(column, distinct, free_text=column.name == source.text)
+            for column in used
+        ):
             warnings.append(
                 f"{alike} equal {other} but for the columns that were left out, and in values too "
                 f"fine to agree by chance. {advice}"

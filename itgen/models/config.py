@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from itgen._options import option
 from itgen.errors import InputError, check_choice, check_integer, check_number
 
+# How the revision of an encoder in a folder starts.
+DIGEST = "sha256:"
+_LARGEST_SIDE = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -93,6 +97,15 @@ def hidden_widths(config: ModelConfig) -> list[int]:
 class FeaturesConfig:
     """The map from a row to the network's input. Its stages run in the order of these keys."""
 
+    image_size: int | None = option(
+        None, "resize images to this side; by default the backbone's own, or 32 for image files"
+    )
+    backbone: str | None = option(
+        None, "a frozen encoder of images or text: a Hugging Face name, or a folder"
+    )
+    revision: str | None = option(
+        None, "the backbone's commit, tag or branch; a run stores the commit, or a folder's digest"
+    )
     power: float = option(1.0, "raise each input's magnitude to this power")
     align: bool = option(False, "centre, straighten and resize each image by its own moments")
     kind: str = option("none", "none, or wavelets for a scattering transform of images")
@@ -117,6 +130,22 @@ class FeaturesConfig:
             _check_flag(f"features.{name}", getattr(self, name))
         if self.whiten is not None:
             check_integer("features.whiten", self.whiten)
+        if self.image_size is not None:
+            check_integer("features.image_size", self.image_size)
+            check_number("features.image_size", self.image_size, at_most=_LARGEST_SIDE)
+        self._check_backbone()
+
+    def _check_backbone(self) -> None:
+        for name in ("backbone", "revision"):
+            if not isinstance(value := getattr(self, name), str | None) or value == "":
+                raise InputError(f"features.{name} must be a name or null; got {value!r}")
+        if self.backbone is None and self.revision is not None:
+            raise InputError("features.revision pins features.backbone: set both to null")
+        if self.backbone is not None and (self.align or self.kind != "none"):
+            raise InputError(
+                "features.backbone gives no images for features.align or for wavelets to read: "
+                "set features.align to false and features.kind to none"
+            )
 
 
 def _check_flag(name: str, value: object) -> None:

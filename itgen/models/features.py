@@ -11,14 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from itgen.errors import InputError
+from itgen.models.backbones.backbone import Backbone, holds_text
 from itgen.models.config import FeaturesConfig
 from itgen.models.feature_cache import cached_block
-from itgen.models.images import align, scatter, signed_power
+from itgen.models.images import align, resize, scatter, signed_power
 
 # Raise this when a stage changes what it computes: saved maps and cached blocks both carry it.
 _FORMAT = 1
 
 _WAVELET_KEYS = ("angles", "scales", "frequency", "grid")
+_IMAGE_STAGES = (("align", False, "false"), ("kind", "none", "none"), ("image_size", None, "null"))
 
 # Rows go through in blocks, and through the wavelets in smaller pieces that fit a CPU's cache.
 _BLOCK_VALUES = 2**22
@@ -35,7 +37,7 @@ class Features(nn.Module):
     independent as the rows were. Call it on a batch, or give `transform` a whole data set.
 
     Attributes:
-        config: the stages.
+        config: the stages, with the revision of any backbone.
         input_shape, output_shape: of one row, before and after.
     """
 
@@ -48,19 +50,24 @@ class Features(nn.Module):
         input_shape: tuple[int, ...],
         mean: Tensor | None = None,
         projection: Tensor | None = None,
+        *,
+        backbone: Backbone | None = None,
     ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.backbone = config, backbone
         self.input_shape = tuple(int(size) for size in input_shape)
-        if len(self.input_shape) != 3 and (config.align or config.kind == "wavelets"):
-            key, off = ("align", "false") if config.align else ("kind", "none")
-            raise InputError(
-                f"features.{key} needs images shaped (channels, height, width), but the rows are "
-                f"shaped {self.input_shape}; set it to {off}"
-            )
+        if (backbone is None) != (config.backbone is None):
+            raise InputError("a map with features.backbone is made by fit_features")
+        for key, off, word in _IMAGE_STAGES if len(self.input_shape) != 3 else ():
+            if getattr(config, key) != off:
+                raise InputError(
+                    f"features.{key} needs images shaped (channels, height, width), but the rows "
+                    f"are shaped {self.input_shape}; set it to {word}"
+                )
+        self._embedded_shape = self.input_shape if backbone is None else (backbone.width,)
         self.register_buffer("mean", mean)
         self.register_buffer("projection", projection)
-        fixed = self._fixed(torch.zeros(1, *self.input_shape, dtype=torch.float32))
+        fixed = self._fixed(torch.zeros(1, *self._embedded_shape, dtype=torch.float32))
         self._fixed_shape = tuple(fixed.shape[1:])
         self.output_shape = self._fixed_shape if projection is None else (projection.shape[1],)
 
@@ -68,17 +75,23 @@ class Features(nn.Module):
         self._check_shape(tuple(inputs.shape[1:]))
         if len(inputs) == 0:
             return inputs.new_empty(0, *self.output_shape)
+        if self.backbone is not None:
+            embedded = self.backbone.embed(inputs.detach().float().cpu().numpy())
+            inputs = torch.from_numpy(embedded).to(inputs)
         return self._finished(self._fixed(inputs))
 
     @torch.no_grad()
     def transform(self, inputs: np.ndarray) -> Tensor:
         """The features of all `inputs`, in float32 on the CPU.
 
-        Beside its result it holds one block of rows at a time. Wavelets are cached on disk.
+        Beside its result it holds one block of rows at a time. Wavelets and a backbone's
+        embeddings are cached on disk.
         """
         self._check_shape(tuple(inputs.shape[1:]))
+        if self.backbone is not None:
+            inputs = self.backbone.embed(inputs)
         outputs = torch.empty(len(inputs), *self.output_shape, dtype=torch.float32)
-        widest = max(math.prod(self.input_shape), math.prod(self._fixed_shape))
+        widest = max(math.prod(self._embedded_shape), math.prod(self._fixed_shape))
         size = max(1, _BLOCK_VALUES // widest)
         for start in range(0, len(inputs), size):
             rows = np.array(inputs[start : start + size], dtype=np.float32, order="C")
@@ -104,6 +117,7 @@ class Features(nn.Module):
             "input_shape": list(self.input_shape),
             "mean": None if self.mean is None else self.mean.cpu().clone(),
             "projection": None if self.projection is None else self.projection.cpu().clone(),
+            "backbone": self.backbone and self.backbone.to_state(),
         }
 
     @classmethod
@@ -115,8 +129,11 @@ class Features(nn.Module):
                 f"of itgen reads format {_FORMAT}; use the version that saved them"
             )
         try:
-            config = FeaturesConfig(**state["config"])
-            return cls(config, tuple(state["input_shape"]), state["mean"], state["projection"])
+            config, shape = FeaturesConfig(**state["config"]), tuple(state["input_shape"])
+            backbone = None
+            if config.backbone is not None:
+                backbone = Backbone.from_state(config, shape, state["backbone"])
+            return cls(config, shape, state["mean"], state["projection"], backbone=backbone)
         except (KeyError, TypeError) as error:
             raise InputError(
                 f"the saved features are incomplete or from a newer itgen ({error}); "
@@ -132,12 +149,14 @@ class Features(nn.Module):
 
     def _fixed(self, rows: Tensor) -> Tensor:
         config = self.config
+        if config.image_size is not None and self.backbone is None:
+            rows = resize(rows, config.image_size)
         if config.power != 1:
             rows = signed_power(rows, config.power)
         if config.align:
             rows = align(rows)
         if config.kind == "wavelets":
-            pieces = rows.split(max(1, _PIECE_VALUES // math.prod(self.input_shape)))
+            pieces = rows.split(max(1, _PIECE_VALUES // math.prod(rows.shape[1:])))
             wavelets = {name: getattr(config, name) for name in _WAVELET_KEYS}
             rows = torch.cat([scatter(piece, **wavelets) for piece in pieces])
         return rows
@@ -151,6 +170,7 @@ class Features(nn.Module):
             return torch.from_numpy(compute(rows))
         keys = ("power", "align", *_WAVELET_KEYS)
         settings = [_FORMAT, *(float(getattr(config, key)) for key in keys)]
+        settings += [config.image_size] if config.image_size else []
         shape = (len(rows), *self._fixed_shape)
         return torch.from_numpy(cached_block(compute, rows, settings=settings, shape=shape))
 
@@ -168,14 +188,17 @@ class Features(nn.Module):
         return _unit_rows(rows)
 
 
-def fit_features(config: FeaturesConfig, reserved_inputs: np.ndarray) -> Features:
+def fit_features(
+    config: FeaturesConfig, reserved_inputs: np.ndarray, *, progress: bool = False
+) -> Features:
     """The feature map of `config`, with its mean and whitening fitted on `reserved_inputs`.
 
     Args:
         config: the stages.
         reserved_inputs: (rows, features) or (rows, channels, height, width). A bound holds only
             if none of these rows is among the n that it counts. There may be no rows, if `config`
-            neither centres nor whitens.
+            neither centres nor whitens. For a text backbone, each row ends in its text.
+        progress: show on standard error how far a backbone has got, here and in `transform`.
     """
     shape = tuple(reserved_inputs.shape[1:])
     if not shape or 0 in shape:
@@ -183,15 +206,24 @@ def fit_features(config: FeaturesConfig, reserved_inputs: np.ndarray) -> Feature
             "the inputs must be shaped (rows, features) or (rows, channels, height, width), with "
             f"at least one feature; got {tuple(reserved_inputs.shape)}"
         )
+    backbone = None
+    if config.backbone is not None:
+        backbone = Backbone.fit(config, reserved_inputs, progress=progress)
+        config = backbone.config
+    elif holds_text(reserved_inputs):
+        raise InputError(
+            "the rows hold text (data.text), which needs an encoder: set features.backbone, for "
+            "example to intfloat/e5-small-v2"
+        )
     if not config.center and config.whiten is None:
-        return Features(config, shape)
+        return Features(config, shape, backbone=backbone)
     if len(reserved_inputs) == 0:
         key, off = ("center", "false") if config.center else ("whiten", "null")
         raise InputError(
             f"features.{key} is fitted on reserved rows, and there are none; raise data.reserved, "
             f"or set features.{key} to {off}"
         )
-    unfitted = Features(dataclasses.replace(config, unit_norm=False), shape)
+    unfitted = Features(dataclasses.replace(config, unit_norm=False), shape, backbone=backbone)
     rows = unfitted.transform(reserved_inputs).double()
     mean = projection = None
     if config.center:
@@ -199,7 +231,7 @@ def fit_features(config: FeaturesConfig, reserved_inputs: np.ndarray) -> Feature
         rows -= mean
     if config.whiten is not None:
         projection = _whitening(rows.flatten(1), config.whiten, config.damping).float()
-    return Features(config, shape, mean, projection)
+    return Features(config, shape, mean, projection, backbone=backbone)
 
 
 def _unit_rows(rows: Tensor) -> Tensor:

@@ -18,6 +18,12 @@ def signed_power(values: Tensor, power: float) -> Tensor:
     return values.abs().pow(power).copysign(values)
 
 
+def resize(images: Tensor, side: int) -> Tensor:
+    if images.shape[2:] == (side, side):
+        return images
+    return F.interpolate(images, (side, side), mode="bilinear", antialias=True)
+
+
 def align(images: Tensor) -> Tensor:
     """Move each image's centre of mass to the middle, remove its slant, and even out its size.
 

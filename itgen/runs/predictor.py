@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Predictor:
             draw from the posterior, which is the predictor that `certificate` speaks of.
         seed: of those draws. Reusing one for many short calls would make them a fixed classifier,
             which the certificate does not cover.
+        backbone: the folder with the run's encoder, if that has moved. Its files must be the same.
+        progress: show on standard error how far that encoder has got.
     """
 
     def __init__(
@@ -40,12 +43,19 @@ class Predictor:
         factory: str | None = None,
         vote: bool = False,
         seed: int | None = None,
+        backbone: str | os.PathLike[str] | None = None,
+        progress: bool = False,
     ) -> None:
         stored = run.stored if isinstance(run, Fit) else read_model(RunFolder(run))
         method, self._task = METHODS[stored["method"]], self._load_task(stored)
         self.classes: tuple[str, ...] = tuple(stored["classes"])
         self.encoder = Encoder.from_dict(stored["encoder"])
         self._features = Features.from_state(stored["features"])
+        if (frozen := self._features.backbone) is not None:
+            frozen.progress = progress
+            frozen.config = replace(frozen.config, backbone=str(backbone or frozen.config.backbone))
+        elif backbone is not None:
+            raise InputError("this run has no pretrained encoder; leave --features.backbone out")
         if seed is not None:
             check_integer("seed", seed, at_least=0)
         self._draws = np.random.default_rng(seed)
@@ -65,7 +75,10 @@ class Predictor:
         return self._task.original(self.predict_encoded(self.encoder.encode(rows), check=False))
 
     def predict_file(self, path: str | os.PathLike[str]) -> list[Any]:
-        """The label or number for each data row of a table or a file of arrays, in its order."""
+        """The label or number for each data row of a table or a file of arrays, in its order.
+
+        A folder's images are taken in the order of their paths, with 2.png before 10.png.
+        """
         return self._task.original(
             self.predict_encoded(self.encoder.encode_file(path), check=False)
         )
@@ -79,7 +92,7 @@ class Predictor:
         """
         if check:
             check_encoded(self.encoder, inputs)
-        if isinstance(inputs, LazyRows):
+        if isinstance(inputs, LazyRows) and self._features.backbone is None:
             return np.concatenate([self.predict_encoded(x, check=False) for x in inputs.blocks()])
         features = self._features.transform(inputs)
         with seeded_torch(int(self._draws.integers(2**63)), "predictions"):

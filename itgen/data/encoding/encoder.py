@@ -4,7 +4,8 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from itgen.data import limits
 from itgen.data.encoding.features import KNEE, CategoryFeature, Feature, NumberFeature
+from itgen.data.lazy import LazyRows
 from itgen.data.source import Column, Indices, array_columns
 from itgen.errors import InputError, check_integer, check_number
 
@@ -29,7 +31,9 @@ class Encoder:
     """
 
     features: tuple[Feature, ...] = ()
+    text: str | None = None
     image_shape: tuple[int, ...] = ()
+    resized: bool = False
     darkest: float = 0.0
     brightest: float = 1.0
     layout: tuple[str, ...] = ()
@@ -38,7 +42,8 @@ class Encoder:
 
     @property
     def feature_names(self) -> tuple[str, ...]:
-        return tuple(name for feature in self.features for name in feature.names)
+        names = tuple(name for feature in self.features for name in feature.names)
+        return names if self.text is None else (*names, self.text)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -65,12 +70,17 @@ class Encoder:
         """The inputs for every data row of a file, in the file's order.
 
         Columns are matched by name in any order, or by position if there is no header. The target
-        may be absent. Images come from an npz file, or from a table with one pixel a column.
-        The rows of a large npy file stay on disk: index the result, or call `np.asarray`.
+        may be absent. Images come from a folder, an image file, an npz file, or a table with one
+        pixel a column. Very many rows stay on disk: index the result, or call `np.asarray`.
         """
         from itgen.data.encoding.new_rows import on_disk  # Arrow is slow to import
+        from itgen.data.images.folders import image_files, read_new_images
 
         file = Path(path).expanduser()
+        if self.image_shape and (names := image_files(file)):
+            images = read_new_images(file, names, self.image_shape)
+            encode = partial(encode_images, replace(self, darkest=0.0, brightest=255.0))
+            return images.map(encode) if isinstance(images, LazyRows) else encode(images)
         if (rows := on_disk(file, self.layout, self.target)) is None:
             return self._encode(file)
         self._encode(rows[:1])  # Refuses another shape.
@@ -80,9 +90,12 @@ class Encoder:
         """The inputs for the rows of an array or a data frame, in their original units.
 
         A data frame's columns are matched by name, and an array's by position, without the target.
+        Where text is the only input, a list of texts will do.
         """
-        from itgen.data.readers.memory import as_rows
+        from itgen.data.readers.memory import as_rows, is_list_of_texts
 
+        if self.text is not None and not self.features and is_list_of_texts(rows):
+            rows = {self.text: list(rows)}
         return self._encode(as_rows(rows))
 
     def _encode(self, rows: Any) -> NDArray[np.float32]:
@@ -110,13 +123,15 @@ class Encoder:
             encoder = cls(
                 features=tuple(map(_stored_feature, stored["features"])),
                 image_shape=tuple(check_integer("a size", size) for size in stored["image_shape"]),
+                text=None if stored.get("text") is None else str(stored["text"]),
+                resized=bool(stored.get("resized")),
                 darkest=darkest,
                 brightest=check_number("brightest", stored["brightest"], above=darkest),
                 layout=tuple(map(str, stored["layout"])),
                 target=str(stored["target"]),
                 reading=stored["reading"] and dict(stored["reading"]),
             )
-            if len(encoder.image_shape) != (0 if encoder.features else 3):
+            if len(encoder.image_shape) != (0 if encoder.feature_names else 3):
                 raise ValueError("it has neither features nor the shape of an image")
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
@@ -125,15 +140,16 @@ class Encoder:
         return encoder
 
 
-def encode_columns(
-    encoder: Encoder, columns: Mapping[str, Column], rows: Indices
-) -> NDArray[np.float32]:
-    inputs = _allocate(encoder, len(rows))
+def encode_columns(encoder: Encoder, columns: Mapping[str, Column], rows: Indices) -> NDArray[Any]:
+    inputs: NDArray[Any] = _allocate(encoder, len(rows))
     start = 0
     for feature in encoder.features:
         stop = start + len(feature.names)
         feature.write(columns[feature.column].take(rows), inputs[:, start:stop])
         start = stop
+    if encoder.text is not None:
+        inputs, texts = inputs.astype(object), columns[encoder.text].take(rows).as_written()
+        inputs[:, -1] = texts.lookup(texts.values, "", object)
     return inputs
 
 

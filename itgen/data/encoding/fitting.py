@@ -47,7 +47,8 @@ class Fitted:
 def fit_encoder(source: Source, config: DataConfig, reserved: Indices) -> Fitted:
     if source.images is not None:
         return Fitted(source, _fit_images(source, source.images, config, reserved))
-    if len(reserved) < LEAST_RESERVED:
+    text_alone = [column.name for column in source.columns] == [source.text]
+    if len(reserved) < LEAST_RESERVED and not text_alone:
         raise InputError(
             f"{source.name} has {counted(len(reserved), 'reserved row')}, and a table's types and "
             f"scales need at least {LEAST_RESERVED}: raise data.reserved, or bring more rows"
@@ -74,6 +75,8 @@ def _fit_table(source: Source, config: DataConfig, reserved: Indices) -> Fitted:
             if column.name in drop:
                 dropped[column.name] = "listed in data.drop"
                 continue
+            if column.name == source.text:
+                continue
             with problems.noting():
                 if column.problem is not None:
                     raise InputError(column.problem)
@@ -89,11 +92,12 @@ def _fit_table(source: Source, config: DataConfig, reserved: Indices) -> Fitted:
                     mixed.append(column.name)
                 problems += cell_problems(fitted, column, source.where, column.name in mixed)
                 features.append(fitted)
-    if not features:
+    if not features and source.text is None:
         reasons = "; ".join(f"{quoted(name)}: {why}" for name, why in list(dropped.items())[:8])
         raise InputError(
             f"{source.name} has no column to learn from ({reasons or 'only the target'}). Add "
-            "one, list one in data.categorical, or raise data.reserved"
+            "one, list one in data.categorical, or raise data.reserved. To learn from free text, "
+            "name its column in data.text and an encoder in features.backbone"
         )
     limits.check_limit(
         sum(len(feature.names) for feature in features),
@@ -106,6 +110,7 @@ def _fit_table(source: Source, config: DataConfig, reserved: Indices) -> Fitted:
     reading |= {"missing": list(map(str, config.missing)), "categorical": sorted(declared)}
     encoder = Encoder(
         features=tuple(features),
+        text=source.text,
         layout=source.layout,
         target=source.target,
         reading=reading | {"mixed": mixed},
@@ -135,6 +140,7 @@ def _fit_images(source: Source, images: Any, config: DataConfig, reserved: Indic
             )
     return Encoder(
         image_shape=images.shape[1:],
+        resized=source.resized,
         darkest=darkest,
         brightest=float(brightest),
         target=source.target,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from itgen.data.encoding.features import CategoryFeature, Feature, cell_problems
@@ -18,7 +19,7 @@ from itgen.data.readers.formats import file_format, shown_name
 from itgen.data.readers.memory import NAME
 from itgen.data.readers.tables import match_columns, read_grid, read_values
 from itgen.data.source import Column, array_columns, unnamed
-from itgen.data.tables.grid import Grid, Hints
+from itgen.data.tables.grid import Grid, Hints, may_contain
 from itgen.data.text import Problems, fold, listed, quoted
 from itgen.errors import InputError
 
@@ -32,7 +33,11 @@ def _grid(path: Path, hints: Hints) -> Grid:
             _log.warning("%s", note)
     above = any("above the data" in note for note in grid.notes)
     before = grid.lines[0] - 1 if above else int(grid.header is not None)
-    if len(gaps := np.flatnonzero(np.diff(grid.lines, prepend=before) > 1)):
+    steps = np.diff(grid.lines, prepend=before)
+    if grid.separator:  # A quoted cell may run over several lines.
+        for cells in (cells for cells in grid.cells if may_contain(cells, b"\n")):
+            steps[1:] -= pc.count_substring(cells, "\n").to_numpy()[:-1]
+    if len(gaps := np.flatnonzero(steps > 1)):
         _log.warning(
             "%s holds row %s of the data. Empty rows get no prediction, so from there on the "
             "predictions do not line up with the file.",
@@ -59,20 +64,31 @@ def read_table(
     """The columns that `features` read, from rows like those that they were fitted on."""
     options = {"rules": 1, **reading}
     missing, declared, mixed = (options.pop(key, ()) for key in ("missing", "categorical", "mixed"))
-    hints = Hints(known_names=layout, **options)
+    hints = Hints(known_names=layout, text_alone=not features, **options)
     rows, name = _opened(given, hints)
     names = [column for column in layout if column != target]
     if not isinstance(rows, Grid):
+        if hints.text is not None:
+            raise InputError(f"{name} holds only numbers, and lacks the text {quoted(hints.text)}")
         rows = rows if rows is given else _without_target(rows, layout, target)
         _check_width(rows.shape[1:], names, name)
         columns = [column.without(missing) for column in array_columns(rows, names)]
         with Problems(name) as problems:
             return _checked(features, columns, mixed, lambda x: f"{name}, index {x}", problems)
+    if hints.text_alone and rows.header is None and len(rows.cells) == 1:
+        rows.header = [str(hints.text)]
+        if rows is not given and hints.text not in unnamed(len(layout)):
+            _log.warning(
+                "%s has no header %s, so its first line is a text too.",
+                name,
+                quoted(rows.header[0]),
+            )
     if rows is given and rows.header is None:
         _check_width((len(rows.cells),), names, name)
         rows.header = names
     with Problems(name, rows.problems) as problems:
-        match_columns(rows, layout, target, {feature.column for feature in features})
+        needed = [*(feature.column for feature in features), hints.text]
+        match_columns(rows, layout, target, set(filter(None, needed)))
         text = {f.column for f in features if isinstance(f, CategoryFeature)} & set(declared)
         columns = read_values(rows, text, missing, hints)[1]
         return _checked(features, columns, mixed, rows.where, problems)

@@ -1,6 +1,7 @@
 """Telling rows in their original units from the encoded rows that a model reads."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,16 @@ def check_encoded(encoder: Encoder, inputs: Any) -> None:
     if hasattr(inputs, "columns") and tuple(inputs.columns) != encoder.feature_names:
         raise InputError(f"these rows are a table, and not encoded: {_FIX}")
     rows = np.asarray(inputs[:: 1 + len(inputs) // _SAMPLE])
+    if encoder.text is not None:
+        if rows.dtype.kind not in "OUT" or rows.shape[1:] != encoder.input_shape:
+            raise InputError(f"encoded rows end in their text, and these do not: {_FIX}")
+        try:
+            rows = rows[:, :-1].astype(np.float64)
+        except (TypeError, ValueError):
+            raise InputError(f"these rows hold words beside their text: {_FIX}") from None
+        encoder = replace(encoder, text=None)
+        if not encoder.features:
+            return
     if rows.dtype.kind not in "biuf" or rows.shape[1:] != encoder.input_shape:
         raise InputError(
             f"encoded rows are numbers shaped {encoder.input_shape}, and these are {rows.dtype} "

@@ -1,5 +1,6 @@
 """CSV, TSV and their kin."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -16,6 +17,7 @@ import pyarrow.csv
 
 from itgen.data.readers.opening import Opener, find_encoding, open_bytes
 from itgen.data.source import Indices
+from itgen.data.tables import free_text
 from itgen.data.tables.grid import (
     Grid,
     Hints,
@@ -34,17 +36,32 @@ _BLOCK_BYTES = 2**22
 
 
 def read(path: Path, name: str, hints: Hints) -> Grid:
-    return read_delimited(lambda: open_bytes(path), name, hints)
+    with contextlib.nullcontext() if hints.text is None else free_text.long_cells():
+        return read_delimited(lambda: open_bytes(path), name, hints)
 
 
 def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     encoding, ends_abruptly = find_encoding(opener, name, hints.encoding)
 
-    def records(separator: str, *, strict: bool = True) -> Iterator[Record]:
-        with io.TextIOWrapper(opener(), encoding, newline="") as lines:
-            yield from _records(lines, separator, name, strict)
+    def lines() -> IO[str]:
+        return io.TextIOWrapper(opener(), encoding, newline="")
 
-    separator, width, head = _dialect(records, name)
+    if hints.text_alone and (alone := free_text.texts_alone(lines, name, hints)):
+        return alone
+    tabbed = None if hints.text is None else free_text.tabbed_width(lines)
+
+    def records(separator: str, *, strict: bool = True) -> Iterator[Record]:
+        with lines() as file:
+            yield from (
+                free_text.tabbed_records(file)
+                if tabbed
+                else _records(file, separator, name, strict)
+            )
+
+    if tabbed:
+        separator, width, head = "\t", tabbed, list(itertools.islice(records("\t"), HEAD_ROWS))
+    else:
+        separator, width, head = _dialect(records, name)
     check_size(name, len(head), width)
     layout = find_layout(head, width, hints, name)
     data = head[layout.start :]
@@ -65,7 +82,7 @@ def read_delimited(opener: Opener, name: str, hints: Hints) -> Grid:
     table, problems = None, list[str]()
     if not data:
         table = columns_of([], width, name)
-    elif separator != " ":
+    elif separator != " " and not tabbed:
         with io.TextIOWrapper(opener(), encoding) as file:
             table = _read_regular(file, separator, width, data[0][0], name)
     if table is None:

@@ -34,6 +34,12 @@ def as_rows(inputs: Any) -> Array | Grid:
     return checked_inputs(array, "X", NAME)
 
 
+def is_list_of_texts(inputs: Any) -> bool:
+    """Whether `inputs` are one column without a name, such as a list or a series."""
+    flat = isinstance(inputs, list | tuple) or getattr(inputs, "ndim", None) == 1
+    return flat and all(isinstance(value, str | float | None) for value in inputs)
+
+
 def memory_source(inputs: Any, targets: Any, config: DataConfig, groups: Any = None) -> Source:
     rows = as_rows(inputs)
     count = len(rows.lines) if isinstance(rows, Grid) else len(rows)

@@ -53,6 +53,7 @@ def table_source(path: Path, config: DataConfig) -> Source:
         decimal=config.decimal,
         date_order=config.date_order,
         rules=config.rules or RULES,
+        text=None if config.text is None else str(config.text),
     )
     source = grid_source(read_grid(path, hints), config, hints)
     if config.test_path is None:
@@ -93,7 +94,15 @@ def _grid_source(grid: Grid, config: DataConfig, hints: Hints) -> Source:
         with problems.noting():
             if config.group is not None:
                 group = names[find_name(config.group, names, "data.group")]
+        with problems.noting():
+            if config.text is not None:
+                hints = replace(hints, text=names[find_name(config.text, names, "data.text")])
         text = find_names(config.categorical, names, "data.categorical")
+    if hints.text in {target, group, *text, *find_names(config.drop, names, "data.drop")} - {None}:
+        raise InputError(
+            f"data.text names {quoted(str(hints.text))}, and so does data.target, data.group, "
+            "data.drop or data.categorical: change one"
+        )
     if group == target:
         raise InputError(f"data.group and data.target both name {quoted(target)}: change one")
     coded = {name for name, values in grid.nominal.items() if _are_codes(values)} - {target}
@@ -153,6 +162,7 @@ def _labelled_rows(
         contents=table_hashes(as_read, len(rows)),
         columns=[column for column in columns if column.name not in (target_name, group)],
         numbers=columns[target],
+        text=hints.text,
         group=group,
         groups=groups,
         problems=grid.problems,
@@ -188,11 +198,20 @@ def read_values(
         for name, cells in zip(grid.names, grid.cells, strict=True)
         if name in text and not pa.types.is_nested(cells.type)
     }
+    free = None if hints.text is None else _free_text(grid, hints.text)
     as_read = read_columns(grid, hints)
     nothing = np.full(len(grid.lines), np.nan)
     declared = {x: Column(x, nothing, w.cleaned(value_key), spelled=w) for x, w in words.items()}
+    if free is not None:
+        declared[str(hints.text)] = Column(
+            str(hints.text), nothing, free.cleaned(fold), spelled=free
+        )
     columns = [declared.get(column.name, column) for column in as_read]
     return as_read, [column.without(missing) for column in columns]
+
+
+def _free_text(grid: Grid, name: str) -> Words:
+    return _words(grid, name, "data.text").cleaned(lambda text: re.sub(r"\r\n?", "\n", text))
 
 
 def _check_ends(grid: Grid, labels: Words, hints: Hints) -> None:

@@ -26,7 +26,11 @@ _TOTALS = frozenset({"total", "totals", "grand total", "sum", "summe", "gesamt"}
 
 @dataclass(frozen=True, kw_only=True)
 class Hints:
-    """The config's options for reading, and what is known from the file that was trained on."""
+    """The config's options for reading, and what is known from the file that was trained on.
+
+    Attributes:
+        text: the column of free text. With `text_alone`, no other column is needed.
+    """
 
     header: bool | None = None
     target: str | None = None
@@ -35,6 +39,8 @@ class Hints:
     decimal: str | None = None
     date_order: str | None = None
     rules: int = RULES
+    text: str | None = None
+    text_alone: bool = False
     known_names: Sequence[str] = ()
     known_separator: str = ""
     known_decimals: Mapping[str, str] = field(default_factory=dict)
