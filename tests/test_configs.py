@@ -12,6 +12,9 @@ pytestmark = pytest.mark.slow
 SHORT = {"data.name": None, "data.reserved": 60, "data.train_size": 300, "data.test_size": 40}
 SHORT |= {"sgld.steps": 3, "pacbayes.steps": 3, "pacbayes.prior_steps": 3}
 SHORT |= {"pacbayes.extractor_epochs": 1, "trainer.progress": False}
+SHORT |= {"features.backbone": None, "features.revision": None, "features.image_size": None}
+SHORT |= {"data.text": None, "data.test_path": None, "data.target": None, "data.classes": None}
+SHORT |= {"data.header": None}
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda p: p.stem)

@@ -82,21 +82,22 @@ def plain_warnings() -> Iterator[None]:
 
 def without_cautions(report: T, *later: str) -> T:
     """A report or a study, less what `print_cautions` says, and the notes that come `later`."""
-    from itgen.runs.result import TUNED
+    from itgen.runs.result import CAUTIONS
 
-    notes = tuple(note for note in report.notes if note not in (TUNED, *later))
+    notes = tuple(note for note in report.notes if note not in (*CAUTIONS, *later))
     return dataclasses.replace(report, notes=notes, warnings=())
 
 
 def print_cautions(*results: "Result") -> None:
     """Beside the verdict, which they may overturn."""
-    from itgen.runs.result import TUNED, distinct
+    from itgen.runs.result import CAUTIONS, distinct
 
     _shown.extend(warnings := distinct(*(result.all_warnings for result in results)))
     for warning in warnings:
         say(f"Warning: {warning}")
-    if any(TUNED in result.notes for result in results):
-        say(TUNED)
+    for caution in CAUTIONS:
+        if any(caution in result.notes for result in results):
+            say(caution)
 
 
 def print_run(run: RunFolder) -> None:

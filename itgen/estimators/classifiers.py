@@ -159,8 +159,14 @@ class PacBayesClassifier(_Classifier):
         """
         rows = self._encoded(X, self._predictor())
         seed = None
-        if len({row.tobytes() for row in rows[:4096]}) >= _UNREPEATABLE_ROWS:
-            content = hashlib.sha256(np.ascontiguousarray(rows).data).digest()
+        # The bytes of rows with text would only be addresses.
+        plain = (
+            np.array([hashlib.sha256(repr(x).encode()).digest() for x in rows.tolist()])
+            if rows.dtype == object
+            else rows
+        )
+        if len({row.tobytes() for row in plain[:4096]}) >= _UNREPEATABLE_ROWS:
+            content = hashlib.sha256(np.ascontiguousarray(plain).data).digest()
             seed = self._fit.config.seed + int.from_bytes(content[:16])
         positions = self._predictor(vote=self._votes, seed=seed).predict_encoded(rows, check=False)
         return self.classes_[self._positions[positions]]

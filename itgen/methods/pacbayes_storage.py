@@ -119,12 +119,15 @@ def read_transfer(
     names = Encoder.from_dict(stored["encoder"]).feature_names
     if (names, features.input_shape) == (split.feature_names, prepared.features.input_shape):
         prepared = replace(prepared, features=features)
-    elif set(names) & set(split.feature_names) and not features.config.whiten:
+    elif set(names) & set(split.feature_names) and not (
+        features.config.whiten or features.backbone
+    ):
         source = _reading_columns(source, names, split.feature_names)
     else:
         raise InputError(
             f"the run in {run} reads other inputs than this data has: images need the same shape, "
-            "and tables the same column names (all of them, with features.whiten)"
+            "and tables the same column names (all of them, with features.whiten or "
+            "features.backbone)"
         )
     if not (ruled_out or independent):
         doubt = (

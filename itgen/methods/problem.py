@@ -74,7 +74,8 @@ class Prepared:
 
     def _mapped(self, rows: Rows) -> Rows:
         rows = dataclasses.replace(rows, targets=self.task.encode(rows.targets))
-        if isinstance(rows.inputs, LazyRows):
+        # Embeddings are small, and too costly to look up at every step.
+        if isinstance(rows.inputs, LazyRows) and self.features.backbone is None:
             return dataclasses.replace(rows, inputs=rows.inputs.map(self.features.transform))
         return dataclasses.replace(rows, inputs=self.features.transform(rows.inputs).numpy())
 

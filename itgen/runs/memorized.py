@@ -1,4 +1,4 @@
-"""The rows that a run memorized most, by their numbers in the user's file."""
+"""The rows that a run memorized most, by their numbers in the user's file or by their images."""
 
 import csv
 import io
@@ -22,5 +22,5 @@ def write_memorized(path: Path, memorized: Sequence[tuple[int, float]], split: S
     for position, nats in (entry for entry in memorized[:_MOST_ROWS] if entry[1] > 0):
         target = split.train.targets[position]
         shown = as_cell(split.classes[target]) if split.classes else float(target)
-        writer.writerow([split.train_lines[position], shown, f"{nats:.6g}"])
+        writer.writerow([as_cell(str(split.train_lines[position])), shown, f"{nats:.6g}"])
     write_bytes(path, buffer.getvalue().encode())

@@ -25,6 +25,12 @@ TUNED = (
     "bound here pays for that tuning, so a run that keeps any default may look a little better "
     "than it is. On your own data the defaults cost nothing."
 )
+PRETRAINED = (
+    "The features come from a pretrained encoder. The bounds hold only if it has not seen these "
+    "rows, in its training or when it was chosen. itgen cannot check that: you answer for it."
+)
+# The notes that stand beside a verdict.
+CAUTIONS = (TUNED, PRETRAINED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +188,9 @@ def distinct(*groups: Iterable[str]) -> tuple[str, ...]:
 
 
 def tuning_notes(config: Config, split: Split) -> list[str]:
-    return [TUNED] * (config.data.path is None and split.name in BUILT_IN)
+    """What may have been tuned on these rows before the run began."""
+    built_in = config.data.path is None and split.name in BUILT_IN
+    return [TUNED] * built_in + [PRETRAINED] * (config.features.backbone is not None)
 
 
 def _task_notes(task: TaskFacts) -> list[str]:
@@ -208,8 +216,8 @@ def finite(report: Report) -> Report:
     return dataclasses.replace(report, bounds=bounds, unavailable=unavailable)
 
 
-def versions() -> dict[str, str]:
-    libraries = ("torch", "numpy", "scipy", "pytorch-lightning")
+def versions(*others: str) -> dict[str, str]:
+    libraries = ("torch", "numpy", "scipy", "pytorch-lightning", *others)
     own = {"itgen": itgen.__version__, "python": platform.python_version()}
     return own | {name: importlib.metadata.version(name) for name in libraries}
 
@@ -235,7 +243,7 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
         delta=config.delta,
         candidates=config.candidates,
         data=DataFacts.of(prepared.split),
-        versions=versions(),
+        versions=versions(*["transformers"] * (config.features.backbone is not None)),
         commonest_class_error=prepared.task.commonest_class_error(prepared.problem.train),
         **own,
     )

@@ -6,6 +6,7 @@ from typing import Any
 from itgen.config.loading import flatten, load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
+from itgen.models.config import DIGEST
 
 # Where the data lies may change, since its content is checked by its fingerprint.
 PATHS = ("root", "path", "test_path")
@@ -19,6 +20,8 @@ def counted_settings(
     def counted(section: str, name: str) -> bool:
         if section == "data" and str(getattr(config.data, name)).endswith(".npy"):
             return False  # a path too, to a file of labels or groups
+        if name == "backbone" and (config.features.revision or "").startswith(DIGEST):
+            return False  # a folder, which is known by its digest
         if section == "trainer":
             return name == "precision"
         return not section or (section in sections and name not in (*free, *PATHS, "rules"))
@@ -49,6 +52,8 @@ def inherit(config: Config, stored: Config) -> Config:
 
 def with_rules_of(config: Config, stored: Config) -> Config:
     """`config`, reading its data as the stored run did. One that names no rules had the first."""
+    if config.features.revision is None and config.features.backbone == stored.features.backbone:
+        config = load_config(config, {"features.revision": stored.features.revision})
     return load_config(config, {"data.rules": stored.data.rules or 1})
 
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from itgen.config.loading import load_config
@@ -12,7 +12,8 @@ from itgen.config.schema import Config
 from itgen.errors import InputError
 from itgen.methods import STEPPED
 from itgen.methods.problem import Prepared, independent
-from itgen.runs.prepare import check_applies, prepare
+from itgen.models.backbones.revisions import pinned
+from itgen.runs.prepare import check_applies, prepare, with_revision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,12 @@ def _resolved(config: Config, prepared: Prepared) -> Config:
 
 
 def with_grid(config: Config) -> Config:
-    """`config`, with a grid if it has none. No training or test row shapes that grid."""
+    """`config`, with its encoder pinned, and with a grid if it has none.
+
+    No training or test row shapes that grid.
+    """
+    if not {"features.backbone", "features.revision"} & set(config.sweep.grid):
+        config = replace(config, features=pinned(config.features))
     if config.sweep.grid:
         return config
     method = STEPPED[config.sweep.method]
@@ -80,10 +86,13 @@ def candidates(config: Config) -> list[Candidate]:
             for key in point:
                 _check_key(key, method)
             inputs = {key: vars(getattr(own, key)) for key in ("data", "task", "features")}
+            inputs |= {"trainer": {"progress": config.trainer.progress}}
             prepared = read(json.dumps(inputs | {"seed": own.seed}))
-            _resolved(own, prepared)
+            _resolved(own := with_revision(own, prepared), prepared)
         except InputError as error:
             raise InputError(f"the candidate {describe(point)} is refused: {error}") from None
-        name, data = f"{number:03}", prepared.split.fingerprint
+        if own.features.backbone is not None:
+            _ = prepared.problem  # Embedded once, here, and not by every worker.
+        name, data = f"{number:03}", prepared.split.fingerprint + (own.features.revision or "")
         found.append(Candidate(name=name, settings=point, config=own, data=data))
     return found

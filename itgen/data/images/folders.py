@@ -108,7 +108,7 @@ def _parts(path: Path, notes: list[str], *, find_test: bool) -> list[tuple[Path,
         for names in (_TRAIN, _TEST)
     )
     # Beside cars and ships, "train" is a class, even if its images lie in further folders.
-    if not train or not folders.keys() & set(_TEST):
+    if not (train and folders.keys() & set(_TEST) and len(listing.within(train[0]).classes()) > 1):
         return [(path, listing)]
     used = [train[0], *tests[:find_test]]
     if unused := sorted(listing.classes() - set(used)):

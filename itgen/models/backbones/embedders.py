@@ -32,7 +32,7 @@ class Embedder(ABC):
     Attributes:
         probe: the embedding of a fixed row, by which the encoder is recognized.
         head_classes: how many classes the model was fine-tuned to tell apart, if any.
-        reading: how it reads a row, in words.
+        reading: how it reads a row, in words. With the revision, this names its cache.
     """
 
     reading: str

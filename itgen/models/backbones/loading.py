@@ -81,11 +81,17 @@ def _options(config: FeaturesConfig) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Its tables of unused heads and missing poolers would only alarm."""
-    logging = library("transformers").utils.logging
-    level = logging.get_verbosity()
+    """Its tables of unused heads and missing poolers would only alarm. Downloads keep their bar."""
+    logging, hub = library("transformers").utils.logging, library("huggingface_hub.utils")
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    bars = bars and not hub.are_progress_bars_disabled()
     logging.set_verbosity_error()
+    if bars:
+        logging.disable_progress_bar()
+        hub.enable_progress_bars()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

@@ -10,7 +10,7 @@ from itgen.report.board import markdown_paragraphs
 from itgen.report.parts import Section
 from itgen.report.reading import Finished, Trained, of_kind
 from itgen.report.text import confidence, error_bound, listed, promise
-from itgen.runs.result import TUNED, RunResult
+from itgen.runs.result import CAUTIONS, RunResult
 
 
 def methods_of(runs: Sequence[Trained]) -> list[type[Method]]:
@@ -73,7 +73,7 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "joint": f"{joint:f}%" if joint else None,
         "quote": quote,
         "warnings": attributed(trained, _warnings),
-        "tuned": attributed(trained, lambda run: [TUNED] * (TUNED in run.result.notes)),
+        "tuned": attributed(trained, lambda run: [x for x in CAUTIONS if x in run.result.notes]),
         "left_out": _left_out(trained),
         "grouped": {run.result.task.grouped for run in trained},
         "capped": any(run.result.task.cap for run in trained),
