@@ -20,7 +20,7 @@ from itgen.errors import InputError
 from itgen.models.config import ModelConfig
 
 _BATCH_SIZE, _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 128, 20, 300, 3000
-_SHORTER, _FEWEST_JUDGING = 8, 20
+_SHORTER, _FEWEST_JUDGING, _CLEAR_GAIN = 8, 20, 0.02
 _FACTORY_RATE = 3e-3
 # Weight decay alone would shrink each weight by e to this power over the run.
 _SHRINKING = 1.0
@@ -56,38 +56,33 @@ def train_plainly(
     if config.epochs or linear or len(rows) < 10 * _FEWEST_JUDGING:
         return train(rows, steps)
 
-    # On noisy labels a long run overfits. Some of the rows judge it against a short one.
+    # On noisy labels a long run overfits. It is made only if doubling a short one clearly helps.
     judging, others = rows.take(slice(len(rows) // 10)), rows.take(slice(len(rows) // 10, None))
-    initial, errors = copy.deepcopy(network.state_dict()), []
-    for length in (short := steps // _SHORTER, steps):
-        network.load_state_dict(initial)
+    initial, losses = copy.deepcopy(network.state_dict()), {}
+    for length in (short := steps // _SHORTER, 2 * short):
         train(others, length)
-        errors.append(_errors(network, judging, loss, class_weights))
-    if errors[1] <= errors[0]:
-        return steps
-    network.load_state_dict(initial)
-    return train(rows, short)
+        losses[length] = _mean_loss(network, judging, loss, class_weights)
+        network.load_state_dict(initial)
+    if losses[2 * short] < (1 - _CLEAR_GAIN) * losses[short]:
+        return train(rows, steps)
+    return train(rows, min(losses, key=lambda length: losses[length]))
 
 
 @torch.no_grad()
-def _errors(
+def _mean_loss(
     network: nn.Module,
     rows: Rows,
     loss: Callable[..., Tensor],
     class_weights: Sequence[float] | None,
 ) -> float:
-    """The weighted count of wrong classes; for a regression, the training loss."""
+    """It tells two networks apart on far fewer rows than their count of errors would."""
     like, weights, total = next(network.parameters()), _row_weights(rows, class_weights), 0.0
     with evaluation_mode(network):
         for batch in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _BATCH_SIZE)):
             inputs, targets = _batch(rows, batch, like)
-            outputs = network(inputs)
-            if targets.is_floating_point():
-                errors = loss(outputs, targets, reduction="none").flatten()
-            else:
-                errors = outputs.argmax(1) != targets
-            total += float(errors.cpu().numpy() @ weights[batch])
-    return total
+            losses = loss(network(inputs), targets, reduction="none").flatten()
+            total += float(losses.cpu().numpy() @ weights[batch])
+    return total / len(rows)
 
 
 def _batch(rows: Rows, batch: np.ndarray, like: Tensor) -> tuple[Tensor, Tensor]:
