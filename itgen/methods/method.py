@@ -90,6 +90,11 @@ class Method(ABC):
         return []
 
     @classmethod
+    def sections_for(cls, config: Config) -> tuple[str, ...]:
+        """`sections`, and any more that these settings make it read."""
+        return cls.sections
+
+    @classmethod
     def refusal(cls, task: TaskFacts) -> str | None:
         """Why the method does not apply to such a task, if it does not."""
         return None

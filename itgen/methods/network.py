@@ -12,7 +12,7 @@ from itgen.config.limits import check_weights_fit
 from itgen.config.schema import Config
 from itgen.errors import InputError, warn
 from itgen.methods.method import Method, Shape, Stored
-from itgen.methods.probe import passes, take_probe
+from itgen.methods.probe import Probe, passes, take_probe
 from itgen.models import ModelConfig, build_network
 from itgen.tasks import Task
 
@@ -54,6 +54,13 @@ def count_parameters(network: nn.Module) -> int:
     return sum(p.numel() for p in network.parameters() if p.requires_grad)
 
 
+def check_rebuilt(network: nn.Module, probe: Probe, factory: str | None) -> None:
+    if not passes(network, probe):
+        raise InputError(_ANOTHER_FUNCTION if factory else _CHANGED)
+    if factory and not probe:
+        warn(_UNCHECKED)
+
+
 class NetworkMethod(Method):
     """Its predictor is one ordinary network."""
 
@@ -80,8 +87,5 @@ class NetworkMethod(Method):
                 "the stored weights do not fit the network that model.factory builds"
             ) from None
         dtype = next(network.eval().parameters()).dtype
-        if not passes(network, stored.get("probe", ())):
-            raise InputError(_ANOTHER_FUNCTION if factory else _CHANGED)
-        if factory and not stored.get("probe"):
-            warn(_UNCHECKED)
+        check_rebuilt(network, stored.get("probe", ()), factory)
         return lambda features: task.decode(network(features.to(dtype)))

@@ -1,10 +1,10 @@
-"""PAC-Bayes: a posterior over sign networks, certified by its distance from a prior."""
+"""PAC-Bayes: a posterior over a network's weights, certified by its distance from a prior."""
 
 import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -18,10 +18,14 @@ from itgen.core.streams import stream
 from itgen.data import Rows, Split
 from itgen.errors import InputError
 from itgen.methods.method import Shape, SteppedMethod, Stored, Words
-from itgen.methods.network import weights_dtype
-from itgen.methods.pacbayes_storage import load_network, read_transfer, store_network
+from itgen.methods.network import network_for, weights_dtype
+from itgen.methods.pacbayes_gaussian import blueprint, same_network, wrap
+from itgen.methods.pacbayes_storage import load_network, plain_values, read_transfer, rows_behind
 from itgen.methods.problem import Prepared, Problem, independent
 from itgen.pacbayes.claims import NO_GROUP_PRECISION
+from itgen.pacbayes.posteriors.base import Posterior
+from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
+from itgen.pacbayes.priors import continue_from
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
 from itgen.tasks import Task, TaskFacts
 from itgen.theory import Bound, Report
@@ -57,17 +61,7 @@ class PacBayes(SteppedMethod):
         self.config = self.resolve(config, task, problem.shape, problem.n)
         settings = self.config.pacbayes
         self._claims = [claim for claim in task.claims if isinstance(claim, ClassClaim)]
-        if problem.start is None or settings.prior_run is not None:
-            model = build_model(
-                settings,
-                problem.shape,
-                classes=task.outputs,
-                seed=seed,
-                source=problem.start,
-            )
-        else:  # The start is a `template`, which is the prior itself.
-            model = copy.deepcopy(problem.start)
-        self.model = model.to(device, weights_dtype(config))
+        self.model = model = _model(self.config, problem).to(device, weights_dtype(config))
         self.learner = build_learner(
             settings,
             model,
@@ -79,8 +73,20 @@ class PacBayes(SteppedMethod):
             claims=[f"{claim.kind}/{claim.position}" for claim in self._claims],
             class_weights=task.class_weights,
         )
-        self.parameters, self.seen = sum(x.mean.numel() for x in model.layers), model.seen
+        drawn = [model.shift] if isinstance(model, GaussianNetwork) else model.weights
+        self.parameters, self.seen = sum(x.numel() for x in drawn), model.seen
         self._test, self._draws = problem.test, stream(seed, "predictions")
+        self._shape = problem.shape
+        vars(self)["sections"] = self.sections_for(config)
+
+    @classmethod
+    def sections_for(cls, config: Config) -> tuple[str, ...]:
+        networks = [config.pacbayes.network, *config.sweep.grid.get("pacbayes.network", ())]
+        return (*cls.sections, "model") if "model" in networks else cls.sections
+
+    @classmethod
+    def stored_factory(cls, stored: Stored) -> str | None:
+        return stored["network"]["config"]["factory"] if "network" in stored else None
 
     @classmethod
     def refusal(cls, task: TaskFacts) -> str | None:
@@ -106,6 +112,8 @@ class PacBayes(SteppedMethod):
 
     @classmethod
     def default_grid(cls, config: Config, resolved: Callable[[], Config]) -> dict[str, list[Any]]:
+        if config.pacbayes.network == "model":
+            return {"pacbayes.prior_fraction": [0.0, 0.3, 0.5, 0.7]}
         return {"pacbayes.hidden": [[], [8], [32]]}
 
     @classmethod
@@ -126,8 +134,14 @@ class PacBayes(SteppedMethod):
                 f"pacbayes.prior_run must be a PAC-Bayes run; {run} is {stored['method']}"
             )
         vouched = config.pacbayes.independent_prior
-        prepared = read_transfer(run, stored, prepared, independent=vouched, resumed=resumed)
-        hidden = list(prepared.start.hidden) if hidden is None else hidden
+        network = "model" if "network" in stored["model"] else "sign"
+        if network != config.pacbayes.network:
+            raise InputError(f"the run in {run} has pacbayes.network={network}: use the same")
+        if network == "model":
+            config = same_network(config, stored["model"], run)
+        options = {"independent": vouched, "resumed": resumed}
+        prepared = read_transfer(run, stored, prepared, **options, factory=config.model.factory)
+        hidden = list(prepared.start.hidden) if hidden is None and network == "sign" else hidden
         return _with(config, hidden=hidden, prior_run=path), prepared
 
     @functools.cached_property
@@ -162,23 +176,45 @@ class PacBayes(SteppedMethod):
         return self.model.classify(self.model.embed(features), vote=False, generator=self._draws)
 
     def template(self) -> tuple[Config, Any]:
-        unset = {"prior_run": None, "independent_prior": False}
-        return _with(self.config, prior_fraction=0.0, extractor=None, **unset), self.model
+        config = _with(self.config, prior_fraction=0.0, extractor=None, prior_run=None)
+        if isinstance(self.model, GaussianNetwork):
+            # As plain values, since only the factory's own call can import its classes.
+            return config, self._plain_values()
+        return _with(config, independent_prior=False), self.model
+
+    def _plain_values(self) -> dict[str, Any]:
+        values = plain_values(self.model)
+        if isinstance(self.model, GaussianNetwork):
+            values["network"] = blueprint(self.model, self.config, self._shape)
+        return values
 
     def store(self, split: Split) -> dict[str, Any]:
-        return store_network(self.model, split)
+        return self._plain_values() | rows_behind(split)
 
     @classmethod
     def load(
         cls, stored: Stored, task: Task, shape: Shape, *, seed: int, factory: str | None, vote: bool
     ) -> Callable[[Tensor], Tensor]:
-        model = load_network(stored)
+        model = load_network(stored, factory)
 
         def predict(features: Tensor) -> Tensor:
             generator = np.random.default_rng(torch.randint(1 << 62, (2,)).tolist())
             return model.classify(model.embed(features), vote=vote, generator=generator)
 
         return predict
+
+
+def _model(config: Config, problem: Problem) -> Posterior:
+    """Before its prior sees a row of this problem."""
+    settings, start, classes = config.pacbayes, problem.start, problem.task.outputs
+    if start is not None and settings.prior_run is None:  # A `template` is the prior itself.
+        plain = isinstance(start, Mapping)
+        return load_network(start, config.model.factory) if plain else copy.deepcopy(start)
+    if settings.network == "sign":
+        return build_model(settings, problem.shape, classes=classes, seed=config.seed, source=start)
+    network = network_for(config, problem.task, problem.shape)
+    model = wrap(network, config.model, classes=classes, prior_scale=settings.prior_scale)
+    return model if start is None else continue_from(start, model)
 
 
 def _with(config: Config, **settings: Any) -> Config:

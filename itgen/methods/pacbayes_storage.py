@@ -10,10 +10,12 @@ import torch
 from itgen.data import Encoder, Split
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError
+from itgen.methods.pacbayes_gaussian import rebuild
 from itgen.methods.problem import Prepared
 from itgen.models import Features
 from itgen.pacbayes.extractor import Extractor
 from itgen.pacbayes.independence import compare_rows
+from itgen.pacbayes.posteriors.base import Posterior
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
 
 _FORMAT = 1
@@ -28,8 +30,7 @@ def _dealt_ids(split: Split) -> np.ndarray:
     return _all_ids(split) if split.test_dealt else np.append(split.train.ids, split.reserved.ids)
 
 
-def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
-    """Plain values and tensors, with what a later run needs in order to use this as its prior."""
+def plain_values(model: Posterior) -> dict[str, Any]:
     extractor = None
     if isinstance(model.feature_map, Extractor):
         extractor = [model.feature_map.input_shape, model.feature_map.channels]
@@ -37,12 +38,13 @@ def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
         name: value.cpu() if isinstance(value, torch.Tensor) else value
         for name, value in model.state_dict().items()
     }
+    return {"format": _FORMAT, "settings": model.settings(), "extractor": extractor, "state": state}
+
+
+def rows_behind(split: Split) -> dict[str, Any]:
+    """What a later run needs in order to use this run's model as its prior."""
     seen = slice(len(split.train) + len(split.reserved))
     return {
-        "format": _FORMAT,
-        "settings": model.settings(),
-        "extractor": extractor,
-        "state": state,
         "reserved": torch.from_numpy(split.reserved.ids),
         "pool": torch.from_numpy(_dealt_ids(split)),
         "data": split.fingerprint,
@@ -50,10 +52,12 @@ def store_network(model: SignNetwork, split: Split) -> dict[str, Any]:
     }
 
 
-def load_network(stored: Mapping[str, Any]) -> SignNetwork:
-    """The model that `store_network` described. No code comes from the run."""
+def load_network(stored: Mapping[str, Any], factory: str | None = None) -> Posterior:
+    """The model that `plain_values` described. No code comes from the run."""
     if stored["format"] > _FORMAT:
         raise InputError(f"this PAC-Bayes model has format {stored['format']}; upgrade itgen")
+    if "network" in stored:
+        return rebuild(stored, factory)
     extractor = None if stored["extractor"] is None else Extractor(*stored["extractor"])
     model = SignNetwork(**stored["settings"], feature_map=extractor)
     model.to(stored["state"]["stack.0.mean"].dtype).load_state_dict(stored["state"])
@@ -74,7 +78,13 @@ def _own_sketch(stored: dict[str, Any], seen: np.ndarray, split: Split) -> Sketc
 
 
 def read_transfer(
-    run: str, stored: Mapping[str, Any], prepared: Prepared, *, independent: bool, resumed: bool
+    run: str,
+    stored: Mapping[str, Any],
+    prepared: Prepared,
+    *,
+    independent: bool,
+    resumed: bool,
+    factory: str | None = None,
 ) -> Prepared:
     """`prepared` with the predictor that is `stored` in the folder `run` as its prior.
 
@@ -83,8 +93,10 @@ def read_transfer(
         resumed: a run that began without that word goes on, with a warning.
     """
     split = prepared.split
-    source = load_network(stored["model"])
+    source = load_network(stored["model"], factory)
+    told = source.origin.told or isinstance(source, SignNetwork)
     source.exclude(stored["model"]["reserved"])
+    source.origin.told = told  # These are not the rows that a user's initial weights saw.
     seen, ids = np.union1d(source.seen, source.fitted), _all_ids(split)
     # Dropping rows leaves the rest i.i.d. only if the choice was blind to their content. A run
     # on the digits 1 and 7 saw no 4, so dropping its rows from all ten would change the task.
@@ -119,6 +131,11 @@ def read_transfer(
     names = Encoder.from_dict(stored["encoder"]).feature_names
     if (names, features.input_shape) == (split.feature_names, prepared.features.input_shape):
         prepared = replace(prepared, features=features)
+    elif not isinstance(source, SignNetwork):
+        raise InputError(
+            f"the run in {run} reads other inputs than this data has: its network needs images of "
+            "the same shape, or the same columns and categories"
+        )
     elif set(names) & set(split.feature_names) and not (
         features.config.whiten or features.backbone
     ):

@@ -1,4 +1,4 @@
-"""PAC-Bayes certificates for linear classifiers and networks with sign activations."""
+"""PAC-Bayes certificates for sign networks, and for any torch network with Gaussian weights."""
 
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from itgen.pacbayes.config import PacBayesConfig
     from itgen.pacbayes.learner import Learner
     from itgen.pacbayes.posteriors.base import Errors
+    from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
     from itgen.pacbayes.posteriors.sign.aggregation import expected_sign
     from itgen.pacbayes.posteriors.sign.network import SignNetwork
     from itgen.pacbayes.priors import learn_prior, transfer_prior
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Errors",
+    "GaussianNetwork",
     "Learner",
     "PacBayesConfig",
     "SignNetwork",
@@ -31,6 +33,7 @@ __getattr__ = lazy_exports(
         ".posteriors.sign.aggregation": ["expected_sign"],
         ".config": ["PacBayesConfig"],
         ".posteriors.base": ["Errors"],
+        ".posteriors.gaussian.network": ["GaussianNetwork"],
         ".rows": ["evaluate", "predict"],
         ".learner": ["Learner"],
         ".posteriors.sign.network": ["SignNetwork"],

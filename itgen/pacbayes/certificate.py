@@ -78,7 +78,19 @@ def certify(
         train_error=errors.gibbs,
         bounds=bounds,
         unavailable=unavailable,
+        notes=_sampling_note(errors, kl, risk, delta / candidates),
         claims={x.name: passes.bound(x, upper, delta) for x in claims} if passes else {},
+    )
+
+
+def _sampling_note(errors: Errors, kl: float, risk: float, delta: float) -> tuple[str, ...]:
+    error = min(1.0, errors.gibbs + errors.tolerance)
+    cost = risk - seeger_bound(error, kl, n=errors.n, delta=delta)
+    if errors.draws is None or cost < max(0.002, risk / 10):
+        return ()
+    return (
+        f"Sampling the training error adds {cost:.3f} to the certificate. More draws for each row "
+        "(pacbayes.draws) would lower that, and take longer.",
     )
 
 
@@ -94,10 +106,12 @@ def gibbs_certificate(errors: Errors, kl: float, *, steps: int, delta: float) ->
     spending = "all spent on Seeger's bound, as the training error is exact"
     if errors.draws is not None:
         share = SAMPLING_SHARE * delta / (2 * (steps + 1) * (steps + 2))
-        error = sampled_error_bound(error, n=errors.n, draws=errors.draws, delta=share)
+        rows, draws = (errors.n, errors.draws) if errors.networks is None else (errors.networks, 1)
+        error = sampled_error_bound(error, n=rows, draws=draws, delta=share)
+        how = f"{draws:,} draws a row" if errors.networks is None else f"{rows:,} networks in all"
         delta *= 1 - SAMPLING_SHARE
         spending = (
             f"spent {1 - SAMPLING_SHARE:.0%} on Seeger's bound and {SAMPLING_SHARE:.0%} on "
-            f"sampling the training error ({errors.draws:,} draws a row), for all steps at once"
+            f"sampling the training error ({how}), for all steps at once"
         )
     return seeger_bound(min(1.0, error + errors.tolerance), kl, n=errors.n, delta=delta), spending

@@ -66,8 +66,7 @@ class ClassErrors:
         self, claim: ClassClaim, members: np.ndarray, misses: Errors | None, upper: UpperBound
     ) -> tuple[float, Any, int]:
         # Without a bias, a row of zeros counts as missing every class. Here it is a false alarm.
-        blank = ~members & ~self.rows.features.flatten(1).any(1).cpu().numpy()
-        blank &= not self.model.settings().get("bias", False)
+        blank = ~members & self.model.undecided(self.rows.features)
         others, n = self._errors(claim, ~members & ~blank, "others"), len(members)
         hits = 0.0 if misses is None else misses.n * (1 - misses.gibbs)
         alarms = int(blank.sum()) + (0.0 if others is None else others.n * (1 - others.gibbs))

@@ -1,21 +1,32 @@
 """The `pacbayes` section of a config."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from itgen._options import option
 from itgen.errors import InputError, check_choice, check_integer, check_number
 
 AGGREGATIONS = ("auto", "quadrature", "enumeration", "sampling")
+NETWORKS = ("sign", "model")
 OBJECTIVES = ("catoni", "linear")
 POSTERIORS = ("shared", "tree")
 MAX_ENUMERATED_WIDTH = 20
 _COUNTS = ("steps", "prior_steps", "decay_steps", "batch_size", "samples", "draws")
+_SIGN_KEYS = (
+    *("hidden", "posterior", "bias", "input_scale", "weight_scale", "prior_steps"),
+    *("extractor", "extractor_epochs", "extractor_shift", "aggregation"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PacBayesConfig:
     """The PAC-Bayes learner. A key left at null follows from the sizes of the data alone."""
 
+    network: str = option("sign", "sign, or model for Gaussian weights in the model section's one")
+    prior_scale: float | list[float] | None = option(
+        None,
+        "with model: the prior's deviation over the size of its weights, or a list to pick from",
+    )
     hidden: list[int] | None = option(None, "widths of the sign layers; [] is a linear model")
     posterior: str = option("shared", "with two or more sign layers: shared or tree")
     bias: bool = option(True, "give each unit a bias, a Gaussian weight on a constant input")
@@ -27,7 +38,7 @@ class PacBayesConfig:
     )
     prior_run: str | None = option(None, "a finished PAC-Bayes run, whose posterior is the prior")
     independent_prior: bool = option(
-        False, "say that prior_run saw none of these rows, where itgen cannot rule that out"
+        False, "your word that prior_run, or the weights from model.factory, never saw these rows"
     )
     prior_steps: int | None = option(None, "optimizer steps on the prior")
     extractor: list[int] | None = option(
@@ -52,6 +63,9 @@ class PacBayesConfig:
         for key in ("hidden", "extractor"):
             if getattr(self, key) is not None:
                 check_widths(f"pacbayes.{key}", getattr(self, key))
+        check_choice("pacbayes.network", self.network, NETWORKS)
+        if self.prior_scale is not None:
+            check_scales("pacbayes.prior_scale", self.prior_scale)
         check_choice("pacbayes.posterior", self.posterior, POSTERIORS)
         check_choice("pacbayes.objective", self.objective, OBJECTIVES)
         check_choice("pacbayes.aggregation", self.aggregation, AGGREGATIONS)
@@ -74,6 +88,15 @@ class PacBayesConfig:
         self._check_combinations()
 
     def _check_combinations(self) -> None:
+        if self.network == "sign" and self.prior_scale is not None:
+            raise InputError("pacbayes.prior_scale needs pacbayes.network=model")
+        for key in _SIGN_KEYS if self.network == "model" else ():
+            if getattr(self, key) != getattr(PacBayesConfig(), key):
+                raise InputError(
+                    f"pacbayes.{key} is for sign networks; leave it out. With pacbayes.network="
+                    "model, keys such as model.kind, model.hidden and model.epochs set the network "
+                    "and the training of its prior"
+                )
         if self.lam is not None and self.objective != "linear":
             raise InputError("pacbayes.lam needs pacbayes.objective=linear; Catoni's C is learned")
         if self.extractor and self.prior_fraction == 0:
@@ -86,6 +109,13 @@ class PacBayesConfig:
             )
         if self.aggregation == "enumeration":
             check_enumerable(self.hidden or [])
+
+
+def check_scales(name: str, given: Any) -> tuple[float, ...]:
+    """A smaller deviation would be lost when the weights are rounded."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    listed = given if isinstance(given, list | tuple) and given else [given]
+    return tuple(sorted({check_number(name, x, at_least=1e-4, at_most=1e4) for x in listed}))
 
 
 def check_widths(name: str, widths: object) -> None:

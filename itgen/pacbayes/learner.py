@@ -22,16 +22,20 @@ from itgen.pacbayes.claims import ClassErrors, class_claims
 from itgen.pacbayes.independence import Independence, check_unseen
 from itgen.pacbayes.objective import Objective
 from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
-from itgen.pacbayes.rows import Data, grouping_of, training_weights, unpack
+from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
+from itgen.pacbayes.posteriors.gaussian.trials import NetworkIndependence
+from itgen.pacbayes.records import table_of
+from itgen.pacbayes.rows import Data, grouping_of, note_augmentation, training_weights, unpack
 from itgen.theory import Bound, Report
 
 _FORMAT = 1
 _COLUMNS = ("batch_gibbs_error", "c", "batch_bound", "kl")
 _LOG_C_RATE = 0.05
+_ALL_GRADIENTS: dict[str, Any] = {"materialize_grads": True}
 
 
 class Learner:
-    """Trains a posterior, such as a `SignNetwork`, on a PAC-Bayes bound, and certifies it.
+    """Trains a posterior, a `SignNetwork` or a `GaussianNetwork`, and certifies it.
 
         for _ in range(1000):
             learner.backward()
@@ -43,15 +47,15 @@ class Learner:
     the same rows, and the work is shared out.
 
     Args:
-        rows: i.i.d. examples that the prior never saw, as (inputs, labels), (inputs, labels, ids)
-            or `itgen.data.Rows`. With a learned prior they need ids.
+        rows: i.i.d. examples that the prior never saw, as (inputs, labels), (inputs, labels, ids),
+            a map-style dataset or `itgen.data.Rows`. With a learned prior they need ids.
         objective: `catoni` learns C; `linear` is L̂ + KL/`lam`, by default with lam = n.
         batch_size, lr, decay_steps: Adam's rate falls along a cosine from `lr` to a fiftieth of it
             over `decay_steps`, and stays there. By default all follow from n.
         warmup_steps: the KL's weight rises from 0 over these steps. That keeps a network with a
             random prior from settling on a linear classifier.
         aggregation: how training sums over signs; see `expected_sign`.
-        samples: sign vectors for each row, where training samples them.
+        samples: sign vectors or networks for each row, where training samples them.
         delta: the chance that the certificate may fail.
         candidates: the number of priors and architectures, fixed in advance, that this one is
             picked from. If the model is `sampled`, every run that you compare counts.
@@ -91,10 +95,14 @@ class Learner:
         class_weights: Any = None,
     ) -> None:
         if not isinstance(model, Posterior):
-            raise InputError(f"the model must be a SignNetwork, not {type(model).__name__}")
+            raise InputError(
+                f"the model must be a SignNetwork or a GaussianNetwork, not {type(model).__name__}"
+                "; wrap a torch network as GaussianNetwork(network, classes=...)"
+            )
         self.model, self.steps = model, 0
         self._inputs, self._targets, self._ids = unpack(model, rows)
         check_unseen(model, self._ids)
+        note_augmentation(model, rows)
         self._embedded: tuple[object, Embedded] | None = None
         if groups is not None and model.seen.size and not independent_prior:
             raise InputError(
@@ -124,7 +132,8 @@ class Learner:
         self._sampler = Sampler("shuffle", n=n, batch_size=self._batch_size, seed=seed)
         self._objective = Objective(objective, n=n, delta=delta / candidates, lam=lam)
         # Computed features may differ by rounding between machines, so ids come first.
-        self._data = _digest([self._targets, self._inputs if self._ids is None else self._ids])
+        known_by = table_of(self._inputs) if self._ids is None else self._ids
+        self._data = _digest([self._targets, known_by])
         self._data += "" if grouping is None else grouping.fingerprint()
         trained = [model.weights, [self._objective.log_c]]
         self.optimizer = torch.optim.Adam([{"params": part} for part in trained])
@@ -135,8 +144,11 @@ class Learner:
         self._pending: list[Tensor] = []
         self._record = [torch.empty(0, len(_COLUMNS), dtype=torch.float64)]
         self._follow_model()
-        self._independence = Independence(
-            self._inputs, self._targets, self._ids, vouched=independent_prior
+        columns: tuple[Any, ...] = (self._inputs, self._targets, self._ids)
+        self._independence = (
+            NetworkIndependence(*columns, grouping=grouping, vouched=independent_prior)
+            if isinstance(model, GaussianNetwork)
+            else Independence(*columns, vouched=independent_prior)
         )
         self._independence.ids_follow_content = isinstance(rows, Rows)
         if not self._from_split:
@@ -151,13 +163,17 @@ class Learner:
 
     # Not fixed when the learner is built, since a state that it loads may bring a learned prior.
     @property
+    def _kind(self) -> dict[str, bool]:
+        signs = not isinstance(self.model, GaussianNetwork)
+        return {"learned": bool(self.model.seen.size), "signs": signs}
+
+    @property
     def _lr(self) -> float:
-        return self._given_lr or defaults.default_lr(learned=bool(self.model.seen.size))
+        return self._given_lr or defaults.default_lr(**self._kind)
 
     @property
     def _decay_steps(self) -> int:
-        learned = bool(self.model.seen.size)
-        return self._given_decay or defaults.default_steps(self.n, learned=learned)
+        return self._given_decay or defaults.default_steps(self.n, **self._kind)
 
     def backward(self) -> Tensor:
         """Leave the next step's gradients in `.grad`, and return its batch's Gibbs error."""
@@ -173,12 +189,13 @@ class Learner:
             if share.stop > share.start:
                 mine = torch.from_numpy(indices[share]).to(model.device, non_blocking=True)
                 batch = Embedded(self._rows.features[mine], self._rows.targets[mine])
-                draws = Draws(stream(self.seed, "signs", self.steps), len(indices), share)
+                generator = stream(self.seed, "signs", self.steps)
+                draws = Draws(generator, len(indices), share, self.steps / self._decay_steps)
                 losses = self._loss(batch, draws, self.steps, self._terms)
                 if self._weights is not None:
                     losses = losses * losses.new_tensor(self._weights[indices[share]])
                 loss = losses.sum()
-                parts = [loss.detach(), *torch.autograd.grad(loss, weights)]
+                parts = [loss.detach(), *torch.autograd.grad(loss, weights, **_ALL_GRADIENTS)]
                 sums = torch.cat([part.flatten() for part in parts])
         return self._set_gradients(ranks.sum_(sums) / len(examples))
 
@@ -280,7 +297,7 @@ class Learner:
         c, bound = self._objective(error, kl)
         weight = min(1.0, (self.steps + 1) / (self._warmup_steps + 1)) / (self.n * c)
         weights = model.weights
-        pulls = torch.autograd.grad(kl, weights, weight)
+        pulls = torch.autograd.grad(kl, weights, weight, **_ALL_GRADIENTS)
         gradients = means[1:].split([w.numel() for w in weights])
         for tensor, pull, gradient in zip(weights, pulls, gradients, strict=True):
             tensor.grad = pull.add_(gradient.view_as(pull))
@@ -312,7 +329,7 @@ class Learner:
             self.model.fitted = np.union1d(self.model.fitted, self._ids)
             known = any(np.isin(self._ids, s.cleared).all() for s in self.model.origin.fitted)
             if not (known or self._from_split):
-                values = Values([self._inputs.cpu().float().numpy()])
+                values = Values([table_of(self._inputs).cpu().float().numpy()])
                 sketch = Sketch.of(values, seen=slice(None), cleared=self._ids)
                 self.model.origin.fitted.append(sketch)
         self._noted = self.model.fitted

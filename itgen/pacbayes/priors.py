@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +11,21 @@ from itgen.core.samplers import set_aside
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
-from itgen.pacbayes import defaults
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
+from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
+from itgen.pacbayes.posteriors.gaussian.trials import check_before_learning
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
-from itgen.pacbayes.rows import Data, embed_rows, grouping_of, training_weights, unpack
+from itgen.pacbayes.records import table_of
+from itgen.pacbayes.rows import (
+    Data,
+    embed_rows,
+    grouping_of,
+    note_augmentation,
+    training_weights,
+    unpack,
+)
+
+Network = TypeVar("Network", SignNetwork, GaussianNetwork)
 
 
 def split_rows(
@@ -36,9 +47,8 @@ def split_rows(
             "at least 2, and the certificate at least 1. Change the fraction, or use a random prior"
         )
     ids = np.arange(len(targets)) if ids is None else ids
-    whole = Rows(
-        inputs.cpu().numpy(), targets, ids, groups=None if grouping is None else grouping.owners
-    )
+    kept = inputs.cpu().numpy() if isinstance(inputs, torch.Tensor) else inputs
+    whole = Rows(kept, targets, ids, groups=None if grouping is None else grouping.owners)
     parts = set_aside(n, count, seed=seed)
     return [whole.take(part if grouping is None else grouping.rows_of(part)) for part in parts]
 
@@ -59,15 +69,18 @@ def learn_prior(
     anew at the prior.
 
     Args:
-        rows: (inputs, labels), (inputs, labels, ids) or `itgen.data.Rows`.
+        rows: (inputs, labels), (inputs, labels, ids), a dataset or `itgen.data.Rows`.
         steps: by default from the number of rows.
         groups: each row's group. The prior then takes whole groups, and the rows that are returned
             know theirs.
         class_weights: a weight for each class.
     """
     own, rest = split_rows(model, rows, fraction=fraction, seed=seed, groups=groups)
+    note_augmentation(model, rows)
+    check_before_learning(model, rest or own)
     fit_prior(model, own, steps=steps, seed=seed, class_weights=class_weights)
-    values, ids = Values([own.inputs, rest.inputs]), np.append(own.ids, rest.ids)
+    values = Values([table_of(model.read(part.inputs)).numpy() for part in (own, rest) if part])
+    ids = np.append(own.ids, rest.ids)
     model.sketches = [*model.sketches, Sketch.of(values, seen=slice(len(own)), cleared=ids)]
     return rest
 
@@ -76,46 +89,69 @@ def fit_prior(
     model: Posterior, rows: Rows, *, steps: int | None, seed: int, class_weights: Any = None
 ) -> None:
     embedded = embed_rows(model, rows)
-    steps = defaults.default_prior_steps(embedded.n) if steps is None else steps
-    check_integer("steps", steps)
-    weights = training_weights(model, rows.targets, embedded.grouping, class_weights)
-    if weights is not None:
-        # No bound counts these rows, so each may simply be repeated as often as it weighs.
-        edges = np.floor(np.cumsum(weights / weights.mean()) + 0.5).astype(np.int64)
-        embedded = embedded.take(np.arange(len(rows)).repeat(np.diff(edges, prepend=0)))
+    steps = None if steps is None else check_integer("steps", steps)
+    training_weights(model, rows.targets, None, class_weights)  # Refuses before a row is noted.
     model.seen, by_hand = np.union1d(model.seen, rows.ids), set_by_hand(model)
-    model.fit_prior(embedded, steps=steps, seed=seed)
+    model.fit_prior(embedded, steps=steps, seed=seed, class_weights=class_weights)
     model.fitted, model.fitted_without_ids = np.empty(0, np.int64), False
     model.origin.prior_sums, model.origin.fitted = [] if by_hand else prior_sums(model), []
 
 
 def transfer_prior(
-    source: SignNetwork, *, classes: int | Sequence[object] | None = None, seed: int = 0
-) -> SignNetwork:
+    source: Network, *, classes: int | Sequence[object] | None = None, seed: int = 0
+) -> Network:
     """A new model whose prior is the posterior of `source`, with the same feature map.
 
     It counts as seen every row that shaped `source`, its certified ones included. With another
-    number of `classes`, the output layer is random.
+    number of `classes`, the output layer of a `SignNetwork` is random. A `GaussianNetwork` passes
+    on its mean, and keeps its number of classes.
     """
+    if isinstance(source, GaussianNetwork):
+        labels = source.classes if classes is None else classes
+        model = GaussianNetwork(
+            source.network_with({}), classes=labels, collate_fn=source.collate_fn
+        )
+        if len(model.classes) != len(source.classes):
+            raise InputError(
+                f"the source's network has outputs for {len(source.classes)} classes, so the new "
+                "task needs as many"
+            )
+        model.built_from = source.built_from
+        return continue_from(source, model)
+    settings = source.settings()
+    if classes is not None:
+        settings["classes"] = classes
+    network = SignNetwork(**settings, feature_map=source.feature_map, seed=seed)
+    network.to(source.layers[0].mean)
+    with torch.no_grad():
+        for layer, old in zip(network.layers, source.layers, strict=True):
+            if layer.mean.shape == old.mean.shape:
+                layer.prior.copy_(layer.mean.copy_(old.mean))
+    _inherit_past(source, network)
+    return network
+
+
+def continue_from(source: GaussianNetwork, model: GaussianNetwork) -> GaussianNetwork:
+    """`model`, whose prior takes the mean of `source` for each tensor of equal name and shape."""
+    own = model.to(source.shift).network.state_dict()
+    learned = source.mean_network().state_dict()
+    fitting = {k: x for k, x in learned.items() if k in own and np.shape(x) == np.shape(own[k])}
+    model.network.load_state_dict(fitting, strict=False)
+    model.restart(learned=len(fitting) == len(own))
+    _inherit_past(source, model)
+    return model
+
+
+def _inherit_past(source: Posterior, model: Posterior) -> None:
     if source.fitted_without_ids:
         raise InputError(
             "the source was trained on rows without ids, or loaded without them, so nothing could "
             "keep them out of a later certificate: train it on (inputs, labels, ids), and load its "
             "whole state_dict"
         )
-    settings = source.settings()
-    if classes is not None:
-        settings["classes"] = classes
-    model = SignNetwork(**settings, feature_map=source.feature_map, seed=seed)
-    model.to(source.layers[0].mean)
-    with torch.no_grad():
-        for layer, old in zip(model.layers, source.layers, strict=True):
-            if layer.mean.shape == old.mean.shape:
-                layer.prior.copy_(layer.mean.copy_(old.mean))
     model.seen, model.sharpened = np.union1d(source.seen, source.fitted), source.sharpened
     ids_only = [Sketch(cleared=source.fitted)] if source.fitted.size else []
     model.sketches = [*source.sketches, *(source.origin.fitted or ids_only)]
-    by_hand = set_by_hand(source) or (not source.fitted.size and bool(source.kl() > 0))
+    by_hand = set_by_hand(source) or (not source.fitted.size and source.moved)
     sums = [] if by_hand else prior_sums(model)
     model.origin = replace(source.origin, prior_sums=sums, fitted=[])
-    return model

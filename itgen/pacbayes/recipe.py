@@ -4,12 +4,16 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from itgen.core.torch_streams import seeded_torch
 from itgen.data import Rows
 from itgen.errors import InputError
 from itgen.pacbayes import defaults, extractor
 from itgen.pacbayes.config import PacBayesConfig
 from itgen.pacbayes.learner import Learner
+from itgen.pacbayes.posteriors.base import Posterior
+from itgen.pacbayes.posteriors.gaussian.trials import check_before_learning
 from itgen.pacbayes.posteriors.sign.network import SignNetwork
 from itgen.pacbayes.priors import fit_prior, split_rows, transfer_prior
 
@@ -30,16 +34,17 @@ def with_defaults(config: PacBayesConfig, *, rows: int, classes: int) -> PacBaye
         fraction = defaults.default_prior_fraction(rows) if rows >= 8 else 0.0
     prior_rows = round(rows * fraction)
     n, learned = max(1, rows - prior_rows), fraction > 0 or config.prior_run is not None
-    steps = defaults.default_steps(n, learned=learned)
+    signs = config.network == "sign"
+    steps = defaults.default_steps(n, learned=learned, signs=signs)
     filled = {
-        "hidden": defaults.default_hidden(classes),
+        "hidden": defaults.default_hidden(classes) if signs else None,
         "prior_fraction": fraction,
-        "prior_steps": defaults.default_prior_steps(prior_rows) if fraction else None,
+        "prior_steps": defaults.default_prior_steps(prior_rows) if fraction and signs else None,
         "steps": steps,
         "decay_steps": steps,
         "evaluate_every": max(steps, config.steps or 0) // 10,
         "batch_size": defaults.default_batch_size(n),
-        "lr": defaults.default_lr(learned=learned),
+        "lr": defaults.default_lr(learned=learned, signs=signs),
     }
     missing = {key: value for key, value in filled.items() if getattr(config, key) is None}
     return dataclasses.replace(config, **missing)  # type: ignore[arg-type]
@@ -84,7 +89,7 @@ def build_model(
 
 def build_learner(
     config: PacBayesConfig,
-    model: SignNetwork,
+    model: Posterior,
     rows: Rows,
     *,
     delta: float,
@@ -101,7 +106,11 @@ def build_learner(
     """
     if config.prior_fraction:
         own, rows = split_rows(model, rows, fraction=config.prior_fraction, seed=seed)
-        model.exclude(own.ids)
+        check_before_learning(model, rows)
+        if config.network == "sign":
+            model.exclude(own.ids)
+        else:  # `exclude` would also answer for the rows that a user's initial weights saw.
+            model.seen = np.union1d(model.seen, own.ids)
         if train_prior:
             _train_prior(config, model, own, seed, class_weights)
     options = {key: getattr(config, key) for key in _LEARNER_KEYS}
@@ -111,7 +120,7 @@ def build_learner(
 
 def _train_prior(
     config: PacBayesConfig,
-    model: SignNetwork,
+    model: Posterior,
     rows: Rows,
     seed: int,
     class_weights: Sequence[float] | None,

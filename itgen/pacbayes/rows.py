@@ -5,19 +5,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from itgen.core.groups import Grouping
 from itgen.core.streams import stream
 from itgen.core.training_loss import relative_weights
 from itgen.data import Rows
 from itgen.errors import InputError
-from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids, as_inputs
+from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids
+from itgen.pacbayes.records import Inputs, is_augmented, is_dataset, read_dataset
 
-Data = Rows | tuple[Any, Any] | tuple[Any, Any, Any]
+Data = Rows | tuple[Any, Any] | tuple[Any, Any, Any] | Dataset[Any]
 
 
-def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray | None]:
-    """The inputs, targets and ids of `Rows`, (inputs, labels) or (inputs, labels, ids)."""
+def unpack(model: Posterior, rows: Data) -> tuple[Inputs, np.ndarray, np.ndarray | None]:
+    """The inputs, targets and ids of `Rows`, a dataset, (inputs, labels) or those with ids."""
     inputs: Any
     ids: np.ndarray | None
     if isinstance(rows, Rows):
@@ -27,12 +29,17 @@ def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray
                 f"the targets of Rows must be positions among the model's {len(model.classes)} "
                 "classes, or -1"
             )
+    elif is_dataset(rows):
+        inputs, labels = read_dataset(rows, model.collate_fn)
+        targets, ids = _positions(labels, model.classes), None
     elif isinstance(rows, tuple | list) and len(rows) in (2, 3):
         inputs, targets = rows[0], _positions(rows[1], model.classes)
         ids = as_ids(rows[2]) if len(rows) == 3 else None
     else:
-        raise InputError("rows must be (inputs, labels), (inputs, labels, ids) or itgen.data.Rows")
-    inputs = as_inputs(inputs)
+        raise InputError(
+            "rows must be (inputs, labels), (inputs, labels, ids), a dataset or itgen.data.Rows"
+        )
+    inputs = model.read(inputs)
     counts = [len(part) for part in (inputs, targets, ids) if part is not None]
     if len(set(counts)) > 1 or counts[0] == 0:
         raise InputError(
@@ -41,6 +48,10 @@ def unpack(model: Posterior, rows: Data) -> tuple[Tensor, np.ndarray, np.ndarray
     if ids is not None and len(np.unique(ids)) < len(ids):
         raise InputError("an id occurs twice: a row that is repeated is no independent example")
     return inputs, targets.astype(np.int64), ids
+
+
+def note_augmentation(model: Posterior, rows: Data) -> None:
+    model.origin.augmented |= is_dataset(rows) and is_augmented(rows, model.collate_fn)
 
 
 def grouping_of(rows: Data, count: int, groups: Any = None) -> Grouping | None:
@@ -77,8 +88,8 @@ def evaluate(
     """The Gibbs error and the vote's error. Under `torch.distributed`, call it on every rank.
 
     Args:
-        rows: (inputs, labels), or `itgen.data.Rows`.
-        draws: networks for each row, if the posterior is sampled; by default two million in all.
+        rows: (inputs, labels), a dataset, or `itgen.data.Rows`.
+        draws: networks for each row, if the posterior is sampled; by default from the sizes.
         groups: each row's group. Each group then counts the same.
     """
     return model.measure(embed_rows(model, rows, groups), draws=draws, key=(seed, "evaluate"))

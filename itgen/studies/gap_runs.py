@@ -121,7 +121,7 @@ def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False
     # The runs give their own warnings.
     with isolated(config.seed, "cpu"), collected_warnings():
         first = method(config, dataclasses.replace(problem, train=problem.train.take(slice(size))))
-    config, sections = first.config, (*method.sections, "gap")
+    config, sections = first.config, (*method.sections_for(config), "gap")
     # No bound speaks of the rows that trained the start, so those stay out of the study.
     seen = np.isin(problem.train.ids, first.seen)
     pool = problem.train.take(~seen) if seen.any() else problem.train

@@ -27,7 +27,7 @@ class Embedded:
     With a `grouping`, an example is a group, and its loss is the mean over its rows.
     """
 
-    features: Tensor
+    features: Any  # a tensor; or `Records`, for a posterior that reads those
     targets: Tensor
     grouping: Grouping | None = None
 
@@ -50,6 +50,8 @@ class Errors:
         vote: the error of the class that such networks predict most often.
         draws: the networks drawn for each row, or None if nothing was sampled.
         tolerance: a bound on the numerical error of each row's chance of being wrong.
+        networks: their number in all, if too few were drawn for every row to get one. Each then
+            met one row, which was picked at random.
     """
 
     n: int
@@ -57,21 +59,30 @@ class Errors:
     vote: float
     draws: int | None
     tolerance: float
+    networks: int | None = None
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Random numbers for a whole batch of `rows`, of which one rank keeps its `share`."""
+    """Random numbers for a whole batch of `rows`, of which one rank keeps its `share`.
+
+    `progress` is the part of the planned steps that lies behind.
+    """
 
     generator: np.random.Generator
     rows: int
     share: slice
+    progress: float = 1.0
 
     def uniform(self, samples: int, width: int, like: Tensor) -> Tensor:
         return self._keep(self.generator.random((samples, self.rows, width), np.float32), like)
 
     def normal(self, samples: int, like: Tensor) -> Tensor:
         return self._keep(self.generator.standard_normal((samples, self.rows, 1)), like)
+
+    def for_each_row(self, width: int, like: Tensor) -> Tensor:
+        values = self.generator.standard_normal((1, self.rows, width), np.float32)
+        return self._keep(values, like)[0]
 
     def _keep(self, values: np.ndarray, like: Tensor) -> Tensor:
         return torch.from_numpy(values[:, self.share]).to(like, non_blocking=True)
@@ -90,18 +101,25 @@ class Origin:
         told: `exclude` has named the rows that the map saw.
         prior_sums: the checksums of the prior as itgen last drew or learned it; None if unknown.
         fitted: sketches of the rows that trained the posterior, for when it becomes a prior.
+        users_start: the prior's mean began as the weights of a user's network.
+        trained_start, knowing_start: itgen trained those weights; they beat chance on the rows.
+        augmented: the rows came from a dataset that changes them at random.
     """
 
     trained_map: bool = False
     told: bool = False
     prior_sums: list[int] | None = None
     fitted: list[Sketch] = field(default_factory=list)
+    users_start: bool = False
+    trained_start: bool = False
+    knowing_start: bool = False
+    augmented: bool = False
 
 
 def prior_sums(model: "Posterior") -> list[int]:
     """In single precision, so that moving the model to another dtype changes nothing."""
-    of_map = set(model.feature_map.buffers())
-    own = (buffer.float() for buffer in model.buffers() if buffer not in of_map)
+    others = {*model.feature_map.buffers(), *model.feature_map.parameters(), *model.weights}
+    own = (x.float() for x in (*model.buffers(), *model.parameters()) if x not in others)
     return checksums(own, torch.device("cpu")).tolist()
 
 
@@ -117,7 +135,10 @@ class Posterior(nn.Module, ABC):
         fitted: the ids of the rows that trained the posterior.
         sketches: of the seen rows, by which they are known after an edit has changed their ids.
         origin: what else is known of where the prior and φ come from.
+        collate_fn: makes a batch from the rows of a dataset.
     """
+
+    collate_fn: Callable[[list[Any]], Any] | None = None
 
     def __init__(self, classes: int | Sequence[Any], feature_map: nn.Module | None) -> None:
         super().__init__()
@@ -141,6 +162,11 @@ class Posterior(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return self.weights[0].device
+
+    @property
+    def moved(self) -> bool:
+        """Whether the posterior differs from its prior."""
+        return bool(self.kl() > 0)
 
     @property
     @abstractmethod
@@ -174,8 +200,18 @@ class Posterior(nn.Module, ABC):
         """Positions in `classes`: by a classifier drawn afresh for each row, or by their vote."""
 
     @abstractmethod
-    def fit_prior(self, rows: Embedded, *, steps: int, seed: int) -> None:
+    def fit_prior(
+        self, rows: Embedded, *, steps: int | None, seed: int, class_weights: Any = None
+    ) -> None:
         """Train the prior, and start the posterior anew at it. `learn_prior` notes the rows."""
+
+    def undecided(self, features: Any) -> np.ndarray:
+        """The rows that `measure` counts as errors for every class."""
+        return np.zeros(len(features), bool)
+
+    def read(self, inputs: Any) -> Any:
+        """The caller's inputs in the form in which they are kept."""
+        return as_inputs(inputs)
 
     def exclude(self, ids: Any) -> None:
         """Record that the prior or the feature map saw the rows with these ids."""
@@ -252,11 +288,13 @@ def as_ids(ids: Any) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def as_inputs(inputs: Any) -> Tensor:
+def as_inputs(inputs: Any, *, whole_numbers: bool = False) -> Tensor:
     if not isinstance(inputs, Tensor):
         try:
             array = np.asarray(inputs)
-            dtype = np.float32 if array.dtype == np.float32 else np.float64
+            dtype: Any = np.float32 if array.dtype == np.float32 else np.float64
+            if whole_numbers and array.dtype.kind in "iu":
+                dtype = np.uint8 if array.dtype == np.uint8 else np.int64
             inputs = torch.from_numpy(np.require(array, dtype, ["C", "W"]))
         except (TypeError, ValueError):
             raise InputError("inputs must be an array of numbers, one row an example") from None

@@ -68,8 +68,10 @@ def sections(networks: Sequence[tuple[Finished, Mapping[str, Any], Plane]]) -> l
     """For PAC-Bayes runs, each with its stored model and its plane."""
     found = []
     for run, stored, plane in networks:
+        if not stored["model"]["settings"].get("hidden"):  # It has no sign layers.
+            continue
         network, features = load_network(stored["model"]), Features.from_state(stored["features"])
-        if network.hidden:
+        if isinstance(network, SignNetwork):
             found.append(_section(run, network, features.transform, stored["classes"], plane))
     return found
 

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from itgen.core.streams import stream
 from itgen.errors import InputError, check_choice, check_integer, check_number
+from itgen.pacbayes import defaults
 from itgen.pacbayes.config import AGGREGATIONS, POSTERIORS, check_enumerable, check_widths
 from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, TrainingLoss, prior_sums
 from itgen.pacbayes.posteriors.sign import evaluation, gibbs, prior
 from itgen.pacbayes.posteriors.sign.layers import GaussianLayer, Signs
+from itgen.pacbayes.rows import training_weights
 
 # Only breaks ties between units: a larger first layer is noise that the posterior pays to undo.
 _FIRST_LAYER_SCALE = 0.05
@@ -147,6 +149,17 @@ class SignNetwork(Posterior):
     def classify(self, features: Tensor, *, vote: bool, generator: np.random.Generator) -> Tensor:
         return evaluation.predictions(self._signs, features, vote, generator)
 
-    def fit_prior(self, rows: Embedded, *, steps: int, seed: int) -> None:
+    def undecided(self, features: Tensor) -> np.ndarray:
+        return self._signs.silent(features).cpu().numpy()
+
+    def fit_prior(
+        self, rows: Embedded, *, steps: int | None, seed: int, class_weights: Any = None
+    ) -> None:
+        steps = steps or defaults.default_prior_steps(rows.n)
+        weights = training_weights(self, rows.targets.cpu().numpy(), rows.grouping, class_weights)
+        if weights is not None:
+            # No bound counts these rows, so each may simply be repeated as often as it weighs.
+            edges = np.floor(np.cumsum(weights / weights.mean()) + 0.5).astype(np.int64)
+            rows = rows.take(np.arange(len(weights)).repeat(np.diff(edges, prepend=0)))
         prior.fit(self._signs, rows, steps, seed, sharpened=self.sharpened)
         self.sharpened = True

@@ -1,0 +1,1 @@
+"""Gaussian weights in any torch network (Dziugaite and Roy, 2017)."""
