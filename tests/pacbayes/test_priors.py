@@ -5,8 +5,8 @@ from torch import nn
 
 from itgen.data import Rows
 from itgen.errors import InputError
+from itgen.models.training import shifted
 from itgen.pacbayes import Learner, PacBayesConfig, SignNetwork, learn_prior, transfer_prior
-from itgen.pacbayes.extractor import _shifted
 from itgen.pacbayes.recipe import build_learner, build_model, with_defaults
 
 
@@ -65,7 +65,7 @@ def test_the_extractor_learns_and_then_stays_frozen():
 def test_each_image_gets_its_own_shift():
     images = torch.zeros(2, 1, 5, 5)
     images[:, 0, 2, 2] = 1
-    moved = _shifted(images, torch.tensor([[1, -2], [0, 1]]))
+    moved = shifted(images, torch.tensor([[1, -2], [0, 1]]))
     assert moved.nonzero()[:, 2:].tolist() == [[3, 2], [0, 3]]
 
 
