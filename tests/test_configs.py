@@ -10,8 +10,8 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.slow
 
 SHORT = {"data.name": None, "data.reserved": 60, "data.train_size": 300, "data.test_size": 40}
-SHORT |= {"sgld.steps": 3, "pacbayes.steps": 3, "pacbayes.prior_steps": 3}
-SHORT |= {"pacbayes.extractor_epochs": 1, "trainer.progress": False}
+SHORT |= {"sgld.steps": 3, "pacbayes.steps": 3}
+SHORT |= {"trainer.progress": False}
 SHORT |= {"features.backbone": None, "features.revision": None, "features.image_size": None}
 SHORT |= {"data.text": None, "data.test_path": None, "data.target": None, "data.classes": None}
 SHORT |= {"data.header": None}
@@ -29,6 +29,10 @@ def test_a_shortened_config_gives_a_certificate(path, tmp_path):
         "features.whiten": config.features.whiten and 30,
         "sgld.batch_size": config.sgld.batch_size and 30,
     }
+    if config.pacbayes.network == "sign":
+        changes |= {"pacbayes.prior_steps": 3, "pacbayes.extractor_epochs": 1}
+    else:
+        changes |= {"model.epochs": 1, "pacbayes.draws": 1}
     run = (run_pacbayes if pacbayes else run_sgld)(
         load_config(path, SHORT, changes), tmp_path / "run"
     )

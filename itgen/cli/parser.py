@@ -19,7 +19,10 @@ CONFIGURED = {
         "one SGLD run, with its bounds and certificate",
         (*_DATA, "model", "sgld", "trainer"),
     ),
-    "pacbayes": ("one PAC-Bayes run, with its certificate", (*_DATA, "pacbayes", "trainer")),
+    "pacbayes": (
+        "one PAC-Bayes run, with its certificate",
+        (*_DATA, "model", "pacbayes", "trainer"),
+    ),
     "compare": (
         "both, from scratch and from a learned start, and a held-out baseline; then the report",
         (*_BOTH, "compare"),

@@ -51,13 +51,14 @@ def with_grid(config: Config) -> Config:
     return load_config(config, {"sweep.grid": grid})
 
 
-def _check_key(key: str, method: str) -> None:
+def _check_key(key: str, config: Config) -> None:
+    method = config.sweep.method
     if key == "model.factory":
         raise InputError(
             "sweep.grid cannot sweep model.factory, since a resume would then import code on the "
             "folder's word; run each network by itself, with candidates set to their number"
         )
-    sections = [name for name in STEPPED[method].sections if name != "trainer"]
+    sections = [name for name in STEPPED[method].sections_for(config) if name != "trainer"]
     if key != "seed" and (key.partition(".")[0] not in sections or "." not in key):
         raise InputError(
             f"sweep.grid cannot sweep {key}; with sweep.method={method} it takes seed and the keys "
@@ -71,7 +72,7 @@ def candidates(config: Config) -> list[Candidate]:
     Each certificate then fails with chance δ/M at most, over its own rows. A union bound needs no
     more, so it also holds where candidates differ in their seed or n, and thus in their split.
     """
-    grid, method = config.sweep.grid, config.sweep.method
+    grid = config.sweep.grid
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     shared = {
         "candidates": config.candidates * len(points),
@@ -84,7 +85,7 @@ def candidates(config: Config) -> list[Candidate]:
         try:
             own = load_config(config, point, shared)
             for key in point:
-                _check_key(key, method)
+                _check_key(key, config)
             inputs = {key: vars(getattr(own, key)) for key in ("data", "task", "features")}
             inputs |= {"trainer": {"progress": config.trainer.progress}}
             prepared = read(json.dumps(inputs | {"seed": own.seed}))
