@@ -31,7 +31,7 @@ def on_equal_footing(config: Config, *, outputs: int) -> Config:
 def _same_network(config: Config, outputs: int) -> Settings:
     model, signs = config.model, config.pacbayes.hidden
     if model.factory is None and model.hidden is None and not _names_a_kind(config):
-        widths = [min(128, max(32, 4 * outputs))] if signs is None else list(signs)
+        widths = [min(128, max(32, 16 * outputs))] if signs is None else list(signs)
         own = {"model.kind": "mlp", "model.hidden": widths} if widths else {}
     else:
         widths, own = hidden_widths(model), {}

@@ -50,7 +50,9 @@ def _pace(config: Config, rule: Rule) -> tuple[int, Any, float]:
     full_steps = round(1.6 * math.sqrt(rule.n))
     steps = sgld.steps or rule.small_steps(full_steps)
     share = min(1, dataclasses.replace(rule, batch_size=rule.n).small_steps(full_steps) / steps)
-    own_lr = float(f"{_FACTORY_LR * share:.3g}") if sgld.lr is None else sgld.lr
+    own_lr = (
+        float(f"{_FACTORY_LR * share * rule.left_to_learn:.3g}") if sgld.lr is None else sgld.lr
+    )
     return steps, own_lr, sgld.momentum or 0.0
 
 
@@ -126,6 +128,7 @@ def resolve_sgld(config: Config, *, n: int, difficulty: Difficulty, parameters: 
         smoothing=sgld.smoothing,
         hidden_layers=config.model.kind != "linear",
         clip_norm=sgld.clip_norm or 1.0,
+        start_fraction=sgld.start_fraction,
     )
     steps, lr, momentum = _pace(config, rule)
     noise = sgld.noise_std

@@ -25,6 +25,8 @@ _FEWEST_STEPS, _MOST_STEPS, _MOST_SMALL_STEPS = 40, 150, 2000
 _BIAS = 1 / 16
 # Near its optimum a mean absolute error is flat, so noise costs it little. Fitted on five tables.
 _REGRESSION_SHARE = 1 / 8
+# A start from half of the rows leaves so little to gain that a sixty-fourth of the nats is best.
+_START_POWER = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +100,12 @@ class Rule:
     smoothing: float = 0.0
     hidden_layers: bool = False
     clip_norm: float = 1.0
+    start_fraction: float = 0.0
+
+    @property
+    def left_to_learn(self) -> float:
+        """1 from scratch, and far less after a learned start, which noise would only spoil."""
+        return (1 - self.start_fraction) ** _START_POWER
 
     @property
     def _sampling_cost(self) -> float:
@@ -113,13 +121,14 @@ class Rule:
         affordable = 70 * self.n**0.3
         share = _REGRESSION_SHARE if task.outputs == 1 else 1.0
         # Under harder clipping more of the gradients do have that norm.
-        share *= min(1.0, self.clip_norm)
+        share *= min(1.0, self.clip_norm) * self.left_to_learn
         return share * min(useful, affordable) / self._sampling_cost**0.7
 
     @property
     def _distance(self) -> float:
         """The sum of the step sizes, with momentum. Beyond it the noise carries the weights off."""
-        distance = 200 + 2.2 * math.sqrt(self.n * self.information)
+        left, reach = self.left_to_learn, math.sqrt(self.n * self.information)
+        distance = 200 * left + (2.2 - 1.95 * (1 - left)) * reach
         return distance / self.difficulty.norm / min(1, self.clip_norm)
 
     def _largest_lr(self, momentum: float) -> float:
@@ -139,7 +148,7 @@ class Rule:
 
     def small_steps(self, full_steps: float) -> int:
         """The steps on this run's batches that stand for about so many on full ones."""
-        steps = min(_MOST_STEPS, max(_FEWEST_STEPS, full_steps))
+        steps = min(_MOST_STEPS, max(_FEWEST_STEPS * (1 + self.left_to_learn) / 2, full_steps))
         # The average needs a few passes over the rows, and smoothing a few times its memory.
         steps = max(steps * math.sqrt(self.n / self.batch_size), 10 / (1 - self.smoothing))
         return min(_MOST_SMALL_STEPS, round(steps))
@@ -150,9 +159,11 @@ class Rule:
     def noise_scale(self, rates: Sequence[float], momentum: float, gradient_norm: float) -> float:
         """σ at step 1, such that steps of these sizes spend `information`, or less if short."""
         # An easy task is cheap only once it is learned. A run that stops far short of that is not.
-        reach = min(1, 2 * sum(rates) * self.difficulty.weight / (1 - momentum) / self._distance)
+        length = sum(rates) * self.difficulty.weight / (1 - momentum) / self._distance
         unlearned = replace(self, difficulty=replace(self.difficulty, unexplained=1.0))
-        information = max(reach * self.information, unlearned.information)
+        information = max(min(1, 2 * length) * self.information, unlearned.information)
+        # Longer steps from a start get more nats, so that their noise does not carry it off.
+        information *= min(1 / self.left_to_learn, max(1, length**2))
         spent = sum((rate * t**NOISE_DECAY) ** 2 for t, rate in enumerate(rates, start=1))
         return _rounded(gradient_norm * math.sqrt(spent / (2 * self.n * information)))
 
