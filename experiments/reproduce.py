@@ -1,85 +1,107 @@
-"""Rerun every config in configs/ and write the tables and the picture.
+"""Rerun the configs in configs/ and write the tables and the picture.
 
-    python experiments/reproduce.py [--mnist DIR] [--fashion-mnist DIR] [--adult DIR] [--jobs 2]
+    python experiments/reproduce.py [--root mnist=DIR cifar10=DIR] [--sst2 DIR] [--only NAME ...]
 
-A set without a folder is downloaded. Finished runs are kept in --keep and are not repeated unless
-their config changes. `--method sgld` or `--method pacbayes` reruns that method's tables alone.
+A built-in set without a folder is downloaded. Finished runs are kept in --keep, and are not
+repeated unless their config changes. A config that is left out keeps its row in the tables.
 """
 
 import argparse
 import hashlib
 import json
-import os
 import shutil
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from reproduce_tables import write_picture, write_tables
+import joblib
+import torch
+import yaml
+from reproduce_tables import LISTED, RECORDS, write_picture, write_tables
 
-from itgen.runs import RunFolder, load_config
+from itgen.config.schema import Config
+from itgen.methods import HeldOut, Langevin, PacBayes
+from itgen.methods.problem import Prepared
+from itgen.runs import folder, load_config
+from itgen.runs.fit import fit
+from itgen.runs.in_folder import run_method
+from itgen.runs.prepare import prepare
 
 ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "docs" / "results"
 
 
-def method_of(config: Path) -> str:
-    return "pacbayes" if config.parent.name == "pacbayes" else "sgld"
+def settings(path: Path, seed: int, arguments: argparse.Namespace) -> Config:
+    config = load_config(path, {"seed": seed, "trainer.progress": False})
+    data, roots = config.data, dict(pair.split("=", 1) for pair in arguments.root)
+    if data.name is not None:
+        name = "mnist" if data.name.startswith("mnist") else data.name
+        return load_config(config, {"data.root": roots.get(name)})
+    files = {"data.path": data.path, "data.test_path": data.test_path}
+    return load_config(config, {k: arguments.sst2 / Path(x).name for k, x in files.items() if x})
 
 
-def run(config: Path, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    """One run in a process of its own, on one thread; its result, with the time that it took."""
-    version = hashlib.sha256(repr(load_config(config)).encode()).hexdigest()[:8]
-    out = arguments.keep / f"{config.stem}-{version}-{seed}"
-    timing = out.with_name(out.name + ".json")
-    if not timing.exists():
+def uncharged(config: Config, prepared: Prepared, out: Path) -> float:
+    """The certificate of the SGLD run in `out`, if its search had cost nothing."""
+    training = Langevin.resuming(config, prepared.problem)
+    training.module.load_state_dict(folder.read_checkpoint(out)["state"])
+    training.accountant.optimizer.release.candidates = 1
+    return training.accountant.bounds()["certificate"].risk
+
+
+def held_out(config: Config, prepared: Prepared) -> float:
+    """Of the same network and features, trained without noise on all the training rows."""
+    plain = load_config(config, {"candidates": 1, "model.epochs": None})
+    return fit(HeldOut, plain, prepared).result.certificate.risk
+
+
+def measure(path: Path, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
+    """One run on one thread: its result, the CPU time that it took, and the figures beside it."""
+    version = hashlib.sha256(repr(yaml.safe_load(path.read_text())).encode()).hexdigest()[:8]
+    out = arguments.keep / f"{path.stem}-{version}-{seed}"
+    if not (record := out.with_name(out.name + ".json")).exists():
+        torch.set_num_threads(1)
         shutil.rmtree(out, ignore_errors=True)
-        name = load_config(config).data.name or ""
-        root = vars(arguments)["mnist" if name.startswith("mnist") else name.replace("-", "_")]
-        command = "pacbayes" if method_of(config) == "pacbayes" else "train"
-        words = [command, f"--config={config}", f"--seed={seed}", f"--out={out}"]
-        words += ["--trainer.progress=false", *([f"--data.root={root}"] if root else [])]
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "itgen", *words],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            stdout=subprocess.DEVNULL,
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{config} failed with seed {seed}")
-        seconds = {"cpu": usage.ru_utime + usage.ru_stime, "wall": time.perf_counter() - start}
-        timing.write_text(json.dumps(seconds))
-    result = RunFolder(out).result() | {"seconds": json.loads(timing.read_text())}
-    print(config.stem, seed, result["bounds"]["certificate"]["risk"], result["seconds"], flush=True)
+        method = PacBayes if path.parent.name == "pacbayes" else Langevin
+        start, config = time.process_time(), settings(path, seed, arguments)
+        run = run_method(method, config, out, resume=False, prepared=(prepared := prepare(config)))
+        result = run.result() | {"seconds": time.process_time() - start}
+        result["uncharged"] = result["bounds"]["certificate"]["risk"]
+        if config.candidates > 1 and method is Langevin:
+            result["uncharged"] = uncharged(run.config(), prepared, out)
+        elif config.candidates > 1 and path.stem in RECORDS:
+            free = load_config(config, {"candidates": 1})
+            result["uncharged"] = fit(method, free, prepared).result.certificate.risk
+        if seed == arguments.seeds[0] and path.stem in RECORDS:
+            result["held_out"] = held_out(config, prepared)
+        record.write_text(json.dumps(result))
+    result = json.loads(record.read_text())
+    print(path.stem, seed, result["bounds"]["certificate"]["risk"], result["seconds"], flush=True)
     return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("mnist", "fashion-mnist", "adult"):
-        parser.add_argument(f"--{name}", metavar="DIR", help="the folder with the set's files")
+    parser.add_argument("--root", nargs="+", default=[], metavar="SET=DIR", help="a set's files")
+    parser.add_argument("--sst2", type=Path, metavar="DIR", help="without it, sst2 is left out")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, default=ROOT / "runs" / "reproduce")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="run these, and write nothing")
-    parser.add_argument("--method", choices=["sgld", "pacbayes"], help="keep the other's tables")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the configs to run")
     arguments = parser.parse_args()
     arguments.keep.mkdir(parents=True, exist_ok=True)
-    configs = sorted((ROOT / "configs").rglob("*.yaml"))
-    configs = [c for c in configs if not arguments.only or c.stem in arguments.only]
-    configs = [c for c in configs if arguments.method in (None, method_of(c))]
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        futures = {
-            c.stem: [pool.submit(run, c, s, arguments) for s in arguments.seeds] for c in configs
-        }
-    results = {name: [future.result() for future in runs] for name, runs in futures.items()}
-    if not arguments.only:
-        write_tables(results, ROOT / "docs" / "results" / "certificates.md")
-    if not arguments.only and arguments.method != "pacbayes":
-        write_picture(results, ROOT / "docs" / "results" / "certificates.png")
+    paths = [
+        path
+        for path in sorted((ROOT / "configs").rglob("*.yaml"))
+        if path.stem in (arguments.only or LISTED) and (arguments.sst2 or path.stem != "sst2")
+    ]
+    jobs = [(path, seed) for path in paths for seed in arguments.seeds]
+    runs = joblib.Parallel(arguments.jobs)(joblib.delayed(measure)(*x, arguments) for x in jobs)
+    results: dict[str, list[dict[str, Any]]] = {}
+    for (path, _), run in zip(jobs, runs, strict=True):
+        results.setdefault(path.stem, []).append(run)
+    write_tables(results, RESULTS / "certificates.md")
+    write_picture(RESULTS / "certificates.md", RESULTS / "certificates.png")
 
 
 if __name__ == "__main__":
