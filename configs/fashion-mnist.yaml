@@ -32,4 +32,4 @@ sgld:
   clip_norm: 0.5
   folds: 256
   average_power: 3
-  evaluate_every: 4
+  evaluate_every: 20

@@ -1,8 +1,8 @@
-# MNIST: a CNN trained end to end on centred pixels.
+# MNIST: a CNN on centred pixels, from a start that is learned on a fifth of the rows.
 # Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
-candidates: 85996339200
+candidates: 1264146186240
 data:
   name: mnist
   reserved: 200
@@ -12,21 +12,26 @@ features:
   unit_norm: true
 model:
   kind: cnn
-  hidden: [8, 16]
-  kernel: 7
+  hidden: [16, 32]
+  kernel: 5
   max_pool: [false, true]
   norm: layer
   activation: relu
-  init_scale: 0.5
+  init_scale: 1.0
   bias: false
+  epochs: 12
+  shift: 2
 sgld:
-  steps: 32
-  sampling: full
-  lr: {kind: warmup, schedule: 64.0, steps: 10}
-  noise_std: 0.032
-  momentum: 0.8
-  weight_decay: 0.0
+  start_fraction: 0.2
+  precondition: kfac
+  steps: 30
+  sampling: shuffle
+  batch_size: 2048
+  lr: 32.0
+  noise_std: 0.03125
+  smoothing: 0.8
+  momentum: 0.0
   clip_norm: 1.0
-  folds: 256
+  folds: 128
   average_power: 3
-  evaluate_every: 8
+  evaluate_every: 30
