@@ -1,5 +1,6 @@
 """The parts of a comparison, and the settings that put them on an equal footing."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,13 @@ from itgen.methods.method import Method
 from itgen.methods.pacbayes import PacBayes
 from itgen.methods.sgld import Langevin
 from itgen.models.config import hidden_widths
-from itgen.pacbayes.defaults import default_prior_fraction
+from itgen.pacbayes.defaults import default_hidden, default_prior_fraction
 from itgen.tasks import TaskFacts
 
 Settings = Mapping[str, Any]
 _FRACTIONS = ("sgld.start_fraction", "pacbayes.prior_fraction")
 # What `on_equal_footing` may decide.
-FOOTING = ("model.kind", "model.hidden", "pacbayes.hidden", *_FRACTIONS)
+FOOTING = ("model.kind", "model.hidden", "pacbayes.network", "pacbayes.hidden", *_FRACTIONS)
 _FEWEST_TO_DIVIDE = 8
 
 
@@ -29,15 +30,29 @@ def on_equal_footing(config: Config, *, outputs: int) -> Config:
 
 
 def _same_network(config: Config, outputs: int) -> Settings:
-    model, signs = config.model, config.pacbayes.hidden
+    """PAC-Bayes takes the network of the `model` section, or signs in layers of the same widths."""
+    model, pacbayes, signs = config.model, config.pacbayes, _asks_for_signs(config)
+    settings: dict[str, Any] = {} if signs else {"pacbayes.network": "model"}
+    widths = hidden_widths(model)
     if model.factory is None and model.hidden is None and not _names_a_kind(config):
-        widths = [min(128, max(32, 16 * outputs))] if signs is None else list(signs)
-        own = {"model.kind": "mlp", "model.hidden": widths} if widths else {}
-    else:
-        widths, own = hidden_widths(model), {}
-    if signs is not None or config.pacbayes.prior_run is not None:
-        return own
-    return own | {"pacbayes.hidden": widths}
+        widths = default_hidden(outputs) if signs else [min(128, max(32, 16 * outputs))]
+        widths = widths if pacbayes.hidden is None else list(pacbayes.hidden)
+        settings |= {"model.kind": "mlp", "model.hidden": widths} if widths else {}
+    dense = model.factory is None and model.kind != "cnn"
+    if signs and dense and pacbayes.hidden is None and pacbayes.prior_run is None:
+        settings["pacbayes.hidden"] = widths
+    return settings
+
+
+def _asks_for_signs(config: Config) -> bool:
+    pacbayes = config.pacbayes
+    if "pacbayes.network" in config.named or pacbayes.prior_run is not None:
+        return pacbayes.network == "sign"
+    try:
+        dataclasses.replace(pacbayes, network="model")
+    except InputError:  # It has a key that only a sign network reads.
+        return True
+    return False
 
 
 def _names_a_kind(config: Config) -> bool:
@@ -78,16 +93,27 @@ def _no_second_prior(config: Config) -> str | None:
     return None if _learns_prior(config) else "no prior is learned, so pacbayes/ holds that run"
 
 
-def _fewer_rows(config: Config) -> Settings:
-    """A batch or a count of folds that suits all rows may exceed what the start leaves."""
+def _pace(config: Config) -> dict[str, Any]:
+    """A default run is so short that twenty evaluations would take longer than its steps."""
+    sgld = config.sgld
+    given = (sgld.steps, sgld.sampling, sgld.batch_size, sgld.evaluate_every)
+    return {} if any(given) else {"sgld.evaluate_every": 10}
+
+
+def _from_scratch(config: Config) -> Settings:
+    return _pace(config) | {"sgld.start_fraction": 0.0}
+
+
+def _from_start(config: Config) -> Settings:
+    # A batch or a count of folds that suits all rows may exceed what the start leaves.
     left = _size(config) - round(_size(config) * config.sgld.start_fraction)
     sizes = {key: getattr(config.sgld, key) for key in ("batch_size", "folds")}
-    return {f"sgld.{key}": min(size, left) for key, size in sizes.items() if size}
+    return _pace(config) | {f"sgld.{key}": min(size, left) for key, size in sizes.items() if size}
 
 
 def _random_prior(config: Config) -> Settings:
     unset = dict.fromkeys(("prior_run", "prior_steps", "extractor"))
-    return {"pacbayes": unset | {"prior_fraction": 0.0, "independent_prior": False}}
+    return {"pacbayes": unset | {"prior_fraction": 0.0}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,16 +144,14 @@ class Part:
 _RANDOM = "PAC-Bayes with a random prior"
 # By folder, as `config.compare.PARTS` lists them.
 TABLE = {
-    "sgld": Part(
-        method=Langevin, title="SGLD from scratch", changes=lambda _: {"sgld.start_fraction": 0.0}
-    ),
+    "sgld": Part(method=Langevin, title="SGLD from scratch", changes=_from_scratch),
     "pacbayes-random": Part(
         method=PacBayes, title=_RANDOM, changes=_random_prior, obstacle=_no_second_prior
     ),
     "sgld-learned": Part(
         method=Langevin,
         title="SGLD with a learned start",
-        changes=_fewer_rows,
+        changes=_from_start,
         obstacle=_no_learned_start,
     ),
     "pacbayes": Part(method=PacBayes, title="PAC-Bayes with a learned prior"),

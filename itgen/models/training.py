@@ -110,6 +110,8 @@ def _train(
     with seeded_globals(seed, "plain dropout", device=like.device), torch.enable_grad():
         for step in range(1, steps + 1):
             batch = np.sort(sampler.indices(step))
+            if len(batch) == 1 < n:  # A pass may end with one row, which batch norm refuses.
+                continue
             inputs, targets = _batch(rows, batch, like)
             if config.shift:
                 offsets = moves.integers(-config.shift, config.shift + 1, (2, len(batch)))

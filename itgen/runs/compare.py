@@ -105,7 +105,7 @@ def _run_part(name: str, config: Config, path: Path, prepared: Prepared, *, firs
     elif first and not _is_finished(RunFolder(path), prepared):
         with folder.claim(path, resume=True):
             fitted = fit(method, config, prepared)
-            folder.write_config(path, fitted.config, method.sections)
+            folder.write_config(path, fitted.config, method.sections_for(config))
             write_fit(path, fitted, prepared.split)
 
 
