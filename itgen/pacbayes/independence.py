@@ -15,10 +15,12 @@ from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards.probes import PROBE_ROWS, Reading
 from itgen.core.guards.randomness import steadied
+from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, warn
 from itgen.pacbayes.feature_map import check_rows_stay_apart, knows_labels
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
+from itgen.pacbayes.records import is_dataset
 
 _SPLIT = (
     "Split the rows at random (whole groups, if they come in groups), train it on one part, and "
@@ -48,12 +50,13 @@ class Independence:
         self._inputs, self._targets, self._ids = inputs, targets, ids
         self.vouched, self.ids_follow_content = vouched, False
         self.warnings: list[str] = []
-        self._examples = Examples(TensorDataset(inputs, torch.from_numpy(targets)))
+        self._examples = _examples(inputs, targets)
         self._checked: object = None
         self._first: tuple[object, Reading] | None = None
 
-    def check_repeats(self, grouping: Grouping | None) -> None:
-        self.warnings += map(warn, guards.check_repeats(self._examples, grouping))
+    def check_repeats(self, model: Posterior, rows: Any, grouping: Grouping | None) -> None:
+        found = dataset_repeats(model, rows, grouping)
+        self.warnings += map(warn, found or guards.check_repeats(self._examples, grouping))
 
     def check(self, model: Posterior) -> None:
         """Refuse or warn. The costly checks run again only if the model's past has changed."""
@@ -64,10 +67,15 @@ class Independence:
             if state != self._checked:
                 self._check_map(model)
             rows = self._inputs[self._examples.varied_rows(PROBE_ROWS)]
-            self._check_same("feature map", state[:2], lambda: model.embed(rows), model.device)
+            with steadied(0, model.device):
+                self._check_same("feature map", state[:2], lambda: model.embed(rows))
         if state == self._checked:
             return
         self._check_copies(model)
+        marks = np.array(model.origin.marks, np.int64)
+        shared = guards.check_shared_rows(marks, self._examples, learner="the prior")
+        for message in shared or model.origin.repeats:
+            self._warn(message)
         if set_by_hand(model) and not self.vouched:
             self._warn(
                 "The prior's weights were set by hand. If they were trained or picked on any of "
@@ -94,12 +102,9 @@ class Independence:
             self.warnings.append(warn(message))
 
     @torch.no_grad()
-    def _check_same(
-        self, name: str, weights: object, run: Callable[[], Any], device: torch.device
-    ) -> None:
+    def _check_same(self, name: str, weights: object, run: Callable[[], Any]) -> None:
         """Refuse if `run` gives other results than it did at first with these `weights`."""
-        with steadied(0, device):
-            reading = Reading.of(run())
+        reading = Reading.of(run())
         if self._first is None or self._first[0] != weights:
             self._first = weights, reading
         elif self._first[1].differs(reading):
@@ -134,6 +139,27 @@ class Independence:
                 "trained or picked on any of these rows, by any optimizer, THE BOUNDS DO NOT HOLD. "
                 f"{_SPLIT}."
             )
+
+
+def _examples(inputs: Tensor, targets: np.ndarray) -> Examples:
+    return Examples(TensorDataset(inputs, torch.from_numpy(targets)))
+
+
+def dataset_repeats(model: Posterior, rows: Any, grouping: Grouping | None) -> list[str]:
+    """`check_repeats` for a dataset. Once it is read, nothing shows its fields or augmentation."""
+    if isinstance(rows, Rows) or not is_dataset(rows):
+        return []
+    examples = Examples(rows, collate_fn=getattr(model, "collate_fn", None))
+    return guards.check_repeats(examples, grouping)
+
+
+def note_prior_rows(
+    model: Posterior, table: Tensor, targets: np.ndarray, repeats: list[str]
+) -> None:
+    """Keep what a learner needs to tell of copies of the rows that trained the prior."""
+    origin = model.origin
+    origin.marks = [*origin.marks, *guards.row_marks(_examples(table, targets)).tolist()]
+    origin.repeats = [*origin.repeats, *repeats]
 
 
 def compare_rows(

@@ -152,7 +152,7 @@ class Learner:
         )
         self._independence.ids_follow_content = isinstance(rows, Rows)
         if not self._from_split:
-            self._independence.check_repeats(grouping)
+            self._independence.check_repeats(model, rows, grouping)
         self._independence.check(model)
         self._note_rows()
 

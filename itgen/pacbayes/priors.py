@@ -11,6 +11,7 @@ from itgen.core.samplers import set_aside
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
+from itgen.pacbayes.independence import dataset_repeats, note_prior_rows
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.trials import check_before_learning
@@ -78,8 +79,11 @@ def learn_prior(
     own, rest = split_rows(model, rows, fraction=fraction, seed=seed, groups=groups)
     note_augmentation(model, rows)
     check_before_learning(model, rest or own)
+    repeats = dataset_repeats(model, rows, grouping_of(rows, len(own) + len(rest), groups))
     fit_prior(model, own, steps=steps, seed=seed, class_weights=class_weights)
-    values = Values([table_of(model.read(part.inputs)).numpy() for part in (own, rest) if part])
+    tables = [table_of(model.read(part.inputs)) for part in (own, rest) if part]
+    note_prior_rows(model, tables[0], own.targets, repeats)
+    values = Values([table.numpy() for table in tables])
     ids = np.append(own.ids, rest.ids)
     model.sketches = [*model.sketches, Sketch.of(values, seen=slice(len(own)), cleared=ids)]
     return rest

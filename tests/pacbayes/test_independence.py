@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from itgen.data import Rows
 from itgen.errors import InputError, ItgenWarning
-from itgen.pacbayes import Learner, SignNetwork, learn_prior, transfer_prior
+from itgen.pacbayes import GaussianNetwork, Learner, SignNetwork, learn_prior, transfer_prior
 from tests.helpers import make_accountant, train
 
 pytestmark = pytest.mark.filterwarnings("error::itgen.errors.ItgenWarning")
@@ -170,3 +170,58 @@ def test_each_step_and_each_kind_of_pass_certifies_with_fresh_draws():
 
 def test_each_step_trains_with_fresh_draws():
     assert len(set(frozen_learner().fit(10).record()["batch_gibbs_error"].round(6))) == 10
+
+
+def test_a_map_whose_unregistered_state_changes_is_refused():
+    shift = torch.zeros(200)
+    learner = Learner(SignNetwork(200, feature_map=Map(lambda x: x + shift)), coins()).fit(1)
+    assert "certificate" in learner.bounds()
+    shift += 0.01
+    with pytest.raises(InputError, match="not registered"):
+        learner.report()
+
+
+def test_a_trained_layer_that_the_map_has_not_registered_is_warned_of():
+    x, y = coins()
+    layer = by_adam(nn.Linear(200, 2), x, y)
+    weight = layer.weight.clone()
+    with pytest.warns(ItgenWarning, match="better than random weights"):
+        Learner(SignNetwork(2, feature_map=Map(lambda rows: layer(rows))), (x, y))
+    assert torch.equal(layer.weight, weight)
+
+
+@pytest.mark.parametrize("fraction", [0.5, 0.99])
+def test_copies_of_the_rows_of_the_prior_are_counted(fraction):
+    x, y = coins(100)
+    model = SignNetwork(200, hidden=[])
+    rest = learn_prior(model, (x.repeat(2, 1), y.repeat(2)), fraction=fraction, steps=1)
+    shared = int((~np.isin((rest.ids + 100) % 200, rest.ids)).sum())
+    torch.save(model.state_dict(), stored := io.BytesIO())
+    loaded = SignNetwork(200, hidden=[])
+    loaded.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
+    with pytest.warns(ItgenWarning):
+        report = Learner(loaded, rest).report()
+    assert f"{shared} of the {len(rest)} certified rows equal a row" in report.warnings[-1]
+
+
+@pytest.mark.slow
+def test_a_network_whose_unregistered_state_changes_is_refused():
+    rows, shift = coins(40, 20), torch.zeros(2)
+    network = nn.Sequential(nn.Linear(20, 2), nn.Dropout(0.1), Map(lambda x: x + shift))
+    learner = Learner(GaussianNetwork(network, classes=2), rows, draws=4).fit(1)
+    assert "certificate" in learner.bounds()
+    shift += 0.01
+    with pytest.raises(InputError, match="not registered"):
+        learner.report()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learned", [False, True])
+def test_copies_in_a_dataset_are_found_behind_their_index(learned):
+    x, y = coins(20, 20)
+    rows = [((x[i % 20], i), y[i % 20]) for i in range(60)]
+    network = nn.Sequential(Map(lambda fields: fields[0]), nn.Linear(20, 2))
+    model = GaussianNetwork(network, classes=2)
+    rows = learn_prior(model, rows, steps=1) if learned else rows
+    with pytest.warns(ItgenWarning, match="40 of the 60"):
+        Learner(model, rows)

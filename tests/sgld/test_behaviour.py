@@ -15,7 +15,7 @@ from itgen.errors import ItgenWarning
 from tests.core.test_rows_and_start import Lazy, X, Y
 from tests.helpers import flat, make_accountant, mlp, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:There will be no bound")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:There will be no bound")]
 
 
 class Shifted(nn.Module):

@@ -87,7 +87,8 @@ def row_marks(examples: Examples) -> np.ndarray:
     def mark(arrays: Iterable[np.ndarray]) -> bytes:
         hasher = hashlib.blake2b(digest_size=8)
         for array in arrays:
-            hasher.update((array.astype(np.float32) + 0).tobytes())  # -0 becomes 0
+            # Adding 0 turns -0 into 0, and padding at the end does not count.
+            hasher.update((array.astype(np.float32) + 0).tobytes().rstrip(b"\0") + b"|")
         return hasher.digest()
 
     with seeded_globals(0, "marks"):

@@ -104,6 +104,8 @@ class Origin:
         users_start: the prior's mean began as the weights of a user's network.
         trained_start, knowing_start: itgen trained those weights; they beat chance on the rows.
         augmented: the rows came from a dataset that changes them at random.
+        marks: a hash of each row that `learn_prior` trained on, by which its copies are known.
+        repeats: warnings of copies in the datasets that `learn_prior` divided.
     """
 
     trained_map: bool = False
@@ -114,6 +116,8 @@ class Origin:
     trained_start: bool = False
     knowing_start: bool = False
     augmented: bool = False
+    marks: list[int] = field(default_factory=list)
+    repeats: list[str] = field(default_factory=list)
 
 
 def prior_sums(model: "Posterior") -> list[int]:

@@ -1,6 +1,7 @@
 """Trials of a user's network: whether it treats each row by itself, and whether it knows them."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from itgen.core.calling import scores
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import TRIAL_ROWS, outputs_of
-from itgen.core.guards.randomness import find_randomness
+from itgen.core.guards.probes import PROBE_ROWS
+from itgen.core.guards.randomness import find_randomness, steadied
 from itgen.core.training_loss import ExampleLoss
 from itgen.data import Rows
 from itgen.errors import InputError
@@ -132,10 +134,23 @@ class NetworkIndependence(Independence):
             check_network(model, rows)
             check_start(model, rows)
             self._tried = sums
+        if origin.users_start:
+            self._check_same(
+                "network", (sums, model.device, model.shift.dtype), lambda: self._outputs(model)
+            )
         if origin.knowing_start and not self.vouched:
             self._warn(_KNOWS)
         if origin.augmented:
             self._warn(_AUGMENTED)
+
+    def _outputs(self, model: GaussianNetwork) -> Any:
+        """On some rows, with weights that are shaken alike each time."""
+        network, (inputs, targets, _) = model.network_with({}).eval(), self._rows
+        rows = torch.from_numpy(self._examples.drawn_rows(PROBE_ROWS))
+        examples = _examples(model.embed(inputs[rows]), targets[rows])
+        weights = [p for p in network.parameters() if p.requires_grad]
+        with guards.trial_weights(network, weights), steadied(0, model.device):
+            return outputs_of(network, examples.read(np.arange(len(rows)), model.shift))
 
     def grounds(self, model: Posterior) -> str:
         known = super().grounds(model)
