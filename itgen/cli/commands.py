@@ -121,16 +121,27 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
+    from itgen.data.images.folders import image_files
+    from itgen.data.text import printable
+
     path = Path(arguments.run)
     parts = [path / name for name in PARTS if (path / name).is_dir()]
     if parts and not (path / folder.RESULT).exists():
         raise InputError(f"{path} holds a comparison; name one of {', '.join(map(str, parts))}")
     predictor = runs.Predictor(
-        path, factory=arguments.factory, vote=arguments.vote, seed=arguments.seed
+        path,
+        factory=arguments.factory,
+        vote=arguments.vote,
+        seed=arguments.seed,
+        backbone=arguments.backbone,
+        progress=True,
     )
     labels = predictor.predict_file(arguments.file)
     cells = {label: as_cell(label) for label in predictor.classes}
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["prediction"])
-    writer.writerows([cells.get(label, label)] for label in labels)
+    columns = {"prediction": [cells.get(label, label) for label in labels]}
+    if predictor.encoder.image_shape and (files := image_files(Path(arguments.file).expanduser())):
+        columns["file"] = [as_cell(printable(name, 4096)) for name in files]
+    writer.writerow(columns)
+    writer.writerows(zip(*columns.values(), strict=True))
     sys.stdout.flush()

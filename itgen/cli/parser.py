@@ -89,6 +89,9 @@ def _build() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", help="new rows, in the form of the training data")
     predict.add_argument("--vote", action="store_true", help="PAC-Bayes: the vote, not a draw")
     predict.add_argument("--seed", type=int, help="PAC-Bayes: of the draws; by default fresh ones")
+    predict.add_argument(
+        "--features.backbone", dest="backbone", metavar="FOLDER", help="if the encoder has moved"
+    )
     for command in (report, predict):
         command.add_argument(
             "--model.factory", dest="factory", metavar="MODULE:FUNCTION", help="if the run had one"

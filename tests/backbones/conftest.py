@@ -23,6 +23,12 @@ def bert(tmp_path_factory):
 @pytest.fixture
 def embedded(monkeypatch):
     """The rows that have gone through an encoder."""
-    rows, embed = [], Embedder.__call__
-    monkeypatch.setattr(Embedder, "__call__", lambda self, x: rows.append(x) or embed(self, x))
-    return rows
+    done, embed = [], Embedder.embed
+
+    def recording(self, rows):
+        for position, vector in embed(self, rows := list(rows)):
+            done.append(rows[position])
+            yield position, vector
+
+    monkeypatch.setattr(Embedder, "embed", recording)
+    return done

@@ -71,7 +71,7 @@ def test_a_text_gives_the_mean_of_its_tokens(bert):
 
 @pytest.mark.parametrize("text", [False, True])
 def test_no_bit_of_an_embedding_depends_on_another_row(text, vit, bert, cache):
-    rows = TEXTS if text else PIXELS
+    rows = np.array(tiny.reviews(10), object)[:, :1] if text else PIXELS
     features = plain(bert if text else vit, rows)
     together = features.transform(rows)
     for k in range(len(rows)):

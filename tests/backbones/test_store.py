@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import sqlite3
 
 import numpy as np
@@ -31,29 +32,29 @@ def test_each_row_is_embedded_once_whatever_the_split(features, bert, embedded, 
 
 
 def test_rows_are_saved_while_others_are_still_to_come(features, cache, monkeypatch):
-    saved, embed = [], Embedder.__call__
+    saved, embed = [], Embedder.embed
 
-    def watching(self, row):
-        with contextlib.closing(sqlite3.connect(next(cache.iterdir()))) as database:
-            saved.append(database.execute("SELECT count(*) - 1 FROM embeddings").fetchone()[0])
-        return embed(self, row)
+    def watching(self, rows):
+        for result in embed(self, rows):
+            with contextlib.closing(sqlite3.connect(next(cache.iterdir()))) as database:
+                saved.append(database.execute("SELECT count(*) - 1 FROM embeddings").fetchone()[0])
+            yield result
 
-    monkeypatch.setattr(Embedder, "__call__", watching)
+    monkeypatch.setattr(Embedder, "embed", watching)
     monkeypatch.setattr(backbone, "_SAVE_SECONDS", -1)
     features.transform(ROWS[:4])
     assert saved == [0, 1, 2, 3]
 
 
 def test_an_interrupted_embedding_goes_on_where_it_stopped(features, embedded, monkeypatch):
-    embed = Embedder.__call__
+    embed = Embedder.embed
 
-    def stopping(self, row):
-        if row == ROWS[5, 0]:
-            raise KeyboardInterrupt
-        return embed(self, row)
+    def stopping(self, rows):
+        yield from itertools.islice(embed(self, rows), 5)
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Embedder, "__call__", stopping)
+        patch.setattr(Embedder, "embed", stopping)
         features.transform(ROWS)
     features.transform(ROWS)
     assert embedded == list(ROWS[:, 0])

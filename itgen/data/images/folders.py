@@ -79,6 +79,7 @@ def folder_source(path: Path, config: DataConfig, side: int | None) -> Source:
         raise InputError(f"{_shown(parts[0][0])} has one class only, {listed(classes)}. {_LAYOUT}")
     side = side or DEFAULT_SIDE
     images, contents = read_files(path, files, (3, side, side))
+    notes.append("The sub-folders are taken for the task's known classes, as with data.classes.")
     notes.append(f"Each image is resized to {side}x{side} pixels (see features.image_size).")
     values, codes = np.unique(labels, return_inverse=True)
     return Source(

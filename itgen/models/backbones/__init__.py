@@ -1,1 +1,1 @@
-"""Frozen pretrained encoders: pinned to a revision, run on one row at a time, and cached."""
+"""Frozen pretrained encoders: pinned to a revision, and cached row by row."""

@@ -135,10 +135,11 @@ class Backbone:
         vectors: NDArray[np.float32],
     ) -> None:
         total, unsaved, saved_at = len(inputs), dict[bytes, Vector](), time.monotonic()
+        keys, contents = list(missing), (self._content(inputs, x[0]) for x in missing.values())
         try:
             with embedding_progress(total - len(missing), total, shown=self.progress) as advance:
-                for key, rows in missing.items():
-                    vectors[rows] = unsaved[key] = embedder(self._content(inputs, rows[0]))
+                for position, vector in embedder.embed(contents):
+                    vectors[missing[keys[position]]] = unsaved[keys[position]] = vector
                     if time.monotonic() - saved_at > _SAVE_SECONDS:
                         store.put(unsaved)
                         unsaved, saved_at = {}, time.monotonic()

@@ -1,12 +1,15 @@
 """From one image or one text to its embedding.
 
-A model is only ever called on a single row. So neither padding nor the rounding of a batched
-product can carry anything from one row to another.
+Nothing is padded, and the shape of a batch follows from any one of its rows. So the other rows
+choose neither a row's input nor the kernels that compute its output.
 """
 
 import functools
 import inspect
+import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ Vector = NDArray[np.float32]
 
 _IMAGENET_MEAN, _IMAGENET_STD, _USUAL_SIDE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224
 _MOST_TOKENS, _MOST_LETTERS_A_TOKEN = 512, 100
+_BATCH_TOKENS = 128
 
 
 class Embedder(ABC):
@@ -53,11 +57,21 @@ class Embedder(ABC):
             )
 
     def __call__(self, row: Any) -> Vector:
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            return self._embed(row).numpy()
+        return next(self.embed([row]))[1]
+
+    def embed(self, rows: Iterable[Any]) -> Iterator[tuple[int, Vector]]:
+        """Each row's position with its embedding, in any order."""
+        for positions, batch in self._batches(rows):
+            with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+                vectors = self._outputs(batch).numpy()
+            yield from zip(positions, vectors, strict=False)
 
     @abstractmethod
-    def _embed(self, row: Any) -> Tensor: ...
+    def _batches(self, rows: Iterable[Any]) -> Iterator[tuple[list[int], Tensor]]:
+        """Batches, with the positions of their first rows. Any further rows only fill them up."""
+
+    @abstractmethod
+    def _outputs(self, batch: Tensor) -> Tensor: ...
 
 
 class ImageEmbedder(Embedder):
@@ -102,16 +116,19 @@ class ImageEmbedder(Embedder):
                 f"{_own_side(settings, own)}, or leave it out"
             ) from error
 
-    def _embed(self, row: NDArray[np.uint8]) -> Tensor:
-        image = Image.fromarray(row).convert("L" if self._grey else "RGB")
-        resized = np.atleast_3d(image.resize((self.side, self.side), Image.Resampling.BICUBIC))
-        pixels = (resized.astype(np.float32) / 255 - self._mean) / self._deviation
-        batch = torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous()
-        states = self._model(pixel_values=batch, **self._options).last_hidden_state[0]
-        if states.ndim == 3:
-            return states.mean((1, 2))
-        patches = states[self._first_patch :] if len(states) > self._first_patch else states
-        return torch.cat([states[0], patches.mean(0)])
+    def _batches(self, rows: Iterable[NDArray[np.uint8]]) -> Iterator[tuple[list[int], Tensor]]:
+        for position, row in enumerate(rows):  # One image has enough patches to keep a CPU busy.
+            image = Image.fromarray(row).convert("L" if self._grey else "RGB")
+            resized = np.atleast_3d(image.resize((self.side, self.side), Image.Resampling.BICUBIC))
+            pixels = (resized.astype(np.float32) / 255 - self._mean) / self._deviation
+            yield [position], torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous()
+
+    def _outputs(self, batch: Tensor) -> Tensor:
+        states = self._model(pixel_values=batch, **self._options).last_hidden_state
+        if states.ndim == 4:
+            return states.mean((2, 3))
+        patches = states[:, min(self._first_patch, states.shape[1] - 1) :]
+        return torch.cat([states[:, 0], patches.mean(1)], dim=1)
 
 
 def _own_side(settings: dict[str, Any], own: Any) -> int:
@@ -142,14 +159,30 @@ class TextEmbedder(Embedder):
         self.reading = f"the first {self._tokens:,} tokens of each text"
         super().__init__(config, model, "The Quick brown fox jumps over 13 lazy dogs.")
 
-    def _embed(self, row: str) -> Tensor:
-        start = row[: self._tokens * _MOST_LETTERS_A_TOKEN]
-        tokens = self._tokenizer(start, truncation=True, max_length=self._tokens)["input_ids"]
-        if not tokens:  # an empty text, where the tokenizer adds no marks of its own
-            return torch.zeros(self._model.config.hidden_size, dtype=torch.float32)
-        ids = torch.tensor([tokens])
-        output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids))
-        return output.last_hidden_state[0].mean(0)
+    def _batches(self, rows: Iterable[str]) -> Iterator[tuple[list[int], Tensor]]:
+        waiting: dict[int, dict[int, list[int]]] = defaultdict(dict)  # by their number of tokens
+        for position, row in enumerate(rows):
+            start = row[: self._tokens * _MOST_LETTERS_A_TOKEN]
+            tokens = self._tokenizer(start, truncation=True, max_length=self._tokens)["input_ids"]
+            waiting[len(tokens)][position] = tokens
+            if len(waiting[len(tokens)]) == _batch_size(len(tokens)):
+                yield _filled(waiting.pop(len(tokens)))
+        yield from map(_filled, waiting.values())
+
+    def _outputs(self, batch: Tensor) -> Tensor:
+        if not batch.numel():  # an empty text, where the tokenizer adds no marks of its own
+            return torch.zeros(len(batch), self._model.config.hidden_size, dtype=torch.float32)
+        output = self._model(input_ids=batch, attention_mask=torch.ones_like(batch))
+        return output.last_hidden_state.mean(1)
+
+
+def _batch_size(tokens: int) -> int:
+    return math.ceil(_BATCH_TOKENS / max(tokens, 1))
+
+
+def _filled(texts: dict[int, list[int]]) -> tuple[list[int], Tensor]:
+    rows = list(texts.values())
+    return list(texts), torch.tensor(rows + rows[:1] * (_batch_size(len(rows[0])) - len(rows)))
 
 
 def load_embedder(config: FeaturesConfig, *, text: bool) -> Embedder:
