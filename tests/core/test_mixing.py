@@ -117,8 +117,12 @@ def test_a_spot_check_in_training_withdraws_all_bounds(frequent_checks):
 
 
 def test_a_spot_check_finds_gradients_that_mix_behind_right_outputs(frequent_checks):
-    accountant = train(make_accountant(mlp(layer := Apply(lambda x: x)), clip_norm=1), 2)
-    layer.function = lambda x: x + (x.mean(0) - x.mean(0).detach()) * 5
+    def mix(x, strength=0):
+        return x + (x.mean(0) - x.mean(0).detach()) * strength
+
+    # The graph stays the same, since a new one has its order checked before any step.
+    accountant = train(make_accountant(mlp(layer := Apply(mix)), clip_norm=1), 2)
+    layer.function = lambda x: mix(x, strength=5)
     with pytest.raises(InputError, match="differs from its gradient alone"):
         train(accountant, 4)
     assert set(accountant.bounds()) == {"gradient_norm"}

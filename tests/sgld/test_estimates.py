@@ -26,9 +26,9 @@ def tokens(n, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["one_pass", "embedded", "vmap"])
+@pytest.mark.parametrize("kind", ["one_pass", "embedded", "no rule"])
 def test_all_three_follow_from_the_real_change_of_the_weights(kind):
-    model = {"one_pass": mlp, "embedded": embedded, "vmap": lambda: mlp(nn.PReLU())}[kind]()
+    model = {"one_pass": mlp, "embedded": embedded, "no rule": lambda: mlp(nn.PReLU())}[kind]()
     data, partners = ((tokens if kind == "embedded" else blobs)(n, seed=n) for n in (60, 20))
     first, *others = model.parameters()
     sgld = {"params": [{"params": [first], "noise_std": 0.04}, {"params": others}], "momentum": 0.6}

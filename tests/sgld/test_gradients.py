@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
-from tests.helpers import blobs, flat, looped_gradients, make_accountant, mlp, train
+from tests.helpers import Apply, blobs, flat, looped_gradients, make_accountant, mlp, train
 
 
 def check_against_loop(model, inputs, path, loss_fn=F.cross_entropy, **options):
@@ -110,10 +110,10 @@ class Attending(nn.Module):
 @pytest.mark.parametrize(
     ("masks", "cross"), [("", False), ("causal", False), ("both", False), ("", True)]
 )
-def test_torchs_self_attention_takes_one_pass(need_weights, masks, cross):
+def test_torchs_attention_takes_one_pass(need_weights, masks, cross):
     torch.manual_seed(0)
     model = Attending(need_weights, masks, cross)
-    check_against_loop(model, torch.randn(6, 5, 4), "vmap" if cross else "one_pass")
+    check_against_loop(model, torch.randn(6, 5, 4), "one_pass")
     assert "forward" not in vars(model.attention)
 
 
@@ -124,6 +124,10 @@ class Odd(nn.Module):
 
     def forward(self, x):
         return self.body(self, x).mean(1)
+
+
+def reordering(m, x):
+    return m.b(m.a(x).flip(0)).flip(0)
 
 
 def tied():
@@ -155,31 +159,47 @@ def encoder():
 @pytest.mark.parametrize(
     ("build", "path"),
     [
-        (tied, "vmap"),
-        (listed_twice, "vmap"),
+        (tied, "one_pass"),
+        (listed_twice, "one_pass"),
         (encoder, "one_pass"),
-        (Recurrent, ("vmap", "loop")),
+        (Recurrent, "one_pass"),
         (lambda: Odd(lambda m, x: m.a(x)), "one_pass"),
-        (lambda: Odd(lambda m, x: m.a(x) @ m.a.weight), "vmap"),
-        (lambda: Odd(lambda m, x: F.linear(m.a(x), m.b.weight)), "vmap"),
-        (lambda: Odd(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1)), "vmap"),
-        (lambda: Odd(lambda m, x: m.b(m.a(x).flip(0)).flip(0)), "vmap"),
-        (lambda: Odd(lambda m, x: m.a(m.a(x)) if x.sum() < 1e9 else x), "loop"),
+        (lambda: Odd(lambda m, x: m.a(x) @ m.a.weight), "one_pass"),
+        (lambda: Odd(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1)), "one_pass"),
+        (lambda: Odd(lambda m, x: F.prelu(m.a(x).mT, m.b.bias)), "one_pass (example by example"),
+        (lambda: Odd(reordering), "vmap (not in one pass: a parameter of Linear 'b' gets"),
+        (lambda: Odd(lambda m, x: reordering(m, x) if x.sum() < 1e9 else x), "loop"),
     ],
 )
-def test_unusual_models_fall_back_and_stay_right(build, path):
+def test_unusual_models_take_the_fastest_path_that_is_right(build, path):
     torch.manual_seed(0)
     check_against_loop(build(), torch.randn(3, 3, 3), path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["whole", "layer", "in place"])
+def test_a_compiled_model_takes_one_pass(where):
+    model = mlp()
+    if where == "layer":
+        model[0] = torch.compile(model[0], backend="eager")
+    elif where == "in place":
+        model.compile(backend="eager")
+    else:
+        model = torch.compile(model, backend="eager")
+    accountant = train(make_accountant(model, blobs(7), clip_norm=1), 1)
+    plain = train(make_accountant(mlp(), blobs(7), clip_norm=1), 1)
+    assert accountant.gradient_path == "one_pass"
+    assert torch.equal(flat(model.parameters()), flat(plain.model.parameters()))
+
+
 def test_a_branch_that_the_trial_missed_falls_back_in_the_middle_of_a_run():
     torch.manual_seed(0)
-    model = Odd(lambda m, x: m.a(m.a(x)) if m.twice else m.a(x)).double()
-    model.twice, inputs, targets = False, torch.randn(6, 3, 3).double(), torch.arange(6) % 3
+    model = Odd(lambda m, x: m.b(m.a(x))).double()
+    inputs, targets = torch.randn(6, 3, 3).double(), torch.arange(6) % 3
     accountant = train(make_accountant(model, TensorDataset(inputs, targets), clip_norm=99), 1)
-    model.twice = True
+    model.body = reordering
     accountant.backward(next(accountant.batches(1)))
-    assert "more than once" in accountant.gradient_path
+    assert "another order" in accountant.gradient_path
     expected = looped_gradients(model, inputs, targets).mean(0)
     torch.testing.assert_close(flat(p.grad for p in model.parameters()), expected)
 
@@ -260,9 +280,11 @@ def test_reduced_precision_is_off_for_the_gradient_and_back_on_after_it(operatio
 
 
 @pytest.mark.slow
-def test_empty_batches_and_dropout_work_on_the_general_path():
+@pytest.mark.parametrize("path", ["one_pass (example by example", "vmap"])
+def test_empty_batches_and_dropout_work_on_the_general_paths(path):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(1, 3, 2), nn.PReLU(), nn.Dropout(0.5), nn.Flatten())
+    flip = Apply(lambda x: x.flip(0) if path == "vmap" else x)
+    model = nn.Sequential(nn.Conv2d(1, 3, 2), flip, nn.PReLU(), flip, nn.Dropout(0.5), nn.Flatten())
     data = TensorDataset(torch.randn(9, 1, 2, 2), torch.arange(9) % 3)
     accountant = make_accountant(model, data, sampling="poisson", batch_size=1, clip_norm=1)
     empty = 0
@@ -273,7 +295,7 @@ def test_empty_batches_and_dropout_work_on_the_general_path():
         assert (flat(model.parameters()) != before).all()
         empty += not len(batch)
     assert empty
-    assert accountant.gradient_path.startswith("vmap")
+    assert accountant.gradient_path.startswith(path)
     assert accountant.report().steps == 12
 
 

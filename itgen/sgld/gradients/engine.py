@@ -178,7 +178,8 @@ class GradientEngine:
         if isinstance(path, Looped):
             return 2 * sum(p.numel() for p in self.parameters)
         if isinstance(path, OnePass):
-            path.find_shared_embeddings([few.take([0] * size).batch()[0] for size in (3, 5)])
+            # Where nothing needs the norms, plain sums beat a layer that goes example by example.
+            path.prepare(few, any_layer=Looped in self._untried)
         self._agreement.check(path, few, Layout.trial(len(few)), self._randomness)
         with guards.evaluation_mode(self._model):
             five = few.take(np.arange(5) % len(few))

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,19 @@ def plain_gradients(loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tens
     grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
     # In torch 2.6 the zeros of an unused parameter require a gradient themselves.
     return [grad.detach().to_dense() for grad in grads]
+
+
+def slots_of(model: nn.Module, wanted: Collection[Tensor]) -> dict[str, Tensor]:
+    """One name for each place that holds a wanted parameter, for `functional_call`.
+
+    A module that is listed under two names would be swapped twice, and left holding the stand-in.
+    """
+    return {
+        slot: p
+        for prefix, module in model.named_modules()
+        for slot, p in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+        if p in wanted
+    }
 
 
 class Looped:
@@ -52,15 +65,8 @@ class Vectorized:
         self._model, self._loss = model, loss
         wanted = set(parameters)
         self._named = {name: p for name, p in model.named_parameters() if p in wanted}
-        # One name for each slot. A module listed under two names is otherwise swapped twice,
-        # and left holding the stand-in.
         first_name = {p: name for name, p in self._named.items()}
-        self._slots = {
-            slot: first_name[p]
-            for prefix, module in model.named_modules()
-            for slot, p in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
-            if p in wanted
-        }
+        self._slots = {slot: first_name[p] for slot, p in slots_of(model, wanted).items()}
 
     def _loss_of_one(self, weights: dict[str, Tensor], tensors: list[Tensor], batch: Any) -> Tensor:
         x, y = with_tensors(batch, (tensor[None] for tensor in tensors))

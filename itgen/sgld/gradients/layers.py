@@ -1,4 +1,4 @@
-"""Per-example gradients of stock layers, from each layer's input and its output's gradient.
+"""The forms that one parameter's per-example gradients take.
 
 A gradient is held in whichever form is smallest. Each form gives the examples' norms and their
 projections on a direction, and adds their scaled sum to a total, run by run of examples; the
@@ -6,16 +6,12 @@ unscaled sum is never formed.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-# Image patches are copied out in blocks of about this many numbers, which stay in the cache.
-_PATCH_BLOCK = 2**18
-
+from torch import Tensor
 
 # Adds one run of examples to a tensor that is shaped like the parameter.
 Adder = Callable[[Tensor], object]
@@ -120,6 +116,42 @@ class Lookups:
         return [functools.partial(_add_rows, *pair) for pair in pairs]
 
 
+@dataclass
+class Summed:
+    """A table that is looked up and also multiplied, as a tied embedding is."""
+
+    product: Outer
+    lookups: Lookups
+
+    def size(self) -> int:
+        return self.product.size() + self.lookups.size()
+
+    def norms(self) -> Tensor:
+        """With the cross terms Σ_ts g_t[id_s]·⟨a_t, h_s⟩, rounded up past any cancellation."""
+        product, lookups = self.product, self.lookups
+        ids = lookups.ids.long()[:, None, :].expand(-1, product.grads.shape[1], -1)
+        cross = (product.grads.gather(2, ids) * (product.inputs @ lookups.grads.mT)).flatten(1)
+        squares = product.norms().square() + lookups.norms().square()
+        rounding = 4 * torch.finfo(cross.dtype).eps * (squares + 2 * cross.abs().sum(1))
+        return ((squares + 2 * cross.sum(1)).clamp(min=0) + rounding).sqrt()
+
+    def projections(self, direction: Tensor) -> Tensor:
+        return self.product.projections(direction) + self.lookups.projections(direction)
+
+    def written_out(self, rows: Tensor | slice, parameter: Tensor) -> Tensor:
+        product = self.product.written_out(rows, parameter)
+        return product.add_(self.lookups.written_out(rows, parameter))
+
+    def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
+        parts = (part.adders(factors, runs) for part in (self.product, self.lookups))
+        return [functools.partial(_add_both, *pair) for pair in zip(*parts, strict=True)]
+
+
+def _add_both(first: Adder, second: Adder, total: Tensor) -> None:
+    first(total)
+    second(total)
+
+
 def _add_vector(columns: Tensor, factors: Tensor, total: Tensor) -> None:
     (total if total.ndim == 1 else total.view(-1)).addmv_(columns, factors)
 
@@ -132,7 +164,7 @@ def _add_rows(ids: Tensor, grads: Tensor, total: Tensor) -> None:
     total.index_add_(0, ids.flatten(), grads.flatten(0, 1))
 
 
-Gradient = Dense | Outer | Lookups
+Gradient = Dense | Outer | Lookups | Summed
 
 
 @dataclass(frozen=True)
@@ -149,93 +181,3 @@ class Clipped:
             return parameter.new_zeros(len(self.norms[rows]), parameter.numel())
         grads = gradient.written_out(rows, parameter)
         return grads if self.factors is None else grads * self.factors[rows, None]
-
-
-SUPPORTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, nn.LayerNorm, nn.GroupNorm)
-
-
-def smallest_input_rank(layer: nn.Module) -> int:
-    """Below this many dimensions, the layer's input has no dimension for the examples."""
-    if isinstance(layer, nn.Conv1d | nn.Conv2d):
-        return layer.weight.ndim
-    if isinstance(layer, nn.LayerNorm):
-        return len(layer.normalized_shape) + 1
-    return 1 if isinstance(layer, nn.Embedding) else 2
-
-
-def layer_gradients(layer: nn.Module, x: Tensor, grad: Tensor) -> Iterator[tuple[Tensor, Gradient]]:
-    """Each trainable parameter of `layer`, with its per-example gradient."""
-    count = x.shape[0]
-    weight, bias = (getattr(layer, name, None) for name in ("weight", "bias"))
-
-    def summed_over_positions(values: Tensor, parameter: Tensor) -> Dense:
-        if values.numel() == count * parameter.numel():
-            return Dense(values.reshape(count, -1))
-        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.GroupNorm):
-            return Dense(values.reshape(count, parameter.numel(), -1).sum(2))
-        return Dense(values.reshape(count, -1, parameter.numel()).sum(1))
-
-    if bias is not None and bias.requires_grad:
-        yield bias, summed_over_positions(grad, bias)
-    if weight is None or not weight.requires_grad:
-        return
-    if isinstance(layer, nn.Linear):
-        inputs, grads = x.reshape(count, -1, x.shape[-1]), grad.reshape(count, -1, grad.shape[-1])
-        small = _outer_is_smaller(inputs.shape[1], weight)
-        yield weight, Outer(inputs, grads) if small else Dense((grads.mT @ inputs).flatten(1))
-    elif isinstance(layer, nn.Conv1d | nn.Conv2d):
-        yield weight, _convolution(layer, x, grad)
-    elif isinstance(layer, nn.Embedding):
-        ids, grads = x.reshape(count, -1), grad.reshape(count, -1, layer.embedding_dim)
-        if layer.padding_idx is not None:
-            grads = grads * (ids != layer.padding_idx)[:, :, None]
-        yield weight, Lookups(ids, grads)
-    elif isinstance(layer, nn.LayerNorm):
-        normalized = F.layer_norm(x, layer.normalized_shape, eps=layer.eps)
-        yield weight, summed_over_positions(normalized.mul_(grad), weight)
-    elif isinstance(layer, nn.GroupNorm):
-        normalized = F.group_norm(x, layer.num_groups, eps=layer.eps)
-        yield weight, summed_over_positions(normalized.mul_(grad), weight)
-
-
-def _outer_is_smaller(positions: int, weight: Tensor) -> bool:
-    return positions == 1 or 2 * positions * (len(weight) + weight[0].numel()) < weight.numel()
-
-
-def _convolution(layer: nn.Conv1d | nn.Conv2d, x: Tensor, grad: Tensor) -> Gradient:
-    count, groups, fan_in = len(x), layer.groups, layer.weight[0].numel()
-    grads = grad.flatten(2)
-    positions = grads.shape[2]
-    if groups == 1 and _outer_is_smaller(positions, layer.weight):
-        return Outer(_patches(layer, x).mT, grads.mT)
-    grads = grads.reshape(count, groups, -1, positions)
-    result = grads.new_empty(count, groups, grads.shape[2], fan_in)
-    block = max(1, _PATCH_BLOCK // (groups * fan_in * positions)) if x.is_cpu else count
-    for start in range(0, count, block):
-        part = slice(start, start + block)
-        patches = _patches(layer, x[part]).reshape(-1, groups, fan_in, positions)
-        torch.matmul(grads[part], patches.mT, out=result[part])
-    return Dense(result.flatten(1))
-
-
-def _padding(layer: nn.Conv1d | nn.Conv2d) -> list[int]:
-    """Before and after each axis, from the last axis on, as `F.pad` takes it."""
-    if isinstance(layer.padding, str):
-        reaches = zip(layer.dilation, layer.kernel_size, strict=True)
-        totals = [dilation * (size - 1) * (layer.padding == "same") for dilation, size in reaches]
-    else:
-        totals = [2 * side for side in layer.padding]
-    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-
-
-def _patches(layer: nn.Conv1d | nn.Conv2d, x: Tensor) -> Tensor:
-    """(examples, channels·kernel, positions), through strides: far faster than `F.unfold`."""
-    if any(padding := _padding(layer)):
-        x = F.pad(x, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
-    rank = x.ndim - 2
-    for axis in range(rank):
-        dilation = layer.dilation[axis]
-        reach = dilation * (layer.kernel_size[axis] - 1) + 1
-        x = x.unfold(2 + axis, reach, layer.stride[axis])[..., ::dilation]
-    x = x.permute(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    return x.reshape(len(x), layer.groups * layer.weight[0].numel(), -1)

@@ -1,163 +1,143 @@
-"""Per-example gradients from a single backward pass, for models made of stock layers."""
+"""Per-example gradients from a single backward pass."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from itgen.core.calling import call_model, tensors_in
+from itgen.core.calling import call_model
 from itgen.core.examples import Sample
-from itgen.core.streams import stream
-from itgen.core.training_loss import ExampleLoss, graph_nodes
-from itgen.sgld.gradients.attention import SelfAttention
-from itgen.sgld.gradients.layers import (
-    SUPPORTED,
-    Gradient,
-    UnsupportedError,
-    layer_gradients,
-    smallest_input_rank,
-)
+from itgen.core.guards.randomness import steadied
+from itgen.core.training_loss import ExampleLoss
+from itgen.sgld.gradients.general import Looped
+from itgen.sgld.gradients.layers import Gradient, UnsupportedError
+from itgen.sgld.gradients.rules import stand_ins
+from itgen.sgld.gradients.rules.combining import combined
+from itgen.sgld.gradients.rules.survey import survey
+from itgen.sgld.gradients.rules.tape import Known, Tape
+from itgen.sgld.gradients.rules.watching import Origin, UnfollowedError, Watch
 
-_REORDERING = ("Index", "Gather", "Take", "Scatter", "MaskedScatter", "Flip", "Roll", "Sort")
-
-
-def _edits(tensor: Tensor) -> int:
-    """How often its memory has been written in place."""
-    return tensor._version
+_SURVEYED_ROWS, _NAMED_LAYERS = 2, 3
 
 
 class OnePass:
-    """Keeps each layer's input and the gradient at its output; autograd forms no weight gradient.
+    """Follows each call that takes a parameter; autograd forms no gradient of a weight.
 
-    Every call checks on the graph that each parameter is used once, and by its own layer, and
-    that the layers see the examples in the order of their losses.
+    A rule keeps the call's input, and reads the gradient at its output. Every pass checks on the
+    graph that no use of a parameter went unseen, and that the rules see the examples in the order
+    of their losses.
+
+    Attributes:
+        slow_layers: names the layers that have no rule and run example by example, if any do.
     """
-
-    name = "one_pass"
 
     def __init__(self, model: nn.Module, parameters: Sequence[Tensor], loss: ExampleLoss) -> None:
         self._model, self._loss = model, loss
-        self._parameters = set(parameters)
-        self._layers: dict[nn.Module, str] = {}
-        self._attention: dict[nn.Module, SelfAttention] = {}
-        modules = dict(model.named_modules())
-        for name, module in list(modules.items()):
-            trained = not self._parameters.isdisjoint(module.parameters())
-            if type(module) is nn.MultiheadAttention and trained and "forward" not in vars(module):
-                self._attention[module] = stand_in = SelfAttention(module)
-                modules |= {name: stand_in.into, f"{name}.out_proj": stand_in.out}
-        for name, module in modules.items():
-            own = {k for k, p in module.named_parameters(recurse=False) if p in self._parameters}
-            if not own:
-                continue
-            self._layers[module] = f"{type(module).__name__} {name!r}"
-            stock = type(module) in SUPPORTED and "forward" not in vars(module)
-            if not stock or not own <= {"weight", "bias"}:
-                raise UnsupportedError(f"{self._layers[module]} is not a layer that it knows")
-        # Embeddings whose one row of indices serves the whole batch, as positions do.
-        self._shared: set[nn.Module] = set()
+        self._origins = {p: Origin(k, frozenset([p])) for k, p in enumerate(parameters)}
+        self._alone = Looped(model, parameters, loss)
+        self._watch = Watch()
+        self._known = Known()
+        self._rewritten = stand_ins.rewritten(model, self._origins)
+        self._forwards = self._rewritten
+        self.slow_layers = ""
 
-    def find_shared_embeddings(self, batches: Sequence[Any]) -> None:
-        """From inputs of different batch sizes, find the embeddings that see no difference."""
-        shapes: dict[nn.Module, set[torch.Size]] = {}
+    @property
+    def name(self) -> str:
+        slow = self.slow_layers
+        return f"one_pass (example by example in {slow})" if slow else "one_pass"
 
-        def note(layer: nn.Module, args: tuple[Any, ...]) -> None:
-            shapes.setdefault(layer, set()).update(x.shape for x in tensors_in(args))
+    def prepare(self, few: Sample, *, any_layer: bool) -> None:
+        """Learn how the model uses its parameters.
 
-        embeddings = [layer for layer in self._layers if isinstance(layer, nn.Embedding)]
-        hooks = [layer.register_forward_pre_hook(note) for layer in embeddings]
-        try:
-            for inputs in batches if embeddings else ():
-                call_model(self._model, inputs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        self._shared = {layer for layer, seen in shapes.items() if len(seen) == 1}
+        With `any_layer`, a module that cannot be followed inside is run as one call without a
+        rule; and if that is not enough, so is the module around it.
+        """
+        whole: set[str] = set()
+        cause = None
+        while True:
+            try:
+                self._try(few)
+                break
+            except UnfollowedError as error:
+                cause = cause or error
+                if not (any_layer and (whole := self._widened(whole, error.parameters))):
+                    raise self._explained(cause) from error
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise UnsupportedError(f"it fails on this model: {error}") from error
+            modules = dict(self._model.named_modules())
+            self._forwards = self._rewritten | {
+                module: stand_ins.as_one_call(
+                    module, self._rewritten.get(module, module.forward), self._origins, self._watch
+                )
+                for module in map(modules.__getitem__, whole)
+            }
+        if self.slow_layers and not any_layer:
+            raise UnsupportedError(f"it has no rule for {self.slow_layers}")
+
+    def _try(self, few: Sample) -> None:
+        rows, device = np.arange(_SURVEYED_ROWS) % len(few), next(iter(self._origins)).device
+
+        def forward(copies: int) -> None:
+            with steadied(0, device), stand_ins.standing_in(self._forwards):
+                call_model(self._model, few.take(rows.repeat(copies)).batch()[0])
+
+        self._known = Known(survey(self._watch, self._origins, forward, len(rows)))
+        tape = Tape(self._watch, self._known, len(few))
+        self._differentiate(few, tape)
+        self.slow_layers = self._layers_of(tape.written_out)
+
+    def _owners(self, parameters: Iterable[Tensor]) -> dict[str, nn.Module]:
+        wanted = set(parameters)
+        return {
+            name: module
+            for name, module in self._model.named_modules()
+            if not wanted.isdisjoint(module.parameters(recurse=False))
+        }
+
+    def _widened(self, whole: set[str], parameters: Iterable[Tensor]) -> set[str]:
+        """The modules to run as one call next; none once that would be the whole model."""
+        wider = set(whole)
+        for name in self._owners(parameters):
+            around = [outer for outer in whole if _is_within(name, outer)]
+            wider.add(around[0].rpartition(".")[0] if around else name)
+        modules, everything = dict(self._model.named_modules()), set(self._model.parameters())
+        if any(everything <= set(modules[name].parameters()) for name in wider):
+            return set()
+        return {name for name in wider if not any(_is_within(name, o) for o in wider - {name})}
+
+    def _layers_of(self, parameters: Iterable[Tensor]) -> str:
+        owners = self._owners(parameters).items()
+        names = [type(module).__name__ + (f" {name!r}" if name else "") for name, module in owners]
+        more = len(names) - _NAMED_LAYERS
+        return ", ".join(names[:_NAMED_LAYERS]) + (f" and {more:,} more" if more > 0 else "")
+
+    def _explained(self, error: UnfollowedError) -> UnsupportedError:
+        return UnsupportedError(f"a parameter of {self._layers_of(error.parameters)} {error.what}")
 
     def __call__(self, sample: Sample) -> tuple[Tensor, dict[Tensor, Gradient]]:
-        (inputs, targets), count = sample.batch(), len(sample)
-        calls: dict[nn.Module, tuple[Tensor, int, GradientEdge]] = {}
-
-        def record(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-            if not output.requires_grad:
-                return output
-            if layer in calls:
-                raise UnsupportedError(f"{self._layers[layer]} is called more than once")
-            if not args:
-                raise UnsupportedError(f"{self._layers[layer]} is called by keyword")
-            x = args[0].detach()
-            if layer in self._shared and (x.ndim == 1 or len(x) == 1):
-                x = x.expand(count, *(x.shape[1:] or x.shape))
-                output = output.expand(*x.shape, -1)
-            if x.ndim < smallest_input_rank(layer) or x.shape[0] != count:
-                raise UnsupportedError(f"{self._layers[layer]} does not get the examples first")
-            if output._is_view():
-                # An in-place activation on a view would route its gradient around this edge.
-                output = output.clone()
-            calls[layer] = (x, _edits(x), get_gradient_edge(output))
-            return output
-
-        hooks = [layer.register_forward_hook(record, prepend=True) for layer in self._layers]
+        if len(sample) == 1:  # Its gradient is the batch's, and a squeeze may change the axes.
+            return self._alone(sample)
+        tape = Tape(self._watch, self._known, len(sample))
         try:
-            for module, stand_in in self._attention.items():
-                vars(module)["forward"] = stand_in
-            losses = self._loss(call_model(self._model, inputs), targets)
-        finally:
-            for module in self._attention:
-                vars(module).pop("forward", None)
-            for hook in hooks:
-                hook.remove()
-        total = losses.sum()
-        nodes = list(graph_nodes(total))
-        uses = Counter(node.variable for node in nodes if hasattr(node, "variable"))
-        edges = [edge for _, _, edge in calls.values()]
-        grads: Sequence[Tensor | None] = ()
-        if uses and edges:
-            doubtful = count > 1 and any(map(_may_reorder, nodes))
-            grads = torch.autograd.grad(total, edges, allow_unused=True, retain_graph=doubtful)
-            if doubtful:
-                _check_order(losses, edges, grads)
+            return self._differentiate(sample, tape)
+        except UnfollowedError as error:
+            raise self._explained(error) from error
 
-        gradients: dict[Tensor, Gradient] = {}
+    def _differentiate(self, sample: Sample, tape: Tape) -> tuple[Tensor, dict[Tensor, Gradient]]:
+        inputs, targets = sample.batch()
+        # Both stay for the backward pass, in which checkpointing runs parts of the model again.
+        with self._watch.open(self._origins, tape), stand_ins.standing_in(self._forwards):
+            outputs = call_model(self._model, inputs)
+            tape.paused = True
+            losses = self._loss(outputs, targets)
+            tape.paused = False
+            parts = tape.parts(losses)
         with torch.no_grad():
-            for (layer, (x, version, _)), grad in zip(calls.items(), grads, strict=False):
-                if _edits(x) != version:
-                    raise UnsupportedError(f"the input of {self._layers[layer]} is overwritten")
-                if grad is not None:
-                    gradients |= dict(layer_gradients(layer, x, grad))
-        if any(uses[p] != (p in gradients) for p in self._parameters):
-            raise UnsupportedError("a parameter is tied, or used outside its own layer")
-        return losses.detach(), {p: g for p, g in gradients.items() if p in self._parameters}
+            return losses.detach(), {p: combined(own, p) for p, own in parts.items()}
 
 
-def _may_reorder(node: Node) -> bool:
-    """Whether an operation could move values along the first dimension."""
-    name = node.name()
-    if not name.startswith(_REORDERING):
-        return False
-    if name == "IndexBackward0":
-        # Picking one position of each row, as in `h[arange(n), last]`, keeps the order.
-        rows = node._saved_indices[0]  # type: ignore[attr-defined]
-        return rows is not None and not torch.equal(rows.flatten().cpu(), torch.arange(len(rows)))
-    dim = getattr(node, "_saved_dim", 0)
-    return not 0 < dim < 64  # A negative dimension is stored as a huge number.
-
-
-def _check_order(losses: Tensor, edges: list[GradientEdge], grads: Sequence[Tensor | None]) -> None:
-    """Weight each example's loss: row i of every layer's gradient must scale by weight i alone.
-
-    The weights are powers of two, so the two backward passes round alike.
-    """
-    powers = stream(0, "order").permutation(len(losses)) % 32
-    weights = losses.new_tensor(np.where(powers % 2, -1.0, 1.0) * 2.0 ** (powers // 2 - 8))
-    weighted = torch.autograd.grad(losses, edges, weights, allow_unused=True)
-    for plain, scaled in zip(grads, weighted, strict=True):
-        if plain is not None:
-            plain, scaled = (grad.reshape(len(losses), -1) for grad in (plain, scaled))
-            error = (scaled / weights[:, None] - plain).norm(dim=1)
-            if (error > 1e-3 * plain.norm(dim=1) + 1e-6 * plain.abs().max()).any():
-                raise UnsupportedError("it reorders the examples of a batch")
+def _is_within(name: str, outer: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.")

@@ -1,0 +1,1 @@
+"""How the one-pass path follows each use of a parameter."""
