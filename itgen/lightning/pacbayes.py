@@ -1,5 +1,6 @@
 """PAC-Bayes learning under a Lightning Trainer."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,19 @@ import pytorch_lightning as pl
 from itgen.lightning.loop import StepHooks
 from itgen.pacbayes.claims import ClassErrors
 from itgen.pacbayes.learner import Learner
-from itgen.pacbayes.posteriors.base import Embedded
+from itgen.pacbayes.posteriors.base import Embedded, Errors
 from itgen.pacbayes.rows import Data, embed_rows, unpack
 from itgen.theory import Report
+
+# Draws in all for the test error, at the end and on the way. They add far less noise than its rows.
+_TEST_DRAWS, _EARLY_TEST_DRAWS, _FEWEST_VOTERS = 50_000, 3_000, 11
+
+
+def _test_draws(train: Errors, rows: int, *, final: bool) -> int | None:
+    """For each test row; None leaves it to the model, where the certificate took no more."""
+    draws = math.ceil((_TEST_DRAWS if final else _EARLY_TEST_DRAWS) / rows)
+    draws = max(draws, _FEWEST_VOTERS * final)
+    return draws if draws * rows < (train.networks or (train.draws or 0) * train.n) else None
 
 
 class PacBayesHooks(StepHooks):
@@ -79,11 +90,13 @@ class PacBayesHooks(StepHooks):
             if self._test_rows is None:
                 self._test_rows = embed_rows(learner.model, self._test_set)
             key = (learner.seed, "test", learner.steps)
-            test = learner.model.measure(self._test_rows, draws=None, key=key, quick=not final)
+            draws = _test_draws(errors, len(self._test_rows.targets), final=final)
+            quick = not final and draws is None
+            test = learner.model.measure(self._test_rows, draws=draws, key=key, quick=quick)
             figures |= {"error/test": test.gibbs, "vote/test_error": test.vote}
             figures["measured_gap"] = test.gibbs - errors.gibbs
             if report.claims:
-                found = ClassErrors(learner.model, self._test_rows, None, key).measured(
+                found = ClassErrors(learner.model, self._test_rows, draws, key).measured(
                     learner.claims
                 )
                 claims = {k: replace(x, measured=found[k]) for k, x in report.claims.items()}

@@ -13,7 +13,7 @@ from itgen.methods.method import Method
 from itgen.methods.pacbayes import PacBayes
 from itgen.methods.sgld import Langevin
 from itgen.models.config import hidden_widths
-from itgen.pacbayes.defaults import default_hidden, default_prior_fraction
+from itgen.pacbayes.defaults import default_hidden, default_prior_fraction, default_steps
 from itgen.tasks import TaskFacts
 
 Settings = Mapping[str, Any]
@@ -34,7 +34,9 @@ def _same_network(config: Config, outputs: int) -> Settings:
     model, pacbayes, signs = config.model, config.pacbayes, _asks_for_signs(config)
     settings: dict[str, Any] = {} if signs else {"pacbayes.network": "model"}
     widths = hidden_widths(model)
-    if model.factory is None and model.hidden is None and not _names_a_kind(config):
+    # The network of an earlier run is not known here, and PAC-Bayes refuses any other.
+    inherited = pacbayes.prior_run is not None and not signs
+    if not (model.factory or model.hidden is not None or _names_a_kind(config) or inherited):
         widths = default_hidden(outputs) if signs else [min(128, max(32, 16 * outputs))]
         widths = widths if pacbayes.hidden is None else list(pacbayes.hidden)
         settings |= {"model.kind": "mlp", "model.hidden": widths} if widths else {}
@@ -93,27 +95,38 @@ def _no_second_prior(config: Config) -> str | None:
     return None if _learns_prior(config) else "no prior is learned, so pacbayes/ holds that run"
 
 
-def _pace(config: Config) -> dict[str, Any]:
-    """A default run is so short that twenty evaluations would take longer than its steps."""
+def _sgld_pace(config: Config) -> dict[str, Any]:
+    """A default run is so short that its usual evaluations would take longer than its steps."""
     sgld = config.sgld
     given = (sgld.steps, sgld.sampling, sgld.batch_size, sgld.evaluate_every)
     return {} if any(given) else {"sgld.evaluate_every": 10}
 
 
+def _pacbayes_pace(config: Config) -> dict[str, Any]:
+    own = config.pacbayes
+    if own.steps or own.evaluate_every or own.network == "sign":
+        return {}
+    steps = default_steps(_size(config), learned=_learns_prior(config), signs=False)
+    return {"pacbayes.evaluate_every": steps // 4}
+
+
 def _from_scratch(config: Config) -> Settings:
-    return _pace(config) | {"sgld.start_fraction": 0.0}
+    return _sgld_pace(config) | {"sgld.start_fraction": 0.0}
 
 
 def _from_start(config: Config) -> Settings:
     # A batch or a count of folds that suits all rows may exceed what the start leaves.
     left = _size(config) - round(_size(config) * config.sgld.start_fraction)
     sizes = {key: getattr(config.sgld, key) for key in ("batch_size", "folds")}
-    return _pace(config) | {f"sgld.{key}": min(size, left) for key, size in sizes.items() if size}
+    return _sgld_pace(config) | {
+        f"sgld.{key}": min(size, left) for key, size in sizes.items() if size
+    }
 
 
 def _random_prior(config: Config) -> Settings:
     unset = dict.fromkeys(("prior_run", "prior_steps", "extractor"))
-    return {"pacbayes": unset | {"prior_fraction": 0.0}}
+    changes = {"pacbayes": unset | {"prior_fraction": 0.0}}
+    return changes | _pacbayes_pace(load_config(config, changes))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +167,8 @@ TABLE = {
         changes=_from_start,
         obstacle=_no_learned_start,
     ),
-    "pacbayes": Part(method=PacBayes, title="PAC-Bayes with a learned prior"),
+    "pacbayes": Part(
+        method=PacBayes, title="PAC-Bayes with a learned prior", changes=_pacbayes_pace
+    ),
     "held-out": Part(method=HeldOut, title="held-out"),
 }
