@@ -229,9 +229,13 @@ class StepHooks(_Module):
     def on_train_start(self) -> None:
         if not isinstance(self.trainer.train_dataloader, _Ticks):
             raise InputError("this module draws its own batches; call trainer.fit(module) alone")
-        self._dashboard = Dashboard(self.trainer.loggers if self.trainer.is_global_zero else [])
+        self._dashboard = Dashboard(
+            self.trainer.loggers if self.trainer.is_global_zero else [],
+            steps=self.steps,
+            every=min(self._evaluate_every, default_evaluate_every(self.steps)),
+        )
         self._dashboard.hyperparameters(self.settings)
-        self._dashboard.scalars(self.history.steps.columns())
+        self._dashboard.steps(self.history.steps.columns())
         self._dashboard.scalars(self.history.evaluations.columns())
         self._dashboard.histograms(self.history.histograms)
         self.interrupted = False
@@ -277,7 +281,7 @@ class StepHooks(_Module):
 
     def _record_steps(self) -> None:
         if self.steps_done > self.history.steps.last_step:
-            self._dashboard.scalars(rows := self.history.steps.extend(self._new_steps()))
+            self._dashboard.steps(rows := self.history.steps.extend(self._new_steps()))
             self._last_row = {tag: float(column[-1]) for tag, column in rows.items()}
             self._show_progress()
 

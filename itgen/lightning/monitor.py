@@ -1,5 +1,6 @@
 """Bounds for a LightningModule of your own that trains with `itgen.SGLD`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from itgen.theory import Report
 
 # Beside the checkpoints: checksums by which a later process knows their weights as trained.
 TRAINED_FILE = ".itgen-trained-weights"
+_POINTS = 100  # of a line in TensorBoard's charts; the tags themselves have every step
 _SKIPPED = (
     "the gradient scaler skipped a step because of what the batch held; use precision='bf16-mixed' "
     "or '32-true'"
@@ -59,6 +61,9 @@ class Monitor(pl.Callback):
         self._optimizer.release.settle(self._model)
         return self._optimizer.report(n=self._n, evaluated_loss=self._loss, train_error=train_error)
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        Dashboard.announce(trainer, ["gap_bound/pensia", "gap_bound/gradient_norm"])
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         check_replicated(trainer)
         found = [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, SGLD)]
@@ -81,7 +86,8 @@ class Monitor(pl.Callback):
         if trainer.gradient_clip_val and clips_norm and release.declared_bound is None:
             release.declared_bound = float(trainer.gradient_clip_val)
         release.agree(ranks)
-        self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [])
+        every = max(1, _planned_steps(trainer) // _POINTS)
+        self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [], every=every)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         assert self._optimizer is not None
@@ -108,8 +114,16 @@ class Monitor(pl.Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._log(trainer)
-        self._dashboard.conclude(self.report(), {}, {})
+        report = self.report()
+        self._dashboard.conclude(report, dict(pl_module.hparams) | self._settings(), {})
         self._dashboard = Dashboard([])
+
+    def _settings(self) -> dict[str, Any]:
+        assert self._optimizer is not None
+        optimizer = self._optimizer
+        own = {"n": self._n, "steps": optimizer.steps, **optimizer.defaults}
+        own["gradient_bound"] = optimizer.release.declared_bound
+        return {f"itgen/{name}": value for name, value in own.items()}
 
     def _log(self, trainer: Any) -> None:
         if self._optimizer is None or self._tally is None:
@@ -119,9 +133,18 @@ class Monitor(pl.Callback):
             release.void(FIXED_STATE_CHANGED, step=min(self._tally.steps + 1, release.steps))
         release.recorder.flush()
         curves = step_curves(self._tally, n=self._n, sub_gaussian=self._loss.constant)
-        self._dashboard.scalars(curves)
+        self._dashboard.steps(curves)
         if len(curves["step"]):
             show_progress(trainer, tightest_gaps(curves))
+
+
+def _planned_steps(trainer: Any) -> int:
+    """Roughly, and only to space the points of the charts."""
+    epochs = trainer.max_epochs if (trainer.max_epochs or 0) > 0 else math.inf
+    steps = epochs * trainer.num_training_batches / trainer.accumulate_grad_batches
+    steps = min(steps, trainer.max_steps if trainer.max_steps > 0 else math.inf)
+    # A long run gets more points, so that its charts still move while it trains.
+    return int(min(steps, 20 * _POINTS)) if math.isfinite(steps) else 10 * _POINTS
 
 
 def _dataset_size(loader: Any) -> int:

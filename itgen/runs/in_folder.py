@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,18 @@ from typing import Any
 import pytorch_lightning as pl
 
 from itgen.config.limits import lacks_memory, overflows
-from itgen.config.loading import flatten
 from itgen.config.schema import Config
 from itgen.core.ranks import Ranks
 from itgen.data import Split
 from itgen.errors import InputError
+from itgen.lightning.dashboard import Placement
 from itgen.methods import Langevin, PacBayes, SteppedMethod
 from itgen.methods.problem import Prepared
 from itgen.runs import folder, resuming
 from itgen.runs.callbacks import Keeper, ProgressBar
 from itgen.runs.fit import Fit
 from itgen.runs.folder import RunFolder
-from itgen.runs.launch import make_trainer, quiet_lightning
+from itgen.runs.launch import make_trainer, placed, quiet_lightning, remove_events, shown_settings
 from itgen.runs.memorized import write_memorized
 from itgen.runs.prepare import prepare, print_summary, ready_for, with_sizes
 from itgen.runs.signals import StoppedError, ending_with_first_rank, leading_ranks
@@ -92,13 +91,10 @@ class OpenRun:
         content["state"] = self.training.module.state_dict()
         folder.write_tensors(self.path / folder.CHECKPOINT, content)
 
-    def train(self) -> None:
+    def train(self, placement: Placement) -> None:
         """Go on to the last step, with checkpoints and curves."""
         config, module = self.training.config, self.training.module
-        shown = (*self.training.sections, "")
-        module.settings = {
-            k: v for k, v in flatten(config).items() if k.rpartition(".")[0] in shown
-        }
+        module.settings = shown_settings(config, type(self.training))
         module.warnings = self._prepared.split.warnings
         keeper = Keeper(self._save, seconds=config.trainer.checkpoint_seconds)
         callbacks = vars(self._trainer)["callbacks"]
@@ -106,7 +102,7 @@ class OpenRun:
         if self._trainer.is_global_zero:
             folder.write_config(self.path, config, self.training.sections)
             # The module writes its history again, so that no step appears twice.
-            shutil.rmtree(self.path / folder.EVENTS, ignore_errors=True)
+            remove_events(self.path, placement)
             if config.trainer.progress:
                 callbacks.append(ProgressBar(self.training.name))
         try:
@@ -161,15 +157,19 @@ def run_method(
     *,
     resume: bool,
     prepared: Prepared | None = None,
+    placement: Placement | None = None,
 ) -> RunFolder:
-    """One run. `prepared` saves reading data that the caller already has."""
-    path = Path(out)
+    """One run. `prepared` saves reading data that the caller already has.
+
+    `placement` says where it stands in the dashboard of a comparison or a sweep.
+    """
+    path, placement = Path(out), placed(method, placement)
     with ending_with_first_rank(), quiet_lightning():
-        trainer = make_trainer(config.trainer, path)
+        trainer = make_trainer(config.trainer, path, placement)
         first = trainer.is_global_zero
         with folder.claim(path, resume=resume) if first else contextlib.nullcontext():
             run = OpenRun(method, config, path, trainer, prepared)
-            run.train()
+            run.train(placement)
             run.finish()
     return RunFolder(path)
 

@@ -1,21 +1,34 @@
-"""The Trainer of a run, and the processes that it starts."""
+"""The Trainer of a run, its logger, and the processes that it starts."""
 
 import contextlib
 import dataclasses
 import logging
 import os
+import shutil
+import typing
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import DDPStrategy
+from torch.utils.tensorboard import SummaryWriter
 
-from itgen.config.schema import TrainerConfig
+from itgen.config.loading import KEYS, flatten
+from itgen.config.schema import Config, TrainerConfig
 from itgen.errors import InputError
+from itgen.lightning.dashboard import Dashboard, Placement, events
+from itgen.methods import METHODS, Method
 from itgen.runs import folder
+
+# HParams opens with the first five of these that a run has.
+_LEADING = (
+    *("sgld.lr", "sgld.noise_std", "sgld.steps", "pacbayes.lr", "pacbayes.steps"),
+    *("sgld.clip_norm", "pacbayes.prior_fraction", "model.kind", "seed", "delta"),
+)
 
 
 @contextlib.contextmanager
@@ -51,7 +64,58 @@ def accelerator(config: TrainerConfig) -> str:
     return "cuda"
 
 
-def make_trainer(config: TrainerConfig, out: Path) -> pl.Trainer:
+def _is_shown(key: str, sections: tuple[str, ...]) -> bool:
+    return key.rpartition(".")[0] in (*sections, "")
+
+
+def shown_settings(config: Config, method: type[Method]) -> dict[str, Any]:
+    """A run's row in HParams."""
+    own = {key: x for key, x in flatten(config).items() if _is_shown(key, method.sections)}
+    return {"Method": method.words.label, **own}
+
+
+def placed(method: type[Method], placement: Placement | None) -> Placement:
+    """`placement`, or that of a single run, with a column for every method's settings."""
+    placement = placement or Placement(title=method.words.label)
+    every = tuple(section for each in METHODS.values() for section in each.sections)
+    columns = {
+        key: not {int, float, bool}.isdisjoint(typing.get_args(field.type) or [field.type])
+        and typing.get_origin(field.type) is not list
+        for key, field in KEYS.items()
+        if _is_shown(key, every)
+    }
+    sections = every if placement.role == "part" else method.sections
+    leading = placement.leading or tuple(key for key in _LEADING if _is_shown(key, sections))[:5]
+    return dataclasses.replace(placement, columns=columns, leading=leading)
+
+
+class PlacedLogger(TensorBoardLogger):
+    """Writes the events of the run in `out`."""
+
+    def __init__(self, out: Path, placement: Placement) -> None:
+        super().__init__(out, name=folder.EVENTS, version="", default_hp_metric=False)
+        self.placement = placement
+
+
+def remove_events(out: Path, placement: Placement) -> None:
+    shutil.rmtree(out / folder.EVENTS, ignore_errors=True)
+    if placement.lines is not None:
+        events.remove_files(placement.lines, placement.title)
+
+
+@contextlib.contextmanager
+def fresh_dashboard(
+    out: Path, placement: Placement, *, steps: int | None = None
+) -> Iterator[Dashboard]:
+    """For what has no Trainer. It replaces the events that `out` had."""
+    remove_events(out, placement)
+    with folder.writing_events(path := out / folder.EVENTS), SummaryWriter(str(path)) as writer:
+        yield Dashboard([writer], steps=steps, placement=placement)
+
+
+def make_trainer(
+    config: TrainerConfig, out: Path, placement: Placement | None = None
+) -> pl.Trainer:
     devices, nodes = config.devices, config.num_nodes
     if "TORCHELASTIC_RUN_ID" in os.environ:
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -61,7 +125,7 @@ def make_trainer(config: TrainerConfig, out: Path) -> pl.Trainer:
         devices=devices,
         num_nodes=nodes,
         strategy=DDPStrategy(broadcast_buffers=False) if devices * nodes > 1 else "auto",
-        logger=TensorBoardLogger(out, name=folder.EVENTS, version="", default_hp_metric=False),
+        logger=PlacedLogger(out, placement or Placement()),
         max_epochs=-1,
         enable_checkpointing=False,
         enable_progress_bar=False,

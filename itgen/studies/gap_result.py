@@ -1,7 +1,6 @@
 """What a study of the gap returns, prints and stores."""
 
 import dataclasses
-import shutil
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import numpy as np
 from itgen.errors import InputError
 from itgen.runs import folder
 from itgen.runs.result import Result
-from itgen.theory import Bound, Report
+from itgen.theory import Bound
 from itgen.theory.bound import KIND_MEANINGS, format_bound
 
 CONFIDENCE = 0.95
@@ -112,50 +111,10 @@ class GapResult(Result):
             raise InputError(f"it lacks the interval of {min(missing)!r}")
 
 
-def _layout(study: GapStudy) -> dict[str, Any]:
-    def band(tag: str) -> list[Any]:
-        return ["Margin", [tag, f"low/{tag}", f"high/{tag}"]]
-
-    banded = [tag for tag in study.curves if f"low/{tag}" in study.curves]
-    together = {
-        "Gap bounds and measured gap": ["^gap_bound/(?!pensia$|gradient_norm$)", "^measured_gap$"],
-        "CMI estimates and their bias floors": ["^gap_bound/.*cmi", "^bias_floor/"],
-        "Information and its floor": [
-            "^information/(?!pensia$|gradient_norm$|haghifam$|.*cmi)",
-            "^information_floor$",
-        ],
-    }
-    return {
-        "Generalization": {title: ["Multiline", tags] for title, tags in together.items()},
-        "With 95% intervals": {tag: band(tag) for tag in banded},
-    }
-
-
-def _write_events(path: Path, study: GapStudy) -> None:
-    from torch.utils.tensorboard import SummaryWriter
-
-    from itgen.lightning.dashboard import text_card
-
-    shutil.rmtree(path, ignore_errors=True)
-    report = Report(
-        n=study.n,
-        steps=study.steps,
-        bounds=study.bounds,
-        unavailable=study.unavailable,
-        notes=study.notes,
-        warnings=study.warnings,
-    )
-    with folder.writing_events(path), SummaryWriter(str(path)) as writer:
-        writer.add_custom_scalars(_layout(study))
-        writer.add_text("bounds", text_card(report), study.steps)
-        for tag, values in study.curves.items():
-            for step, value in zip(study.curves["step"], values, strict=True):
-                if tag != "step" and np.isfinite(value):
-                    writer.add_scalar(tag, value, int(step))
-
-
 def write_study(path: Path, study: GapStudy, fields: Mapping[str, Any]) -> None:
     """The curves, the events, and last `result.json`, which marks the study as finished."""
+    from itgen.studies.board import show_gap  # A study in memory needs no Lightning.
+
     folder.write_arrays(path / folder.EVALUATIONS, study.curves)
-    _write_events(path / folder.EVENTS, study)
+    show_gap(path, study)
     folder.write_json(path / folder.RESULT, study.to_dict() | dict(fields))

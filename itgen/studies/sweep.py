@@ -14,6 +14,7 @@ from joblib.externals import loky
 from itgen._files import write_bytes
 from itgen.config.schema import Config
 from itgen.errors import InputError, check_choice, collected_warnings, warn
+from itgen.lightning.dashboard import Placement
 from itgen.methods import METHODS, STEPPED, Method
 from itgen.runs import folder
 from itgen.runs.folder import RunFolder
@@ -21,7 +22,7 @@ from itgen.runs.in_folder import run_method
 from itgen.runs.prepare import with_absolute_paths
 from itgen.runs.result import RunResult
 from itgen.runs.resuming import counted_settings, with_rules_of
-from itgen.studies import store
+from itgen.studies import board, store
 from itgen.studies.grid import Candidate, candidates, describe, with_grid
 from itgen.studies.learners import tally_warnings
 from itgen.studies.workers import (
@@ -85,7 +86,8 @@ class SweepResult(RunResult):
         return METHODS[self.learner]
 
 
-def _train(method: str, config: Config, path: Path, parent: int, device: str) -> None:
+def _train(method: str, candidate: Candidate, path: Path, parent: int, device: str) -> None:
+    config = candidate.config
     if device.startswith("cuda"):
         # A single run takes the first GPU that its process can see.
         if os.getpid() != parent and not torch.cuda.is_initialized():
@@ -98,7 +100,8 @@ def _train(method: str, config: Config, path: Path, parent: int, device: str) ->
         folder.check_factory(RunFolder(path).config().model.factory, config.model.factory)
     # The sweep gives the warnings once, from the results.
     with isolated(config.seed, device), collected_warnings():
-        run_method(STEPPED[method], config, path, resume=True)
+        placement = Placement(role="candidate", leading=tuple(candidate.settings))
+        run_method(STEPPED[method], config, path, resume=True, placement=placement)
 
 
 def _end_workers(devices: Sequence[str]) -> None:
@@ -160,6 +163,7 @@ def _conclude(
     elsewhere = [f"In {', '.join(runs)}: {text}" for text, runs in tally_warnings(others).items()]
     own["warnings"] = (*picked.all_warnings, *elsewhere)
     result = SweepResult(**own, learner=picked.method, best=best, runs=entries)
+    board.show_sweep(path, result)
     folder.write_json(path / folder.RESULT, result.to_dict())
     for warning in result.warnings:
         warn(warning)
@@ -190,7 +194,7 @@ def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = Fal
 
         def job(index: int) -> Job:
             own = (path / store.RUNS / missing[index].name).absolute()
-            return functools.partial(_train, method, missing[index].config, own, os.getpid())
+            return functools.partial(_train, method, missing[index], own, os.getpid())
 
         def receive(index: int, outcome: Failure | None) -> bool:
             if outcome is not None:

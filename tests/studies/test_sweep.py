@@ -74,8 +74,8 @@ def test_a_stop_keeps_candidates_and_a_failure_is_listed_and_paid_for(tmp_path, 
     config, train = load_config(SMALL, {"sweep.grid": {"sgld": {"lr": [1, 2]}}}), sweep.run_method
 
     def troubled(event):
-        def run(method, config, out, resume):
-            return event() if config.sgld.lr == 2 else train(method, config, out, resume=resume)
+        def run(method, config, out, **options):
+            return event() if config.sgld.lr == 2 else train(method, config, out, **options)
 
         monkeypatch.setattr(sweep, "run_method", run)
 

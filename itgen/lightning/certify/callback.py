@@ -21,6 +21,7 @@ from itgen.lightning.certify.fitting import Fitting
 from itgen.lightning.certify.outcome import Mailbox, Outcome, marks
 from itgen.lightning.certify.pacing import Pacing
 from itgen.lightning.certify.reporting import ABOUT, TAGS, Reporting
+from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.monitor import TRAINED_FILE
 from itgen.sgld.certifier.plan import Options
 from itgen.sgld.certifier.setting import choose_sizes
@@ -139,6 +140,7 @@ class Certify(pl.Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._estimated = trainer.train_dataloader is not None
+        Dashboard.announce(trainer, TAGS)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         wrapped = trainer.train_dataloader

@@ -1,5 +1,6 @@
 """Showing a fit's certificate to Lightning's callbacks, progress bar, loggers and checkpoints."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -60,7 +61,9 @@ class Reporting:
         if report.steps > self._logged_step:
             self._logged_step = report.steps
             row = {"step": trainer.global_step, **figures}
-            self._dashboard.scalars({tag: [value] for tag, value in row.items()})
+            self._dashboard.scalars(row)
+            # Only on the charts, since the module may log something else under these tags.
+            self._dashboard.draw({"step": trainer.global_step, **self._schedules()})
         return report
 
     def conclude(self) -> Report:
@@ -78,6 +81,11 @@ class Reporting:
             for name, value in self._trainer.lightning_module.state_dict().items():
                 if name in weights and isinstance(value, Tensor):
                     weights[name] = value.clone()
+
+    def _schedules(self) -> dict[str, float]:
+        setting = self._fitting.setting
+        rates = [float(group["lr"]) for group in setting.optimizer.param_groups if "lr" in group]
+        return {"train/lr": max(rates, default=math.nan), "train/noise_std": setting.levels.noise}
 
     def _settings(self) -> dict[str, Any]:
         setting = self._fitting.setting

@@ -1,0 +1,54 @@
+"""Event files that are written at once, with no thread behind them."""
+
+import hashlib
+import io
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensorboard.compat import tf
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+
+def records(summaries: Iterable[tuple[int, Summary]], *, started: float | None = None) -> bytes:
+    """Summaries with their steps, as a stretch of an event file. `started` begins a new file."""
+    now, writer = time.time(), RecordWriter(buffer := io.BytesIO())
+    if started is not None:
+        writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
+    for step, summary in summaries:
+        writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
+    return buffer.getvalue()
+
+
+def file_name(owner: str) -> str:
+    """New each time, since TensorBoard never reads a file twice."""
+    return f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.{_suffix(owner)}"
+
+
+def remove_files(lines: Path, owner: str) -> None:
+    """Take what `owner` wrote out of a folder of lines that it shares."""
+    for path in lines.glob(f"*/events.out.tfevents.*.{_suffix(owner)}"):
+        path.unlink(missing_ok=True)
+
+
+def _suffix(owner: str) -> str:
+    return hashlib.sha256(owner.encode()).hexdigest()[:8]
+
+
+class EventFile:
+    """One file in `folder`, which may be remote, as a logger's may. The first write makes both."""
+
+    def __init__(self, folder: str, owner: str, *, started: float) -> None:
+        self._folder, self._owner, self._started = folder, owner, started
+        self._file: tf.io.gfile.GFile | None = None
+
+    def write(self, summaries: Iterable[tuple[int, Summary]]) -> None:
+        content = records(summaries, started=None if self._file else self._started)
+        if self._file is None:
+            tf.io.gfile.makedirs(self._folder)
+            self._file = tf.io.gfile.GFile(os.path.join(self._folder, file_name(self._owner)), "wb")
+        self._file.write(content)
+        self._file.flush()
