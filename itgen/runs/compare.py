@@ -8,6 +8,8 @@ from itgen.config.compare import PARTS
 from itgen.config.loading import flatten, load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError
+from itgen.lightning.dashboard import Placement
+from itgen.lightning.metrics import report_figures
 from itgen.methods import METHODS, SteppedMethod
 from itgen.methods.parts import FOOTING, TABLE, on_equal_footing, shared_fraction
 from itgen.methods.problem import Prepared
@@ -16,7 +18,7 @@ from itgen.runs.compared import FIRST_PARTS, Comparison
 from itgen.runs.fit import fit
 from itgen.runs.folder import RunFolder
 from itgen.runs.in_folder import run_method, write_fit
-from itgen.runs.launch import is_first_rank
+from itgen.runs.launch import fresh_dashboard, is_first_rank, placed, shown_settings
 from itgen.runs.prepare import prepare, print_summary, with_sizes
 from itgen.runs.result import RunResult
 from itgen.runs.signals import ending_with_first_rank
@@ -59,7 +61,7 @@ def run_comparison(
                 folder.write_config(path, comparison.config, _SECTIONS)
         try:
             for name in comparison.parts:
-                _run_part(name, comparison.config_of(name), path / name, prepared, first=first)
+                _run_part(name, comparison, path / name, prepared, first=first)
         except InputError:
             if first and not names and folder.contents(path) == [folder.CONFIG]:
                 (path / folder.CONFIG).unlink()
@@ -98,15 +100,36 @@ def _resumed(config: Config, stored: Config, prepared: Prepared) -> Comparison:
     return Comparison(config)
 
 
-def _run_part(name: str, config: Config, path: Path, prepared: Prepared, *, first: bool) -> None:
-    method = TABLE[name].method
+def _run_part(
+    name: str, comparison: Comparison, path: Path, prepared: Prepared, *, first: bool
+) -> None:
+    method, config, labels = TABLE[name].method, comparison.config_of(name), comparison.parts
+    placement = Placement(
+        title=labels[name],
+        role="part",
+        lines=path.parent / folder.EVENTS,
+        titles=tuple(labels.values()),
+    )
     if issubclass(method, SteppedMethod):
-        run_method(method, config, path, resume=True, prepared=prepared)
-    elif first and not _is_finished(RunFolder(path), prepared):
-        with folder.claim(path, resume=True):
-            fitted = fit(method, config, prepared)
-            folder.write_config(path, fitted.config, method.sections_for(config))
-            write_fit(path, fitted, prepared.split)
+        run_method(method, config, path, resume=True, prepared=prepared, placement=placement)
+    elif first:
+        if not _is_finished(RunFolder(path), prepared):
+            with folder.claim(path, resume=True):
+                fitted = fit(method, config, prepared)
+                folder.write_config(path, fitted.config, method.sections_for(config))
+                write_fit(path, fitted, prepared.split)
+        _show_without_curves(RunFolder(path), placement)
+
+
+def _show_without_curves(run: RunFolder, placement: Placement) -> None:
+    """In TensorBoard: its level lines, its text and its row of HParams."""
+    result = RunResult.read(run)
+    figures = report_figures(result.report)
+    if result.test_error is not None:
+        figures["error/test"] = result.test_error
+    with fresh_dashboard(run.path, placed(result.trained_by, placement)) as dashboard:
+        dashboard.level(figures)
+        dashboard.conclude(result.report, shown_settings(run.config(), result.trained_by), figures)
 
 
 def _is_finished(run: RunFolder, prepared: Prepared) -> bool:

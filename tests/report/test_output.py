@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def test_each_figure_is_a_pdf_a_png_and_an_image_in_tensorboard(report):
         (image,) = events.Images(f"figures/{name}")
         assert image.encoded_image_string == (figures / f"{name}.png").read_bytes()
     (table,) = events.Tensors("report/bounds")
-    assert b"| SGLD | certificate | certificate |" in table.tensor_proto.string_val[0]
+    assert re.search(rb"\nSGLD.*  [Cc]ertificate  ", table.tensor_proto.string_val[0])
 
 
 def test_writing_again_gives_the_same_files_and_one_set_of_events(edited):
