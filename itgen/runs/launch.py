@@ -13,14 +13,13 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import DDPStrategy
-from torch.utils.tensorboard import SummaryWriter
 
 from itgen.config.loading import KEYS, flatten
 from itgen.config.schema import Config, TrainerConfig
 from itgen.errors import InputError
 from itgen.lightning.dashboard import Dashboard, Placement, events
+from itgen.lightning.dashboard.logger import PlacedLogger
 from itgen.methods import METHODS, Method
 from itgen.runs import folder
 
@@ -89,14 +88,6 @@ def placed(method: type[Method], placement: Placement | None) -> Placement:
     return dataclasses.replace(placement, columns=columns, leading=leading)
 
 
-class PlacedLogger(TensorBoardLogger):
-    """Writes the events of the run in `out`."""
-
-    def __init__(self, out: Path, placement: Placement) -> None:
-        super().__init__(out, name=folder.EVENTS, version="", default_hp_metric=False)
-        self.placement = placement
-
-
 def remove_events(out: Path, placement: Placement) -> None:
     shutil.rmtree(out / folder.EVENTS, ignore_errors=True)
     if placement.lines is not None:
@@ -109,8 +100,8 @@ def fresh_dashboard(
 ) -> Iterator[Dashboard]:
     """For what has no Trainer. It replaces the events that `out` had."""
     remove_events(out, placement)
-    with folder.writing_events(path := out / folder.EVENTS), SummaryWriter(str(path)) as writer:
-        yield Dashboard([writer], steps=steps, placement=placement)
+    with folder.writing_events(path := out / folder.EVENTS):
+        yield Dashboard([PlacedLogger(path, placement)], steps=steps)
 
 
 def make_trainer(
@@ -125,7 +116,7 @@ def make_trainer(
         devices=devices,
         num_nodes=nodes,
         strategy=DDPStrategy(broadcast_buffers=False) if devices * nodes > 1 else "auto",
-        logger=PlacedLogger(out, placement or Placement()),
+        logger=PlacedLogger(out / folder.EVENTS, placement or Placement()),
         max_epochs=-1,
         enable_checkpointing=False,
         enable_progress_bar=False,

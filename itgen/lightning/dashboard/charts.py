@@ -1,5 +1,7 @@
 """A run's charts: the events that draw their lines, and their layout in Custom Scalars."""
 
+import functools
+import math
 import os
 import re
 import time
@@ -43,6 +45,7 @@ _BANDED = {
 }
 
 
+@functools.cache
 def _tag(title: str, chart: Chart) -> str:
     # A slash would start another group, and TensorBoard takes what is in brackets for the run.
     return f"{re.sub(r'[/()]', '', title)}/{chart.name}"
@@ -89,7 +92,8 @@ class Charts:
 
     def draw(self, columns: Columns, every: int = 1) -> list[tuple[int, Summary]]:
         """Add these rows to the lines; of the bounds, only about each `every`th step."""
-        self._tags |= dict.fromkeys(tag for tag, x in columns.items() if not np.isnan(x).all())
+        new = [tag for tag in columns if tag not in self._tags]
+        self._tags |= dict.fromkeys(tag for tag in new if not np.isnan(columns[tag]).all())
         own = [] if self._placement.role == "candidate" else self._extend(columns, every)
         if (shown := (len(self._tags), len(self._drawn))) != self._laid_out:
             self._laid_out = shown
@@ -97,34 +101,32 @@ class Charts:
         return own
 
     def _extend(self, columns: Columns, every: int) -> list[tuple[int, Summary]]:
-        steps, found = columns["step"].astype(int), lines.named(self._tags, "gap_bound")
+        steps, found = columns["step"].astype(int).tolist(), lines.named(self._tags, "gap_bound")
         sparse, dense = self._kept(steps, every), self._kept(steps, max(1, every // 5))
         points, compared = defaultdict(list), []
-        for key, values in lines.lines_of(columns, found).items():
+        for key, values in lines.lines_of(columns, found).items() if sparse or dense else ():
             chart, line = key
-            kept = dense if chart in lines.SCHEDULES else sparse
-            kept = kept & np.isfinite(values) & (steps > self._drawn.get(key, -1))
-            tag = _tag(self._placement.title, chart)
-            for step, value in zip(steps[kept].tolist(), values[kept].tolist(), strict=True):
-                points[line].append((step, tag, value))
-                self._drawn[key] = step
-                if self._placement.role == "part" and key in _COMPARED:
-                    compared += self._by_percent(_COMPARED[key], step, value)
+            tag, last = _tag(self._placement.title, chart), self._drawn.get(key, -1)
+            for row in dense if chart in lines.SCHEDULES else sparse:
+                if (step := steps[row]) > last and math.isfinite(value := float(values[row])):
+                    points[line].append((step, tag, value))
+                    self._drawn[key] = step
+                    if self._placement.role == "part" and key in _COMPARED:
+                        compared += self._by_percent(_COMPARED[key], step, value)
         for line, own in points.items():
             self._files[line].write(_summaries(own))
         return _summaries(compared)
 
-    def _kept(self, steps: np.ndarray, every: int) -> np.ndarray:
-        """As many points as the evaluations have, and a few more at the very end.
+    def _kept(self, steps: list[int], every: int) -> list[int]:
+        """The rows to draw: as many as there are evaluations, and a few more at the very end.
 
         TensorBoard leaves the highest and lowest 5% of a chart's points out of its scale. A dense
         line would thus push a sparse one off the chart, and a rising line would lose its own end.
         """
-        kept = (steps % every == 0) | (steps == 1)
-        if self._steps is None:
-            return kept
-        left, percent = self._steps - steps, max(1, self._steps // 100)
-        return kept | ((left % percent == 0) & (left >= 0) & (left <= 6 * percent))
+        total = self._steps or 0
+        percent = max(1, total // 100)
+        ends = {1, *range(total - 6 * percent, total + 1, percent)}
+        return [row for row, step in enumerate(steps) if step % every == 0 or step in ends]
 
     def _by_percent(self, chart: Chart, step: int, value: float) -> list[tuple[int, str, float]]:
         percent = 100 * step // (self._steps or step)

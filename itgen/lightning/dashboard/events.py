@@ -1,16 +1,17 @@
-"""Event files that are written at once, with no thread behind them."""
+"""Event files. Our own take a batch of events at once, which is cheaper than a queue."""
 
 import hashlib
 import io
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import SummaryWriter
 
 
 def records(summaries: Iterable[tuple[int, Summary]], *, started: float | None = None) -> bytes:
@@ -23,7 +24,7 @@ def records(summaries: Iterable[tuple[int, Summary]], *, started: float | None =
     return buffer.getvalue()
 
 
-def file_name(owner: str) -> str:
+def _file_name(owner: str) -> str:
     """New each time, since TensorBoard never reads a file twice."""
     return f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.{_suffix(owner)}"
 
@@ -41,14 +42,34 @@ def _suffix(owner: str) -> str:
 class EventFile:
     """One file in `folder`, which may be remote, as a logger's may. The first write makes both."""
 
-    def __init__(self, folder: str, owner: str, *, started: float) -> None:
-        self._folder, self._owner, self._started = folder, owner, started
+    def __init__(self, folder: str, owner: str = "", *, started: float | None = None) -> None:
+        self.folder, self._owner, self._started = folder, owner, started
         self._file: tf.io.gfile.GFile | None = None
 
-    def write(self, summaries: Iterable[tuple[int, Summary]]) -> None:
-        content = records(summaries, started=None if self._file else self._started)
+    def write(self, summaries: Sequence[tuple[int, Summary]]) -> None:
+        if not summaries:
+            return
+        content = records(summaries, started=None if self._file else self._started or time.time())
         if self._file is None:
-            tf.io.gfile.makedirs(self._folder)
-            self._file = tf.io.gfile.GFile(os.path.join(self._folder, file_name(self._owner)), "wb")
+            tf.io.gfile.makedirs(self.folder)
+            self._file = tf.io.gfile.GFile(os.path.join(self.folder, _file_name(self._owner)), "wb")
         self._file.write(content)
         self._file.flush()
+
+    def flush(self) -> None:
+        """Nothing is held back."""
+
+
+class LoggersFile:
+    """The file of a user's `SummaryWriter`. Not every TensorBoard follows two files in a folder."""
+
+    def __init__(self, writer: SummaryWriter) -> None:
+        self.folder, self._writer = str(writer.get_logdir()), writer
+
+    def write(self, summaries: Sequence[tuple[int, Summary]]) -> None:
+        file = self._writer._get_file_writer()
+        for step, summary in summaries:
+            file.add_summary(summary, step)
+
+    def flush(self) -> None:
+        self._writer.flush()

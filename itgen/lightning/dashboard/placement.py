@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """A logger may carry one as its attribute `placement`.
+    """That of a `PlacedLogger`. A user's own logger gets the default.
 
     Attributes:
         title: the heading over the run's charts. Runs with the same title share their charts.

@@ -7,23 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import SummaryWriter, summary
 
 from itgen.lightning.dashboard import cards, hparams
 from itgen.lightning.dashboard.charts import Charts
+from itgen.lightning.dashboard.events import EventFile, LoggersFile
 from itgen.lightning.dashboard.placement import Placement
 from itgen.theory import Report
 
 
-def _add(writer: SummaryWriter, summaries: Iterable[tuple[int, Summary]]) -> None:
-    file = writer._get_file_writer()
-    for step, summary in summaries:
-        file.add_summary(summary, step)
+def _file_of(logger: Any) -> EventFile | LoggersFile | None:
+    target = getattr(logger, "experiment", logger)
+    if isinstance(target, SummaryWriter):
+        return LoggersFile(target)
+    return target if isinstance(target, EventFile) else None
 
 
-def _writer_of(logger: Any) -> SummaryWriter | None:
-    writer = getattr(logger, "experiment", logger)
-    return writer if isinstance(writer, SummaryWriter) else None
+def _scalars(row: Mapping[str, float]) -> Summary:
+    """One event for the whole step: an event for each scalar costs as much as a step does."""
+    scalars = Summary()
+    for tag, value in row.items():
+        scalars.value.add(tag=tag, simple_value=value)
+    return scalars
 
 
 def _arrays(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -37,7 +42,6 @@ class Dashboard:
         loggers: Lightning loggers or `SummaryWriter`s; none on ranks other than the first.
         steps: the last step that is planned, if known.
         every: the steps between the points that `steps` adds to a chart.
-        placement: for loggers that carry none.
     """
 
     def __init__(
@@ -46,68 +50,58 @@ class Dashboard:
         *,
         steps: int | None = None,
         every: int = 1,
-        placement: Placement | None = None,
     ) -> None:
-        self._boards: list[tuple[SummaryWriter, Charts, Placement]] = []
+        self._boards: list[tuple[EventFile | LoggersFile, Charts, Placement]] = []
         self._others: list[Any] = []
         self._every = every
         self._last_step: dict[str, np.ndarray] = {}
         for logger in loggers:
-            if (writer := _writer_of(logger)) is None:
+            if (file := _file_of(logger)) is None:
                 self._others.append(logger)
-                continue
-            own = vars(logger).get("placement")
-            own = own if isinstance(own, Placement) else placement or Placement()
-            self._boards.append((writer, Charts(str(writer.get_logdir()), own, steps), own))
+            else:
+                placement = logger.placement if isinstance(file, EventFile) else Placement()
+                self._boards.append((file, Charts(file.folder, placement, steps), placement))
 
     @staticmethod
     def announce(trainer: Any, tags: Iterable[str]) -> None:
         """Before Lightning logs the hyperparameters: keep columns for these final figures."""
         metrics = [f"final/{tag}" for tag in tags]
         for logger in trainer.loggers if trainer.is_global_zero else []:
-            if (writer := _writer_of(logger)) is not None:
-                columns = hparams.columns_before_lightning(trainer, logger, metrics)
-                _add(writer, [] if columns is None else [(0, columns)])
+            columns = hparams.columns_before_lightning(trainer, logger, metrics)
+            if columns is not None and (file := _file_of(logger)) is not None:
+                file.write([(0, columns)])
 
     def steps(self, columns: Mapping[str, Any]) -> None:
         """Like `scalars`, for the figures of every step, of which the charts get only some."""
         if (self._boards or self._others) and len(columns["step"]):
-            self._log(rows := _arrays(columns))
-            self.draw(rows, self._every)
+            self._log(rows := _arrays(columns), self._every)
             self._last_step = {tag: values[-1:] for tag, values in rows.items()}
 
     def scalars(self, columns: Mapping[str, Any]) -> None:
         """Log each column beside `step` under its tag, and draw the charts made of them."""
         if self._boards or self._others:
-            self._log(rows := _arrays(columns))
-            self.draw(rows)
+            self._log(_arrays(columns), 1)
 
     def draw(self, columns: Mapping[str, Any], every: int = 1) -> None:
         """Only the charts, without the tags themselves."""
-        for writer, charts, _ in self._boards:
-            _add(writer, charts.draw(_arrays(columns), every))
+        for file, charts, _ in self._boards:
+            file.write(charts.draw(_arrays(columns), every))
 
     def level(self, figures: Mapping[str, float]) -> None:
         """Draw a part of a comparison that has only final figures."""
-        for writer, charts, _ in self._boards:
-            _add(writer, charts.level(_arrays(figures)))
+        for file, charts, _ in self._boards:
+            file.write(charts.level(_arrays(figures)))
 
-    def _log(self, columns: Mapping[str, np.ndarray]) -> None:
-        tags = [tag for tag in columns if tag != "step"]
-        table = np.stack([columns[tag] for tag in ("step", *tags)], axis=1).tolist()
+    def _log(self, columns: Mapping[str, np.ndarray], every: int) -> None:
+        tags, summaries = [tag for tag in columns if tag != "step"], []
+        table = np.array([columns[tag] for tag in ("step", *tags)]).T.tolist()
         for step, *values in table:
             row = {tag: x for tag, x in zip(tags, values, strict=True) if not math.isnan(x)}
-            self._log_row(int(step), row)
+            summaries.append((int(step), _scalars(row)))
             for logger in self._others:
                 logger.log_metrics(row, step=int(step))
-
-    def _log_row(self, step: int, row: Mapping[str, float]) -> None:
-        # One event for the whole step: an event for each scalar costs as much as a step does.
-        summary = Summary()
-        for tag, value in row.items():
-            summary.value.add(tag=tag, simple_value=value)
-        for writer, *_ in self._boards:
-            _add(writer, [(step, summary)])
+        for file, charts, _ in self._boards if summaries else ():
+            file.write([*summaries, *charts.draw(columns, every)])
 
     def hyperparameters(self, settings: Mapping[str, Any]) -> None:
         """TensorBoard gets them from `conclude`, beside the final figures."""
@@ -115,13 +109,12 @@ class Dashboard:
             logger.log_hyperparams(hparams.plain(settings))
 
     def histograms(self, histograms: Sequence[tuple[int, str, torch.Tensor]]) -> None:
-        for writer, *_ in self._boards:
-            for step, tag, values in histograms:
-                writer.add_histogram(tag, values.cpu().numpy(), step, bins=30)
+        for file, *_ in self._boards:
+            file.write([(step, summary.histogram(tag, x.cpu(), 30)) for step, tag, x in histograms])
 
     def card(self, text: str, step: int) -> None:
-        for writer, *_ in self._boards:
-            writer.add_text("bounds", text, step)
+        for file, *_ in self._boards:
+            file.write([(step, summary.text("bounds", text))])
 
     def conclude(
         self, report: Report, settings: Mapping[str, Any], figures: Mapping[str, float]
@@ -134,11 +127,11 @@ class Dashboard:
         tables = cards.tables_of(report, figures.get("error/test"))
         self.card(cards.text_card(report, tables=tables), report.steps)
         final = hparams.final_figures(report, figures)
-        for writer, _, placement in self._boards:
-            _add(writer, [(0, summary) for summary in hparams.row(settings, final, placement)])
-        self._log_row(report.steps, final)
+        for file, _, placement in self._boards:
+            row = hparams.row(settings, final, placement)
+            file.write([*((0, part) for part in row), (report.steps, _scalars(final))])
         self.flush()
 
     def flush(self) -> None:
-        for writer, *_ in self._boards:
-            writer.flush()
+        for file, *_ in self._boards:
+            file.flush()
