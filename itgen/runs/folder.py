@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import re
-import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -193,34 +192,13 @@ def write_tensors(path: Path, content: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def writing_events(path: Path) -> Iterator[None]:
-    """Make a failed write of TensorBoard's one error that names `path`.
-
-    Its thread would print a traceback, and then hand the same error to the next call.
-    """
-    previous, failures = threading.excepthook, []
-
-    def note(crash: Any) -> None:
-        writer = type(crash.thread).__module__.startswith("tensorboard.")
-        if writer and isinstance(crash.exc_value, OSError):
-            failures.append(crash.exc_value)
-        else:
-            previous(crash)
-
-    threading.excepthook = note
+    """Make a failed write of TensorBoard's events an error that names `path`."""
     try:
         yield
-        if failures:
-            raise failures[0]
     except OSError as error:
         if error.filename is not None or error.errno not in _DISK_FULL:
             raise
         raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        # The error can reach this thread before the other one has finished dying of it.
-        for thread in threading.enumerate():
-            if getattr(thread, "exception", None) is not None:
-                thread.join(1)
-        threading.excepthook = previous
 
 
 def contents(path: Path) -> list[str]:

@@ -69,7 +69,8 @@ def _is_shown(key: str, sections: tuple[str, ...]) -> bool:
 
 def shown_settings(config: Config, method: type[Method]) -> dict[str, Any]:
     """A run's row in HParams."""
-    own = {key: x for key, x in flatten(config).items() if _is_shown(key, method.sections)}
+    sections = method.sections_for(config)
+    own = {key: x for key, x in flatten(config).items() if _is_shown(key, sections)}
     return {"Method": method.words.label, **own}
 
 

@@ -74,7 +74,7 @@ class Board:
     def text(self, run, tag="bounds/text_summary"):
         """The latest card: as HTML, and as it reads."""
         card = self.get("plugin/text/text", run=f"{self._shown}/{run}", tag=tag)[-1]["text"]
-        return card, html.unescape(re.sub("<.*?>", "", card))
+        return card, html.unescape(re.sub("<.*?>", "", card)).strip()
 
     def hparams(self):
         """The settings and the metrics in the table's order, and each run's cells."""

@@ -1,27 +1,36 @@
 """Event files. Our own take a batch of events at once, which is cheaper than a queue."""
 
 import hashlib
-import io
 import os
+import struct
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import google_crc32c
 from tensorboard.compat import tf
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
+
+
+def _checksum(content: bytes) -> bytes:
+    """TensorBoard's own takes a step in Python for each byte."""
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _record(event: Event) -> bytes:
+    length = struct.pack("<Q", len(content := event.SerializeToString()))
+    return b"".join([length, _checksum(length), content, _checksum(content)])
 
 
 def records(summaries: Iterable[tuple[int, Summary]], *, started: float | None = None) -> bytes:
     """Summaries with their steps, as a stretch of an event file. `started` begins a new file."""
-    now, writer = time.time(), RecordWriter(buffer := io.BytesIO())
-    if started is not None:
-        writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
-    for step, summary in summaries:
-        writer.write(Event(wall_time=now, step=step, summary=summary).SerializeToString())
-    return buffer.getvalue()
+    now = time.time()
+    events = [] if started is None else [Event(wall_time=started, file_version="brain.Event:2")]
+    events += [Event(wall_time=now, step=step, summary=summary) for step, summary in summaries]
+    return b"".join(map(_record, events))
 
 
 def _file_name(owner: str) -> str:

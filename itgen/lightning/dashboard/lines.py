@@ -63,7 +63,8 @@ _COPIES = {
 
 def named(columns: Iterable[str], family: str) -> list[str]:
     """The names under which `columns` has tags of a family, such as `gap_bound`."""
-    return [tag.partition("/")[2] for tag in columns if tag.startswith(f"{family}/")]
+    prefix = f"{family}/"
+    return [tag.removeprefix(prefix) for tag in columns if tag.startswith(prefix)]
 
 
 def _tightest(columns: Columns, family: str, names: list[str]) -> dict[str, np.ndarray]:

@@ -32,7 +32,7 @@ def _scalars(row: Mapping[str, float]) -> Summary:
 
 
 def _arrays(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return {tag: np.atleast_1d(np.asarray(x, dtype=np.float64)) for tag, x in columns.items()}
+    return {tag: np.array(x, dtype=np.float64, ndmin=1, copy=None) for tag, x in columns.items()}
 
 
 class Dashboard:
