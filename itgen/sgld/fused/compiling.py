@@ -27,6 +27,8 @@ ROWS = 4 if "+sse2" in _HAS and LANES < 16 else 8
 _ACROSS = 3
 COLUMNS = _ACROSS * LANES
 TILE = ROWS * COLUMNS
+# The numbers in a cache line, and how many rows of a factor are fetched ahead.
+LINE, _AHEAD = 16, 8
 
 # Numba renews its cache when a kernel's own file changes, but would not notice this one.
 _EDITION = hashlib.sha256(inspect.getsource(sys.modules[__name__]).encode()).hexdigest()[:8]
@@ -42,11 +44,10 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)
 
 
-def helper(function: Callable[..., Any]) -> Any:
-    """A part of the kernels in its own file."""
-    return numba.njit(
-        error_model="numpy", fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True
-    )(function)
+# Parts of the kernels in their own file; the second kind may add up in any order.
+_INLINED = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True}
+helper = numba.njit(fastmath={"contract"}, **_INLINED)
+summing = numba.njit(fastmath={"contract", "reassoc"}, **_INLINED)
 
 
 class _TileType(types.Type):
@@ -105,13 +106,21 @@ def _parts(builder: Any, tile: Any) -> list[Any]:
     return cgutils.unpack_tuple(builder, tile, _VECTORS.count)
 
 
-def _spread(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+def _spread(builder: Any, number: Any, count: int = LANES) -> Any:
+    empty = ir.VectorType(ir.FloatType(), count)(None)
+    first = builder.insert_element(empty, number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), count)(None))
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+
+def _prefetch(builder: Any, array: Any, at: Any, nearness: int) -> None:
+    word, address = ir.IntType(32), builder.bitcast(builder.gep(array, [at]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, word(0), word(nearness), word(1)])
 
 
 @_operation(_TILE)
@@ -147,6 +156,8 @@ def add_outer(builder: Any, tile: Any, left: Any, at: Any, right: Any, start: An
     across = [
         builder.load(_place(builder, right, start, k * LANES), align=4) for k in range(_ACROSS)
     ]
+    for k in range(0, COLUMNS, LINE):
+        _prefetch(builder, right, builder.add(start, start.type(_AHEAD * COLUMNS + k)), 3)
     before, parts = iter(_parts(builder, tile)), []
     for row in range(ROWS):
         spread = _spread(builder, builder.load(builder.gep(left, [builder.add(at, at.type(row))])))
@@ -166,13 +177,24 @@ def add_inner(builder: Any, sums: Any, at: Any, tile: Any, array: Any, start: An
     builder.store(total, target, align=4)
 
 
+def _scaled_copy(count: int) -> Any:
+    def copy(builder: Any, source: Any, at: Any, target: Any, to: Any, factor: Any) -> None:
+        kind = ir.VectorType(ir.FloatType(), count).as_pointer()
+        values = builder.load(builder.bitcast(builder.gep(source, [at]), kind), align=4)
+        scaled = builder.fmul(values, _spread(builder, factor, count))
+        builder.store(scaled, builder.bitcast(builder.gep(target, [to]), kind), align=4)
+
+    return _operation(types.void)(copy)
+
+
+# As many numbers as a tile's column, or its row, has.
+copy_column, copy_row = _scaled_copy(ROWS), _scaled_copy(COLUMNS)
+
+
 @_operation(types.void)
 def prefetch(builder: Any, array: Any, at: Any) -> None:
-    """Ask for a place's cache line. It may lie outside the array."""
-    word, address = ir.IntType(32), builder.bitcast(builder.gep(array, [at]), cgutils.voidptr_t)
-    kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, word(0), word(2), word(1)])
+    """Ask for a place's line, for the second cache. It may lie outside the array."""
+    _prefetch(builder, array, at, 2)
 
 
 @_operation(types.void)

@@ -12,11 +12,14 @@ from numpy import float32 as f32
 from itgen.sgld.fused.compiling import (
     COLUMNS,
     LANES,
+    LINE,
     ROWS,
     TILE,
     add_inner,
     add_outer,
     add_scaled,
+    copy_column,
+    copy_row,
     helper,
     kernel,
     load_tile,
@@ -27,14 +30,13 @@ from itgen.sgld.fused.compiling import (
 )
 
 # So many packed inputs stay in a core's second cache, and so many tiles are added up in float32.
-_PACKED, _TILES_IN_FLOAT32 = 2**16, 32
-_LINE = 16
+_PACKED, _TILES_IN_FLOAT32 = 2**17, 32
 
 
 @helper
 def _aligned(size: int) -> np.ndarray:
-    room = np.empty(size + _LINE, f32)
-    return room[-(np.int64(room.ctypes.data) // 4) % _LINE :]
+    room = np.empty(size + LINE, f32)
+    return room[-(np.int64(room.ctypes.data) // 4) % LINE :]
 
 
 @helper
@@ -95,7 +97,7 @@ def of_rows(
         count = min(TILE, len(noise) - at)
         _copy(noise, at, tiles, folds * TILE, count, TILE)
         for fold in range(folds):
-            for line in range(0, TILE, _LINE):
+            for line in range(0, TILE, LINE):
                 prefetch(flat, fold * size + start + at + TILE + line)
             if count == TILE:
                 tile = load_tile(flat, fold * size + start + at, COLUMNS)
@@ -108,6 +110,39 @@ def of_rows(
         if at // TILE % _TILES_IN_FLOAT32 == _TILES_IN_FLOAT32 - 1:
             _settle(partial, sums)
     _settle(partial, sums)
+
+
+@helper
+def _pack_grads(
+    grads: np.ndarray, factors: np.ndarray, top: int, bottom: int, packed: np.ndarray
+) -> None:
+    """Scaled, and in the order of reading: by rows of tiles, and within them by example."""
+    (count, height), flat = grads.shape, grads.reshape(-1)
+    for first in range(0, count, 8):
+        for row in range(top, bottom, ROWS):
+            for i in range(first, min(count, first + 8)):
+                at, to = i * height + row, (row - top) * count + i * ROWS
+                prefetch(flat, at + 8 * height)
+                if row + ROWS <= bottom:
+                    copy_column(flat, at, packed, to, factors[i])
+                else:
+                    _copy(flat, at, packed, to, bottom - row, ROWS)
+                    copy_column(packed, to, packed, to, factors[i])
+
+
+@helper
+def _pack_inputs(inputs: np.ndarray, start: int, stop: int, packed: np.ndarray) -> None:
+    """By columns of tiles, and within them by example."""
+    (count, width), flat = inputs.shape, inputs.reshape(-1)
+    for i in range(count):
+        for column in range(start, stop, COLUMNS):
+            at, to = i * width + column, (column - start) * count + i * COLUMNS
+            for line in range(0, COLUMNS, LINE):
+                prefetch(flat, at + 4 * width + line)
+            if column + COLUMNS <= stop:
+                copy_row(flat, at, packed, to, f32(1))
+            else:
+                _copy(flat, at, packed, to, stop - column, COLUMNS)
 
 
 @kernel
@@ -129,27 +164,22 @@ def of_outer(
     `total` are the whole matrix, flat.
     """
     use_widest_vectors()
-    folds, (count, width), height = len(edges) - 1, inputs.shape, grads.shape[1]
-    all_grads, all_inputs = grads.reshape(-1), inputs.reshape(-1)
+    folds, (count, width) = len(edges) - 1, inputs.shape
     tiles, partial = _aligned((folds + 1) * TILE), np.zeros(sums.size * LANES, f32)
     left = _aligned(count * (bottom - top + ROWS))
-    for first in range(0, count, _LINE):
-        for row in range(top, bottom, ROWS):
-            for i in range(first, min(count, first + _LINE)):
-                at, to = np.uint64(i * height + row), np.uint64((row - top) * count + i * ROWS)
-                for k in range(ROWS):
-                    grad = all_grads[at + np.uint64(k)] if k < bottom - row else f32(0)
-                    left[to + np.uint64(k)] = grad * factors[i]
+    _pack_grads(grads, factors, top, bottom, left)
+    # Each example fetches one line of the noise and of the total, so that no product waits for them.
+    lines = np.empty(count, np.int64)
+    for i in range(count):
+        down, across = divmod(i * TILE // count, COLUMNS)
+        lines[i] = down * width + across
     panels = -(-width // COLUMNS)
     stretches = -(-panels // max(1, _PACKED // max(1, count * COLUMNS)))
     stretch = -(-panels // stretches) * COLUMNS
     right, done = _aligned(count * stretch), 0
     for start in range(0, width, stretch):
         stop = min(width, start + stretch)
-        for i in range(count):
-            for column in range(start, stop, COLUMNS):
-                to = (column - start) * count + i * COLUMNS
-                _copy(all_inputs, i * width + column, right, to, stop - column, COLUMNS)
+        _pack_inputs(inputs, start, stop, right)
         for row in range(top, bottom, ROWS):
             for column in range(start, stop, COLUMNS):
                 at, rows, columns = row * width + column, bottom - row, min(COLUMNS, stop - column)
@@ -163,12 +193,11 @@ def of_outer(
                 ahead = at + COLUMNS if column + COLUMNS < stop else (row + ROWS) * width + start
                 down, across = (row - top) * count, (column - start) * count
                 for fold in range(folds):
-                    for k in range(fold, ROWS, folds):
-                        for line in range(0, COLUMNS, _LINE):
-                            prefetch(noise, ahead + k * width + line)
-                            prefetch(total, at + k * width + line)
                     tile = zero_tile()
                     for i in range(edges[fold], edges[fold + 1]):
+                        line = lines[np.uint64(i)]
+                        prefetch(noise, ahead + line)
+                        prefetch(total, ahead + line)
                         tile = add_outer(tile, left, down + i * ROWS, right, across + i * COLUMNS)
                     _take(tile, fold, folds, tiles, partial)
                 tile = _total(folds, tiles, scale)
