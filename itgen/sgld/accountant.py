@@ -268,7 +268,8 @@ class Accountant:
 
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
-        source, checksum = self.optimizer.release.noise_source, engine.gradient.checksum()
+        release = self.optimizer.release
+        source, checksum = release.noise_source, engine.gradient.checksum(release.passes())
         self._differentiated = Differentiated(source, batch.indices, sums, checksum, engine, tracer)
         return sums.loss.clone()  # The ledger reads its own later.
 
@@ -400,13 +401,11 @@ class Accountant:
                 )
             self._joined = ranks
 
-    def _describe_batch(
-        self, rates: Sequence[StepRates], noise: Sequence[Sequence[Tensor]]
-    ) -> list[Reader]:
+    def _describe_batch(self, rates: Sequence[StepRates], checksums: Tensor | None) -> list[Reader]:
         done, self._differentiated = self._differentiated, None
         release = self.optimizer.release
         fixed = statistics.FixedStateCheck(release.fixed_state(self.model))
         if done is None or not done.belongs_to(release):
             return [fixed]
         release.example_norms = done.sums.norms
-        return [fixed, *done.readers(self._setup, rates, noise)]
+        return [fixed, *done.readers(self._setup, rates, checksums)]

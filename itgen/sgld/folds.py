@@ -49,14 +49,14 @@ def add_products(rows: Tensor, noise: Tensor, total: Tensor, scale: float, sums:
     """
     count, size = rows.shape
     width = max(1, min(size, (_CPU_BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK) // count))
-    room, ones, target = rows.new_empty(count, width), rows.new_ones(count), sums[1:, 1:]
+    room, ones = rows.new_empty(count - 1, width), rows.new_ones(count)
+    gram, projections = sums[1:-1, 1:], sums[-1, 1:]
     for start in range(0, size, width):
-        span = slice(start, start + width)
-        block, both = rows[:, span], room[:, : size - start]
-        total[span].addmv_(block.T, ones, beta=0, alpha=scale)
-        differences = torch.sub(block[1:], block[0], out=both[:-1])
-        both[-1] = noise[span]
-        target += both @ differences.T
+        block = rows[:, start : start + width]
+        total[start : start + width].addmv_(block.T, ones, beta=0, alpha=scale)
+        differences = torch.sub(block[1:], block[0], out=room[:, : size - start])
+        gram += differences @ differences.T
+        projections += differences @ noise[start : start + width]
 
 
 @dataclass(frozen=True)

@@ -168,36 +168,52 @@ class SGLD(torch.optim.Optimizer):
         groups = release.trainable()
         for parameter in (p for group in groups for p in group):
             update.check_parameter(parameter)
-        weights = release.open()
+        passes = release.passes()
+        if passes is not None and not passes.can_update(release.parameters(), self.state):
+            passes = None
+        fused = passes if release.steer is None else None
+        weights = release.open(compare=fused is None)
         rates = self._step_rates(step, groups)
+        gradients = [p.grad for group in groups for p in group if p.grad is not None]
+        checksums, squares = (passes and passes.survey(gradients)) or (None, None)
         statistics = GradientStatistics(
             groups,
             rates,
             weights,
+            squares,
             enforced_bound=self._max_grad_norm,
             declared_bound=release.declared_bound,
         )
-        noise = release.noise([r.noise_std for r in rates])
-        batch = release.contributions(rates, noise) if release.contributions else []
+        noise = release.noise(None if fused else [r.noise_std for r in rates])
+        batch = release.contributions(rates, checksums) if release.contributions else []
         release.count([*batch, statistics])
         steer, release.steer = release.steer, None
 
-        for parameters, noises, group_rates in zip(groups, noise, rates, strict=True):
-            for parameter, own in zip(parameters, noises, strict=True):
+        moves, share, measured = self._moves(noise, rates), 0.0, None
+        if self._average_power is not None:
+            self._average_mass += (weight := step**self._average_power)
+            share = weight / self._average_mass
+        if fused is None:
+            update.move_plainly(moves, statistics.clip_factor, share, steer)
+        else:
+            factor = 1.0 if statistics.clip_factor is None else float(statistics.clip_factor)
+            measured = fused.update(moves, factor, share)
+        for group, schedules in zip(self.param_groups, self._rates, strict=True):
+            schedules.prepare(group, step + 1)
+        release.close(measured)
+
+    def _moves(self, noise: list[list[Tensor]], rates: list[StepRates]) -> list[update.Move]:
+        moves = []
+        for group, parts, own in zip(self.param_groups, map(iter, noise), rates, strict=True):
+            for parameter in group["params"]:
+                if not parameter.requires_grad:
+                    moves.append(update.Move(parameter, None, self.state.get(parameter, {}), own))
+                    continue
                 state = self.state[parameter]
                 if self._average_power is not None and "average" not in state:
                     state["average"] = parameter.detach().clone()
-                update.apply_update(
-                    parameter, own, state, group_rates, statistics.clip_factor, steer
-                )
-        if self._average_power is not None:
-            self._average_mass += (weight := step**self._average_power)
-            for parameter, state in self.state.items():
-                if "average" in state:
-                    state["average"].lerp_(parameter, weight / self._average_mass)
-        for group, schedules in zip(self.param_groups, self._rates, strict=True):
-            schedules.prepare(group, step + 1)
-        release.close()
+                moves.append(update.Move(parameter, next(parts), state, own))
+        return moves
 
     def _step_rates(self, step: int, groups: list[list[Tensor]]) -> list[StepRates]:
         if len(self._smallest_noise) != len(groups) or step % SYNC_INTERVAL == 1:

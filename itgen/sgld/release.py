@@ -67,7 +67,8 @@ class Release:
     """The noise, the ledger and the guards of one run, over the parameters of `optimizer`.
 
     Attributes:
-        contributions: whoever draws the batches; from a step's rates and noise, its readers.
+        contributions: whoever draws the batches; its readers, from a step's rates and the
+            gradients' checksums if those are at hand.
         declared_bound: a bound on the gradient's norm that somebody else enforces.
         watch: withdraws the bounds if state has changed that no checksum sees.
         loss_verdicts: by which the evaluated loss of the first step is known again.
@@ -102,6 +103,7 @@ class Release:
         self._substituted = False
         self._substitutes: Tensor | None = None
         self._differentiated_at: Tensor | None = None
+        self._expected: list[Tensor] = []
 
     def __getstate__(self) -> dict[str, Any]:
         self.recorder.flush()
@@ -123,8 +125,11 @@ class Release:
         if not self.steps:
             self.recorder.ledger.planned = steps
 
-    def open(self) -> Unchanged:
-        """Begin a step. Returns the weights now, against those that the last step left."""
+    def open(self, *, compare: bool = True) -> Unchanged:
+        """Begin a step. Returns the weights now, against those that the last step left.
+
+        An update that takes their checksums on its way leaves that to `close`.
+        """
         if not any(self.trainable()):
             raise InputError("none of the optimizer's parameters requires a gradient")
         if self._substituted:
@@ -138,8 +143,11 @@ class Release:
             self._initial_checksums = self._checksummer(parameters)
         if not self.steps:
             self._check_start(parameters)
-        weights, at = self._weights(), self._differentiated_at
-        self._differentiated_at = None
+        at, self._differentiated_at = self._differentiated_at, None
+        if not compare:
+            self._expected = [sums for sums in (self._checksums, at) if sums is not None]
+            return Unchanged(None, self._initial_checksums)
+        weights = self._weights()
         if at is None or len(at) != len(weights.now):
             return weights
         before = at if weights.before is None else weights.before.to(at.device)
@@ -150,7 +158,9 @@ class Release:
 
         Weights that were shifted by a batch's gradient, and put back, would mix the folds.
         """
-        self._differentiated_at = self._checksummer(self.parameters())
+        parameters, passes = self.parameters(), self.passes()
+        surveyed = passes and passes.survey(parameters)
+        self._differentiated_at = surveyed[0] if surveyed else self._checksummer(parameters)
 
     def noise(self, stds: Sequence[float] | None = None) -> list[list[Tensor]]:
         """σ·ξ of the coming step, shaped like `trainable`, and valid until the next such call.
@@ -189,9 +199,17 @@ class Release:
         self.recorder.count(readers, check_now=reads_are_free(trainable[0].device))
         provenance.mark_trained(trainable)
 
-    def close(self) -> None:
-        """End a step. From here to the next, nothing may change the weights."""
-        self._checksums = self._checksummer(self.parameters())
+    def close(self, measured: Tensor | None = None) -> None:
+        """End a step. From here to the next, nothing may change the weights.
+
+        `measured` has their checksums before and after the update, if `open` did not compare them.
+        A step that is interrupted before this leaves the old checksums, which then fail.
+        """
+        if measured is not None:
+            found = measured[0].tolist()
+            if any(sums.tolist() != found[: len(sums)] for sums in self._expected):
+                self.void(f"at step {self.steps}, {WEIGHTS_MOVED}", step=self.steps)
+        self._checksums = self._checksummer(self.parameters()) if measured is None else measured[1]
         provenance.remember(self._checksums, self._initial_checksums, self._rows)
         if self.steps % SYNC_INTERVAL == 0 or self.recorder.is_full:
             self.recorder.flush()

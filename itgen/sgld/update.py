@@ -6,6 +6,7 @@ The noise joins the gradient before the momentum, so the weights are a function 
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,15 @@ from itgen.sgld.rates import StepRates
 Steer = Callable[[Tensor, Tensor, float], None]
 # Noise of fewer units in the last place than this leaves many of the weights where they were.
 _RESOLUTION_UNITS = 4
+
+
+class Move(NamedTuple):
+    """One parameter's part of a step. A frozen one has no noise, and only its average moves."""
+
+    parameter: Tensor
+    noise: Tensor | None
+    state: dict[str, Tensor]
+    rates: StepRates
 
 
 def check_parameter(parameter: Tensor) -> None:
@@ -35,6 +45,17 @@ def smallest_noise(parameters: Sequence[Tensor]) -> float:
     """The least σ that these weights can take up."""
     spacings = (float(p.abs().max()) * torch.finfo(p.dtype).eps for p in parameters if p.numel())
     return _RESOLUTION_UNITS * max(spacings, default=0.0)
+
+
+def move_plainly(
+    moves: Sequence[Move], clip_factor: Tensor | None, share: float, steer: Steer | None
+) -> None:
+    """Take the step, and move each average by `share` of its way to the new weights."""
+    for parameter, noise, state, rates in moves:
+        if noise is not None:
+            apply_update(parameter, noise, state, rates, clip_factor, steer)
+        if "average" in state:
+            state["average"].lerp_(parameter, share)
 
 
 def apply_update(

@@ -41,13 +41,17 @@ def clip_factors(norms: Tensor, limit: float) -> Tensor:
 
 
 class GradientStatistics:
-    """The part of a row that the optimizer knows in any loop."""
+    """The part of a row that the optimizer knows in any loop.
+
+    `known_squares` are the squared norms of the gradients that there are, if they are at hand.
+    """
 
     def __init__(
         self,
         groups: Sequence[Sequence[Tensor]],
         rates: Sequence[StepRates],
         weights: Unchanged,
+        known_squares: Tensor | None,
         *,
         enforced_bound: float | None,
         declared_bound: float | None,
@@ -62,15 +66,15 @@ class GradientStatistics:
             "enforced_bound": enforced_bound or math.nan,
             "declared_bound": declared_bound or math.nan,
         }
-        self._weights, self._tensor_precisions, squares = weights, [], []
-        like = next(p for group in groups for p in group)
-        for precision, group in zip(self.precisions, groups, strict=True):
-            for gradient in (p.grad for p in group):
-                if gradient is not None:
-                    flat = (gradient.to_dense() if gradient.is_sparse else gradient).ravel()
-                    squares.append(flat.dot(flat).to(like.device))
-                    self._tensor_precisions.append(precision)
-        self._squares = torch.stack(squares) if squares else like.new_zeros(0)
+        pairs = zip(self.precisions, groups, strict=True)
+        found = [(a, p.grad) for a, group in pairs for p in group if p.grad is not None]
+        self._weights, self._tensor_precisions = weights, [a for a, _ in found]
+        if known_squares is None:
+            like = next(p for group in groups for p in group)
+            flats = ((g.to_dense() if g.is_sparse else g).ravel() for _, g in found)
+            squares = [flat.dot(flat).to(like.device) for flat in flats]
+            known_squares = torch.stack(squares) if squares else like.new_zeros(0)
+        self._squares = known_squares
         self.clip_factor: Tensor | None = None
         if enforced_bound is not None:
             norm = self._squares.sum(dtype=torch.float64).sqrt()

@@ -2,15 +2,17 @@
 
 import functools
 import os
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from itgen.sgld.fused import normal, products
+from itgen.sgld.fused import normal, products, weights
 from itgen.sgld.fused.compiling import ROWS
+from itgen.sgld.update import Move
 
 _OLDEST_NUMBA = (0, 61)
 # Another thread is worth waking for so many multiplications.
@@ -19,6 +21,16 @@ _WORK_FOR_A_THREAD = 2**24
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
+
+
+def _is_plain(tensor: Tensor, like: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    same = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.shape == like.shape
+    return plain and same and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 @functools.cache
@@ -39,6 +51,45 @@ class Passes:
     def fill_normal(self, out: np.ndarray, std: float, bits: np.random.SFC64, block: int) -> None:
         words = np.empty(block // 2, np.uint64)
         normal.fill(out, np.float32(std), bits.state["state"]["state"], words)
+
+    def survey(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+        """Their checksums and squared norms; None if one is not laid out for it."""
+        if not all(_is_plain(tensor, tensor) for tensor in tensors):
+            return None
+        places = np.array([(t.data_ptr(), t.numel()) for t in tensors], np.int64).reshape(-1, 2)
+        checksums, squares = np.zeros(len(places), np.int64), np.zeros(len(places))
+        weights.survey(places, checksums, squares)
+        return torch.from_numpy(checksums), torch.from_numpy(squares)
+
+    def can_update(self, parameters: Sequence[Tensor], state: Mapping[Tensor, dict]) -> bool:
+        for parameter in parameters:
+            own = state.get(parameter, {})
+            for tensor in (parameter, parameter.grad, own.get("velocity"), own.get("average")):
+                if tensor is not None and not _is_plain(tensor, parameter):
+                    return False
+        return True
+
+    def update(self, moves: Sequence[Move], clip_factor: float, share: float) -> Tensor:
+        """As `update.move_plainly`, but with ξ for the noise, where `can_update` allows it.
+
+        Returns the weights' checksums before and after, as two rows.
+        """
+        places, factors = [], []
+        for parameter, noise, state, rates in moves:
+            if rates.momentum and noise is not None and "velocity" not in state:
+                state["velocity"] = torch.zeros_like(parameter)
+            gradient, lr = parameter.grad, rates.lr
+            rate = 0.0 if gradient is None else -lr * clip_factor
+            parts = parameter, noise if gradient is None else gradient, noise
+            addresses = map(_address, (*parts, state.get("velocity"), state.get("average")))
+            places.append((parameter.numel(), *addresses))
+            factors.append((-lr * rates.weight_decay, rate, rates.noise_std, rates.momentum))
+        checksums = np.zeros((2, len(moves)), np.int64)
+        tables = np.array(places, np.int64), np.array(factors, np.float32)
+        # So that autograd refuses a graph that was built on the former weights.
+        torch.autograd.graph.increment_version([m.parameter for m in moves if m.noise is not None])
+        weights.update(*tables, np.float32(share), checksums)
+        return torch.from_numpy(checksums)
 
     def of_rows(
         self, rows: Tensor, span: slice, noise: Tensor, total: Tensor, scale: float, sums: Tensor

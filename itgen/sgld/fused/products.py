@@ -168,7 +168,7 @@ def of_outer(
     tiles, partial = _aligned((folds + 1) * TILE), np.zeros(sums.size * LANES, f32)
     left = _aligned(count * (bottom - top + ROWS))
     _pack_grads(grads, factors, top, bottom, left)
-    # Each example fetches one line of the noise and of the total, so that no product waits for them.
+    # Each example fetches a line of the noise and of the total for the next tile.
     lines = np.empty(count, np.int64)
     for i in range(count):
         down, across = divmod(i * TILE // count, COLUMNS)

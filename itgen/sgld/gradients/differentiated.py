@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from itgen.core.checksums import Unchanged
+from itgen.core.checksums import Unchanged, checksums
 from itgen.sgld.audit import statistics
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.recorder import Reader
@@ -43,10 +43,18 @@ class Differentiated:
         )
 
     def readers(
-        self, setup: Setup, rates: Sequence[StepRates], noise: Sequence[Sequence[Tensor]]
+        self, setup: Setup, rates: Sequence[StepRates], known: Tensor | None
     ) -> list[Reader]:
-        precisions = [r.precision if own else 0.0 for r, own in zip(rates, noise, strict=True)]
-        unedited = Unchanged(self.checksum, self.engine.gradient.checksum())
+        """`known` are the checksums of the gradients as they are now, if they are at hand."""
+        gradient = self.engine.gradient
+        precisions = [
+            r.precision if len(g) else 0.0 for r, g in zip(rates, gradient.groups, strict=True)
+        ]
+        if len(self.checksum) != len(gradient.parameters):
+            known = gradient.checksum(None)
+        elif known is None:
+            known = checksums(gradient.parameters, gradient.values.device)
+        unedited = Unchanged(self.checksum, known)
         readers: list[Reader] = [
             statistics.BatchStatistics(setup, self.indices, self.sums, unedited, precisions)
         ]

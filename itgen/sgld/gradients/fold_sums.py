@@ -5,6 +5,7 @@ gradients, or adds those of the j-th fold to `target(j)` itself.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from itgen.core.checksums import Checksummer
 from itgen.core.ranks import Ranks
 from itgen.errors import InputError
 from itgen.sgld.gradients.layers import Clipped
+
+if TYPE_CHECKING:
+    from itgen.sgld.fused.passes import Passes
 
 _SHARED_LIMIT = 2**30
 
@@ -28,8 +32,10 @@ class Flat:
         self.groups = values.split([sum(p.numel() for p in group) for group in groups])
         self._checksummer = Checksummer()
 
-    def checksum(self) -> Tensor:
-        return self._checksummer([self.values])
+    def checksum(self, passes: "Passes | None") -> Tensor:
+        """Of the whole; or of each parameter, as the compiled step takes them."""
+        surveyed = passes and passes.survey(self.parameters)
+        return surveyed[0] if surveyed else self._checksummer([self.values])
 
     def squares(self) -> Tensor:
         return torch.stack([part.dot(part) for part in self.groups]).double()
