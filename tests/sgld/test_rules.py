@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 
 from itgen.core.examples import Examples
 from itgen.core.training_loss import ExampleLoss
+from itgen.sgld.gradients.agreement import group_norms
 from itgen.sgld.gradients.layers import Dense, Lookups, Outer, Summed, UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
 from tests.helpers import looped_gradients
@@ -219,6 +220,30 @@ def test_any_stack_of_layers_equals_a_plain_loop_on_batches_of_another_shape(kin
     check(model, torch.randn(*shape, WIDTH), path)
 
 
+@settings(max_examples=8)
+@given(st.integers(0, 99), st.sampled_from([0.0, 0.1, 0.3]))
+def test_positions_without_a_gradient_are_left_out(seed, share):
+    torch.manual_seed(seed)
+    inputs = torch.randn(4, 16, 80)
+    inputs[:, :, 0] = torch.rand(4, 16) < share
+    inputs[0, 2:, 0] = 0
+    model = Layer(lambda m, x: (m.a(x).tanh() * x[:, :, :1]).sum(1), a=nn.Linear(80, 80))
+    most = int(inputs[:, :, 0].sum(1).max())
+    gradient = check(model, inputs)[1][model.a.weight]
+    assert gradient.inputs.shape[1] == (max(1, most) if most <= 8 else 16)
+
+
+def test_layers_that_read_one_input_keep_their_own_norms():
+    torch.manual_seed(0)
+    model = Layer(
+        lambda m, x: (m.a(x) * m.b(x) + m.c(x.sin())).mean(1),
+        **{name: nn.Linear(20, 20, bias=False) for name in "abc"},
+    )
+    gradients = check(model, torch.randn(3, 2, 20))[1]
+    together = group_norms([[p] for p in gradients], torch.zeros(3), gradients)
+    torch.testing.assert_close(together.T, torch.stack([g.norms() for g in gradients.values()]))
+
+
 def tied_table(words, width, padding=None, functional=False):
     def body(m, ids):
         hidden = (m.table(ids) + m.table(ids.flip(1))).tanh()
@@ -320,6 +345,18 @@ def test_a_layer_without_a_rule_is_differentiated_at_its_own_random_draws():
 def test_a_layer_without_a_rule_is_refused_where_plain_sums_would_do():
     with pytest.raises(UnsupportedError, match="no rule for PReLU '0'"):
         prepared(classifier(nn.PReLU()), torch.randn(3, 2, WIDTH), any_layer=False)
+
+
+def test_a_layer_that_gets_a_list_over_the_examples_is_not_run_for_each_alone():
+    class Cut(nn.PReLU):
+        def forward(self, x, lengths):
+            rows = [row[:length].mean(0) for row, length in zip(x, lengths, strict=False)]
+            return Cube.apply(torch.stack(rows), self.weight)
+
+    # Each example would get the first one's length, and no trial on equal lengths could tell.
+    model = Layer(lambda m, x: m.cut(m.a(x), [2] * len(x)), a=square(), cut=Cut())
+    with pytest.raises(UnsupportedError, match="Cut 'cut'"):
+        prepared(model, torch.randn(3, 2, WIDTH))
 
 
 def differentiated_twice(m, x):

@@ -14,7 +14,7 @@ from itgen.core.streams import stream
 from itgen.core.training_loss import ExampleLoss
 from itgen.sgld.audit.statistics import clip_factors
 from itgen.sgld.gradients.general import Looped, Vectorized
-from itgen.sgld.gradients.layers import Gradient, UnsupportedError
+from itgen.sgld.gradients.layers import Gradient, Outer, UnsupportedError
 from itgen.sgld.gradients.one_pass import OnePass
 
 Path = OnePass | Vectorized | Looped
@@ -31,7 +31,12 @@ def group_norms(
     groups: Sequence[Sequence[Tensor]], losses: Tensor, gradients: dict[Tensor, Gradient]
 ) -> Tensor:
     """(examples, groups), in float64."""
-    parts = [[g.norms() for p in group if (g := gradients.get(p))] for group in groups]
+    grams: dict[object, Tensor] = {}
+
+    def norms_of(gradient: Gradient) -> Tensor:
+        return gradient.norms(grams) if isinstance(gradient, Outer) else gradient.norms()
+
+    parts = [[norms_of(g) for p in group if (g := gradients.get(p))] for group in groups]
     stacks = [torch.stack(norms or [torch.zeros_like(losses)]) for norms in parts]
     return torch.stack([torch.linalg.vector_norm(s, dim=0, dtype=torch.float64) for s in stacks], 1)
 

@@ -152,8 +152,8 @@ class GradientEngine:
 
     def _size_chunks(self, numbers: float) -> None:
         """For examples that each take so many numbers."""
-        # Each chunk reads all weights and their sums, so a large model wants larger chunks.
-        weights = sum(p.numel() for p in self.parameters)
+        # Each chunk reads all weights, frozen ones too, so a large model wants larger chunks.
+        weights = sum(p.numel() for p in self._model.parameters())
         on_cpu = min(_LARGEST_CPU_CHUNK, max(_CPU_CHUNK, 24 * weights))
         fitting = int((on_cpu if self._like.is_cpu else _ACCELERATOR_CHUNK) / max(1, numbers))
         self.chunk_size = self._chunk_size or max(4, fitting)

@@ -69,11 +69,15 @@ class Outer:
     def size(self) -> int:
         return self.inputs.numel() + self.grads.numel()
 
-    def norms(self) -> Tensor:
-        if self.inputs.shape[1] > 1:
-            return _gram_norms(self.inputs @ self.inputs.mT, self.grads)
-        norm = torch.linalg.vector_norm
-        return norm(self.inputs, dim=(1, 2)) * norm(self.grads, dim=(1, 2))
+    def norms(self, grams: dict[object, Tensor] | None = None) -> Tensor:
+        """Layers that read one input share its Gram matrix through `grams`, while all are alive."""
+        inputs, grams = self.inputs, {} if grams is None else grams
+        if inputs.shape[1] == 1:
+            norm = torch.linalg.vector_norm
+            return norm(inputs, dim=(1, 2)) * norm(self.grads, dim=(1, 2))
+        if (key := (inputs.data_ptr(), inputs.shape, inputs.stride())) not in grams:
+            grams[key] = inputs @ inputs.mT
+        return _gram_norms(grams[key], self.grads)
 
     def projections(self, direction: Tensor) -> Tensor:
         return F.linear(self.inputs, direction.flatten(1)).mul_(self.grads).sum((1, 2))

@@ -21,8 +21,10 @@ from itgen.sgld.gradients.rules.use import Notes, Use
 def apart(call: Call, axes: Axes, count: int, notes: Notes, looped: set[Any]) -> Any:
     """Through `vmap`, or in a loop for the sites in `looped`, where `vmap` has failed before."""
     pairs = list(zip(call.tensors, axes.inputs, strict=True))
-    if axes.merged or any(axis is not None and t.shape[axis] != count for t, axis in pairs):
-        raise call.refusal(f"goes into `{call.name}` with several rows for an example")
+    if not axes.divisible or any(axis is not None and t.shape[axis] != count for t, axis in pairs):
+        raise call.refusal(
+            f"goes into `{call.name}` with arguments that cannot be split by example"
+        )
     use = Use(call, count, 0, notes)
     stacks = [
         _copies(use, t) if call.watches(t) else t if axis is None else t.unsqueeze(axis + 1)

@@ -20,6 +20,7 @@ from itgen.sgld.gradients.rules.watching import Function
 
 # Image patches are copied out in blocks of about this many numbers, which stay in the cache.
 _PATCH_BLOCK = 2**18
+_FEWEST_POSITIONS = 8
 
 Parts = Iterator[tuple[Tensor, Gradient]]
 
@@ -56,15 +57,35 @@ def _product(
 
     def read(grad: Tensor) -> Parts:
         grads = grad.reshape(use.count, -1, fan_out)
+        places = _few_places(grads)
+        grads = grads if places is None else grads[places]
         if bias is not None and biased:
             yield bias, Dense(grads.sum(1) if grads.shape[1] > 1 else grads[:, 0])
         if kept is not None:
             inputs = use.by_example(kept, fan_in)
+            inputs = inputs if places is None else inputs[places]
             yield weight, Outer(inputs, grads) if outputs_first else Outer(grads, inputs)
 
     shape = (*x.shape[:-1], fan_out)
     output = use.tap(output, read, shape)
     return output if x.ndim == 2 else output.view(shape)
+
+
+def _few_places(grads: Tensor) -> tuple[Tensor, Tensor] | None:
+    """An index that keeps all positions whose gradient is not zero, if it leaves out most others.
+
+    A classifier reads one position, so that most of its last block has no gradient at the others.
+    """
+    positions = grads.shape[1]
+    # An accelerator would lose more by waiting for the answer.
+    if positions < _FEWEST_POSITIONS or not grads.is_cpu:
+        return None
+    if 4 * grads[0, :, 0].count_nonzero() > positions:  # A glance settles most layers.
+        return None
+    used = (grads.amax(2) != 0) | (grads.amin(2) != 0)
+    if 2 * (most := int(used.sum(1).max())) > positions:
+        return None
+    return torch.arange(len(grads))[:, None], used.byte().topk(max(1, most), 1).indices
 
 
 def embedding(

@@ -6,12 +6,13 @@ and on three copies of the same rows, and the axes that grow by half hold the ex
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from itgen.core.calling import tensors_in, with_tensors
+from itgen.core.calling import leaves, tensors_in, with_tensors
 from itgen.sgld.gradients.layers import UnsupportedError
 from itgen.sgld.gradients.rules.watching import (
     Function,
@@ -23,7 +24,12 @@ from itgen.sgld.gradients.rules.watching import (
 
 # These make a batch out of one tensor and a number.
 REPEATS = frozenset({"expand", "expand_as", "broadcast_to", "repeat", "tile"})
-_Shapes = tuple[list[torch.Size], list[torch.Size]]
+
+
+class _Shapes(NamedTuple):
+    inputs: list[torch.Size]
+    outputs: list[torch.Size]
+    others: list[int]  # the lengths of the lists and arrays among the arguments
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,13 @@ class Axes:
     """The examples' axis in each tensor that a call takes and gives, or None if it has none.
 
     Attributes:
-        merged: an axis has several entries for each example, as after `x.flatten(0, 1)`.
+        divisible: whether one entry of each axis makes the call for one example. That is not so
+            after `x.flatten(0, 1)`, or if a list among the arguments runs over the examples.
     """
 
     inputs: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
-    merged: bool = False
+    divisible: bool = False
 
     @property
     def shared(self) -> bool:
@@ -145,7 +152,9 @@ def _observe(
         shapes = seen.setdefault(call.site, (call, []))[1]
         known = shared.get(call.site, [False])
         is_shared = known[len(shapes) % len(known)]
-        shapes.append(([t.shape for t in call.tensors], [t.shape for t in tensors_in(result)]))
+        inputs, outputs = ([t.shape for t in own] for own in (call.tensors, tensors_in(result)))
+        lists = [x for x in leaves((args, kwargs)) if isinstance(x, list | tuple | np.ndarray)]
+        shapes.append(_Shapes(inputs, outputs, [np.size(x) for x in lists]))
         return call.share(result)[0] if is_shared else result
 
     with watch.open(parameters, note):
@@ -163,5 +172,5 @@ def _axes(call: Call, small: _Shapes, large: _Shapes, count: int) -> Axes:
         sizes.update(a[k] for k in grown)
         return grown[0] if grown else None
 
-    inputs, outputs = (tuple(map(axis, a, b)) for a, b in zip(small, large, strict=True))
-    return Axes(inputs, outputs, merged=bool(sizes - {count}))
+    inputs, outputs = (tuple(map(axis, a, b)) for a, b in zip(small[:2], large[:2], strict=True))
+    return Axes(inputs, outputs, divisible=sizes <= {count} and small.others == large.others)
