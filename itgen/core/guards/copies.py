@@ -63,7 +63,8 @@ def count_copies(sources: Sequence[Examples], owners: Sequence[np.ndarray]) -> C
         if examples.in_memory:
             return False
         indices = examples.drawn_rows(_REREAD_ROWS)
-        return not np.array_equal(*(hashes(examples, indices, seed) for seed in seeds))
+        first, second = (hashes(examples, indices, seed) for seed in seeds)
+        return not np.array_equal(first, second)
 
     rows = gather(lambda examples: (examples.survey.indices, examples.survey.fields))
     with generators.seeded(0):
@@ -147,7 +148,7 @@ def _is_tag(leaf: Any) -> bool:
 def _is_varied(leaf: Any) -> bool:
     """Not so for a padding mask, a one-hot code or a range of positions."""
     numbers = _numbers(leaf)
-    return _is_rich(leaf) or np.count_nonzero(np.diff(numbers, 2)) >= _MANY_BENDS
+    return _is_rich(leaf) or bool(np.count_nonzero(np.diff(numbers, 2)) >= _MANY_BENDS)
 
 
 def _is_rich(leaf: Any) -> bool:
