@@ -78,6 +78,7 @@ def test_text_stands_beside_other_columns(tmp_path):
         ("new.csv", 'review\n"a, b"\n""\n"two\nlines"\nc\n', ["a, b", "", "two\nlines", "c"]),
         ("new.tsv", "review\na, b\nc, d\n", ["a, b", "c, d"]),
         ("new.csv", 'id,review\n1,"a\nb"\n2,\n', ["a\nb", ""]),
+        ("new.tsv", '"a\nb"\t1\n"c\td"\t0\ne\t1\n', ["a\nb", "c\td", "e"]),
         ("new.tsv", "a, b\tpos\nc, d\tneg\n", ["a, b", "c, d"]),
     ],
 )

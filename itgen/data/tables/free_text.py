@@ -83,7 +83,8 @@ def _is_table(lines: Lines, first: str, name: str, hints: Hints) -> bool:
     if fold(hints.text or "") in {fold(_unwrapped(x)) for x in re.split(r"[\t;|,]", first)}:
         return True
     # In a txt file, commas are the text's own.
-    for separator in {hints.known_separator} & set(";|") if _is_txt(name) else ";|,":
+    others = {hints.known_separator} & set(";|") if _is_txt(name) else ";|,"
+    for separator in ("\t", *others):
         with lines() as file:
             rows = csv.reader(file, delimiter=separator)
             widths = Counter(len(row) for row in rows if not is_blank(row))
