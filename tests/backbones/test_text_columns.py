@@ -46,6 +46,7 @@ def test_every_format_gives_the_texts_as_written(form, tmp_path):
     split = split_of(path, text="review")
     assert pairs(split) == sorted(rows)
     assert list(split.encoder.encode_file(path)[:, 0]) == list(frame.review)
+    assert "kept 1 row with an empty text" in split.summary
     assert csv.field_size_limit() == 131_072
 
 

@@ -156,6 +156,9 @@ def _labelled_rows(
     grid.keep_rows(rows)
     groups = None if group is None else _words(grid, group, "data.group")
     as_read, columns = read_values(grid, text, config.missing, hints)
+    for column in (column for column in columns if column.name == hints.text):
+        if empty := int(np.sum(column.all_words().codes < 0)):
+            grid.notes.append(f"{grid.name}: kept {counted(empty, 'row')} with an empty text.")
     return Source(
         name=grid.name,
         labels=labels.take(rows),
