@@ -19,13 +19,14 @@ from itgen.config.loading import KEYS, flatten
 from itgen.config.schema import Config, TrainerConfig
 from itgen.errors import InputError
 from itgen.lightning.dashboard import Dashboard, Placement, events
+from itgen.lightning.dashboard.hparams import FIRST_NOISE, numbers_in
 from itgen.lightning.dashboard.logger import PlacedLogger
 from itgen.methods import METHODS, Method
 from itgen.runs import folder
 
 # HParams opens with the first five of these that a run has.
 _LEADING = (
-    *("sgld.lr", "sgld.noise_std", "sgld.steps", "pacbayes.lr", "pacbayes.steps"),
+    *("sgld.lr", FIRST_NOISE, "sgld.steps", "pacbayes.lr", "pacbayes.steps"),
     *("sgld.clip_norm", "pacbayes.prior_fraction", "model.kind", "seed", "delta"),
 )
 
@@ -71,7 +72,7 @@ def shown_settings(config: Config, method: type[Method]) -> dict[str, Any]:
     """A run's row in HParams."""
     sections = method.sections_for(config)
     own = {key: x for key, x in flatten(config).items() if _is_shown(key, sections)}
-    return {"Method": method.words.label, **own}
+    return {"Method": method.words.label, **own, **numbers_in(own)}
 
 
 def placed(method: type[Method], placement: Placement | None) -> Placement:
@@ -86,7 +87,7 @@ def placed(method: type[Method], placement: Placement | None) -> Placement:
     }
     sections = every if placement.role == "part" else method.sections
     leading = placement.leading or tuple(key for key in _LEADING if _is_shown(key, sections))[:5]
-    return dataclasses.replace(placement, columns=columns, leading=leading)
+    return dataclasses.replace(placement, columns=columns | {FIRST_NOISE: True}, leading=leading)
 
 
 def remove_events(out: Path, placement: Placement) -> None:

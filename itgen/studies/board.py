@@ -1,13 +1,14 @@
 """What a whole study shows in TensorBoard."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from itgen.errors import InputError
-from itgen.lightning.dashboard import Placement, cards
+from itgen.lightning.dashboard import Placement, cards, hparams
 from itgen.lightning.loop import default_evaluate_every
 from itgen.runs.folder import RunFolder
 from itgen.runs.launch import fresh_dashboard
@@ -55,6 +56,18 @@ def show_gap(path: Path, study: "GapStudy") -> None:
         dashboard.scalars(finite)
         card = cards.text_card(report, verdict=verdict, tables=_gap_tables(study))
         dashboard.card(card, study.steps)
+
+
+def of_candidates(grid: Mapping[str, Sequence[Any]]) -> Placement:
+    """HParams leads with what was swept: of a schedule, the numbers that tell its values apart."""
+    leading: list[str] = []
+    for key, values in grid.items():
+        numbers = [hparams.numbers_in({key: value}) for value in values]
+        varied = [name for name in numbers[0] if len({x.get(name) for x in numbers}) > 1]
+        told_apart = len({tuple(x.get(name) for name in varied) for x in numbers}) == len(values)
+        alike = all(x.keys() == numbers[0].keys() for x in numbers)
+        leading += varied if varied and told_apart and alike else [key]
+    return Placement(role="candidate", leading=tuple(leading))
 
 
 def _candidate_table(result: "SweepResult") -> cards.Rows:

@@ -86,8 +86,9 @@ class SweepResult(RunResult):
         return METHODS[self.learner]
 
 
-def _train(method: str, candidate: Candidate, path: Path, parent: int, device: str) -> None:
-    config = candidate.config
+def _train(
+    method: str, config: Config, path: Path, placement: Placement, parent: int, device: str
+) -> None:
     if device.startswith("cuda"):
         # A single run takes the first GPU that its process can see.
         if os.getpid() != parent and not torch.cuda.is_initialized():
@@ -100,7 +101,6 @@ def _train(method: str, candidate: Candidate, path: Path, parent: int, device: s
         folder.check_factory(RunFolder(path).config().model.factory, config.model.factory)
     # The sweep gives the warnings once, from the results.
     with isolated(config.seed, device), collected_warnings():
-        placement = Placement(role="candidate", leading=tuple(candidate.settings))
         run_method(STEPPED[method], config, path, resume=True, placement=placement)
 
 
@@ -191,10 +191,12 @@ def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = Fal
         folder.write_config(path, config, sections)
         missing = [c for c in grid if not (path / store.RUNS / c.name / folder.RESULT).is_file()]
         failures: dict[str, Failure] = {}
+        placement = board.of_candidates(config.sweep.grid)
 
         def job(index: int) -> Job:
             own = (path / store.RUNS / missing[index].name).absolute()
-            return functools.partial(_train, method, missing[index], own, os.getpid())
+            candidate = missing[index].config
+            return functools.partial(_train, method, candidate, own, placement, os.getpid())
 
         def receive(index: int, outcome: Failure | None) -> bool:
             if outcome is not None:

@@ -38,9 +38,9 @@ class Board:
             assert time.monotonic() < deadline, "TensorBoard did not catch up"
             time.sleep(0.1)
 
-    def get(self, route, body=None, **query):
+    def get(self, route, **query):
         url = f"{self._address}data/{route}?{urllib.parse.urlencode(query)}"
-        with self._open(url, body and json.dumps(body).encode(), timeout=120) as response:
+        with self._open(url, timeout=120) as response:
             return json.load(response)
 
     def runs(self):
@@ -78,17 +78,18 @@ class Board:
 
     def hparams(self):
         """The settings and the metrics in the table's order, and each run's cells."""
-        experiment = self.get("plugin/hparams/experiment", {"experimentName": ""})
+        experiment = self.get("plugin/hparams/experiment", request="{}")
         settings = [info["name"] for info in experiment["hparamInfos"]]
         request = {
             "allowedStatuses": ["STATUS_SUCCESS", "STATUS_UNKNOWN"],
             "sliceSize": 99,
             "colParams": [{"hparam": name, "includeInResult": True} for name in settings],
         }
+        groups = self.get("plugin/hparams/session_groups", request=json.dumps(request))
         rows = {
             group["name"].partition("/")[2]: group["hparams"]
             | {x["name"]["tag"]: x["value"] for x in group["metricValues"]}
-            for group in self.get("plugin/hparams/session_groups", request)["sessionGroups"]
+            for group in groups["sessionGroups"]
         }
         return settings, [info["name"]["tag"] for info in experiment["metricInfos"]], rows
 

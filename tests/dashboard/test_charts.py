@@ -4,6 +4,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from itgen.lightning.dashboard import Dashboard, Placement, cards, lines
 from itgen.lightning.dashboard.logger import PlacedLogger
+from itgen.studies.board import of_candidates
 from itgen.theory import Bound, Report
 from tests.helpers import logged
 
@@ -39,6 +40,26 @@ def test_a_run_that_stops_between_two_points_is_drawn_to_its_end(tmp_path):
         dashboard.steps({"step": np.arange(1, 73), "gap_bound/folds": np.arange(1, 73)})
         dashboard.conclude(Report(n=1, steps=72), {}, {})
     assert drawn(tmp_path, "Generalization/2 Gap")[lines.ESTIMATED][:, 0].tolist() == [1, 50, 72]
+
+
+def test_a_method_with_few_evaluations_weighs_as_much_in_the_common_chart(tmp_path):
+    dashboard = Dashboard([PlacedLogger(tmp_path, Placement(role="part"))], steps=200)
+    dashboard.scalars({"step": [1, 100, 200], "certificate/risk": [1, 0.5, 0.25]})
+    points = logged(tmp_path)["All methods, by percent of each run/1 Certificate"]
+    assert points == [(0, 1), *((percent, 0.5) for percent in range(50, 100, 5)), (100, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("values", "leading"),
+    [
+        ([1, 2], "lr"),
+        ([{"kind": "a", "start": 1, "end": 3}, {"kind": "a", "start": 2, "end": 3}], "lr.start"),
+        ([{"kind": "a", "start": 1}, {"kind": "b", "start": 1}, {"kind": "a", "start": 2}], "lr"),
+        ([{"kind": "a", "start": 1}, 2], "lr"),
+    ],
+)
+def test_a_sweep_leads_with_what_tells_its_candidates_apart(values, leading):
+    assert of_candidates({"lr": values}).leading == (leading,)
 
 
 def test_the_tightest_line_stays_within_its_kind_and_ends_with_its_bounds():

@@ -16,6 +16,7 @@ from tests.lightning.test_monitor import Own
 pytestmark = pytest.mark.slow
 
 ALL_METHODS = "All methods, by percent of each run"
+DECAYING = {"kind": "polynomial", "scale": 0.1, "power": 0.2}
 RISK, GAP = "Certificate and errors", "Gap bounds and measured gap"
 
 
@@ -29,7 +30,7 @@ def config(tmp_path_factory):
         "model": {"kind": "linear", "epochs": 2},
         "sgld": {"steps": 4, "evaluate_every": 2, "folds": 4, "lr": 0.5, "noise_std": 0.1},
         "pacbayes": {"steps": 10, "evaluate_every": 5, "prior_steps": 5, "hidden": []},
-        "sweep": {"workers": 1, "grid": {"sgld.noise_std": [0.1, 0.2]}},
+        "sweep": {"workers": 1, "grid": {"sgld.noise_std": [DECAYING, DECAYING | {"scale": 0.2}]}},
         "trainer": {"accelerator": "cpu", "progress": False},
     }
     return load_config(settings)
@@ -80,7 +81,7 @@ def test_a_run_has_few_lines_each_in_its_colour_and_keeps_every_tag(board, confi
     risk = format_bound(bounds["certificate"]["risk"])
     assert text.startswith("This run gives a guarantee: with probability 95%") and risk in text[:99]
     guaranteed, *others = [part.partition("</pre>")[0] for part in card.split("<pre>")[1:]]
-    assert "<table" not in card and risk in guaranteed and guaranteed.count("\n") == 1
+    assert "<th" not in card and risk in guaranteed and guaranteed.count("\n") == 1
     assert not any("Certificate" in table for table in others)
 
 
@@ -126,10 +127,11 @@ def test_a_comparison_gives_each_method_its_own_axis_and_a_common_one(board, con
     assert len(list((path / "tensorboard" / "certificate").iterdir())) == 4
 
     settings, metrics, rows = board.hparams()
-    assert {"sgld.lr", "sgld.noise_std", "pacbayes.steps"} <= set(settings[:5])
+    assert {"sgld.lr", "sgld.noise_std at step 1", "pacbayes.steps"} <= set(settings[:5])
     assert {run: row[metrics[0]] for run, row in rows.items()} == pytest.approx(risks)
     row, result = rows["sgld/tensorboard"], results["sgld/tensorboard"]
     assert (row["sgld.lr"], rows["pacbayes/tensorboard"]["pacbayes.steps"]) == (0.5, 10)
+    assert row["sgld.noise_std at step 1"] == row["sgld.noise_std"] == 0.1
     assert row[metrics[3]] == pytest.approx(tightest(result, "a_priori"))
     for name in {record.name for record in RECORDS} & result["bounds"].keys():
         assert row[f"final/gap_bound/{name}"] == pytest.approx(result["bounds"][name]["gap"])
@@ -148,8 +150,8 @@ def test_a_sweep_leads_with_what_was_swept_and_titles_no_gap_a_bound(board, conf
     )
 
     settings, metrics, rows = board.hparams()
-    assert settings[:2] == ["sgld.noise_std", "Certificate"] and "sgld.lr" in settings
-    assert [row["sgld.noise_std"] for row in rows.values()] == [0.1, 0.2]
+    assert settings[:2] == ["sgld.noise_std.scale", "Certificate"] and "sgld.lr" in settings
+    assert [row["sgld.noise_std.scale"] for row in rows.values()] == [0.1, 0.2]
     assert {run: row["Certificate"] for run, row in rows.items()} == risks
     assert metrics[0] == "final/certificate/risk"
     assert all(tag in row for tag in metrics[:4] for row in rows.values())

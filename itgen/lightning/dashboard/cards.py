@@ -45,6 +45,12 @@ def kind_of(bound: Bound) -> str:
     return KINDS[bound.kind] + ", vacuous" * bound.vacuous
 
 
+def _both_names(name: str) -> str:
+    """The title, and the name that the tags and result.json have."""
+    title = title_of(name)
+    return title if title.lower() == name else f"{title} ({name})"
+
+
 def verdict_of(report: Report, subject: str = "This run") -> str:
     certificate = report.bounds.get("certificate")
     if certificate is None or certificate.risk is None or certificate.delta is None:
@@ -61,7 +67,7 @@ def verdict_of(report: Report, subject: str = "This run") -> str:
 
 def tables_of(report: Report, test_error: float | None = None) -> dict[str, Rows]:
     """By caption. A guarantee never shares a column with an estimate."""
-    certificates = [["certificate", "risk at most", "δ", "nats", ""]]
+    certificates = [["bound", "risk at most", "δ", "nats", ""]]
     averages = [["bound", "kind", "gap at most", "nats", "estimated risk"]]
     for name, bound in sorted(report.bounds.items(), key=lambda item: item[1].gap or 0):
         gap, risk, nats = map(format_bound, (bound.gap, bound.risk, bound.information))
@@ -104,7 +110,7 @@ def text_card(
     lists = {
         "Kinds": {KINDS[kind]: text for kind, text in KIND_MEANINGS.items() if kind in kinds}
         | {title_of(name): ESTIMATE_MEANING for name in report.estimates},
-        "Conditions": {f"{title_of(k)} ({k})": x.conditions for k, x in report.bounds.items()},
+        "Conditions": {_both_names(k): x.conditions for k, x in report.bounds.items()},
         "Unavailable": {", ".join(names): reason for reason, names in missing.items()},
     }
     for title, entries in lists.items():

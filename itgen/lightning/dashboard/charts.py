@@ -23,6 +23,7 @@ from itgen.sgld.bounds.records import title_of
 # any real run, and the real runs, being next to each other, still differ in colour too.
 _HEAD_START = 1e9
 _ALL_METHODS = "All methods, by percent of each run"
+_PERCENTS = range(0, 101, 5)
 _COMPARED = {
     (lines.RISK, lines.CERTIFICATE): Chart("1 Certificate", "Certificate"),
     (lines.RISK, lines.TEST): Chart("2 Test error", "Test error"),
@@ -87,7 +88,7 @@ class Charts:
         }
         self._tags: dict[str, None] = {}
         self._drawn: dict[tuple[Chart, str], int] = {}  # with the last step of each
-        self._percents: dict[Chart, int] = {}
+        self._compared: dict[Chart, tuple[int, float | None]] = {}
         self._laid_out = (0, 0)
 
     def draw(self, columns: Columns, every: int = 1) -> list[tuple[int, Summary]]:
@@ -129,20 +130,28 @@ class Charts:
         return [row for row, step in enumerate(steps) if step % every == 0 or step in ends]
 
     def _by_percent(self, chart: Chart, step: int, value: float) -> list[tuple[int, str, float]]:
+        """A line keeps its last value until the next, or one with few points would fall off scale.
+
+        Its first value is not kept up: that of an untrained model would flatten all others.
+        """
         percent = 100 * step // (self._steps or step)
-        if percent <= self._percents.get(chart, -1):
+        before, held = self._compared.get(chart, (-1, None))
+        if percent <= before:
             return []
-        self._percents[chart] = percent
-        return [(percent, _tag(_ALL_METHODS, chart), value)]
+        self._compared[chart] = (percent, None if step == 1 else value)
+        between = (
+            [] if held is None else [(x, held) for x in _PERCENTS if before + 2 < x < percent - 2]
+        )
+        return [(x, _tag(_ALL_METHODS, chart), y) for x, y in (*between, (percent, value))]
 
     def level(self, columns: Columns) -> list[tuple[int, Summary]]:
         """For a part without curves: its one row, as level lines beside the other parts."""
         levels = {_COMPARED[k]: x for k, x in lines.lines_of(columns, ()).items() if k in _COMPARED}
-        self._percents = dict.fromkeys(levels, 100)
+        self._compared = dict.fromkeys(levels, (100, None))
         points = [
             (percent, _tag(_ALL_METHODS, chart), float(values[0]))
             for chart, values in levels.items()
-            for percent in range(0, 101, 5)
+            for percent in _PERCENTS
         ]
         return [*_summaries(points), (0, self._layout())]
 
@@ -173,7 +182,7 @@ class Charts:
             for title in placement.titles or [placement.title]
         ]
         if placement.role == "part":
-            charts = [_multiline(x.title, _tag(_ALL_METHODS, x)) for x in sorted(self._percents)]
+            charts = [_multiline(x.title, _tag(_ALL_METHODS, x)) for x in sorted(self._compared)]
             categories.insert(0, category(title=_ALL_METHODS, chart=charts))
         each = {f"gap_bound/{x}": title_of(x) for x in lines.named(self._tags, "gap_bound")}
         draw = _multiline

@@ -11,6 +11,8 @@ from itgen.lightning.dashboard.placement import Placement
 from itgen.sgld.bounds.records import RECORDS, title_of
 from itgen.theory import Report
 
+# A schedule is too long for a cell, so a number stands for it.
+FIRST_NOISE = "sgld.noise_std at step 1"
 # TensorBoard shows the first five.
 _METRICS = {
     "final/certificate/risk": "certified risk",
@@ -33,6 +35,17 @@ def plain(settings: Mapping[str, Any], keep: Iterable[str] = ()) -> dict[str, An
     return {k: v for k, v in values.items() if k in keep or (settings[k] is not None and v != "[]")}
 
 
+def numbers_in(settings: Mapping[str, Any]) -> dict[str, float]:
+    """Those inside settings such as schedules, under keys such as `sgld.lr.start`."""
+    numbers = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            inner = {f"{key}.{name}": x for name, x in value.items()}
+            numbers |= {k: x for k, x in inner.items() if isinstance(x, int | float)}
+            numbers |= numbers_in(inner)
+    return numbers
+
+
 def final_figures(report: Report, figures: Mapping[str, float]) -> dict[str, float]:
     final = {f"final/{tag}": x for tag, x in figures.items()}
     for name, bound in report.bounds.items():
@@ -46,11 +59,9 @@ def final_figures(report: Report, figures: Mapping[str, float]) -> dict[str, flo
 def columns(settings: Mapping[str, Any], metrics: Iterable[str], placement: Placement) -> Summary:
     """TensorBoard takes the columns of all runs from any one of them, so each lists them all."""
     numeric = {**placement.columns, **{k: not isinstance(v, str) for k, v in settings.items()}}
-    own, tags = list(metrics), list(_METRICS)
-    if placement.role != "part":  # No empty column should push out a filled one.
-        tags.sort(key=lambda tag: tag not in own)
-    filled = len([tag for tag in tags if tag in own]) if placement.role != "part" else len(tags)
-    tags[filled:filled] = [tag for tag in own if tag not in _METRICS]
+    # No empty column should push out a filled one, but the parts of a comparison fill them all.
+    own = [*_METRICS, *metrics] if placement.role == "part" else list(metrics)
+    tags = dict.fromkeys([*(tag for tag in _METRICS if tag in own), *own, *_METRICS])
     experiment = api_pb2.Experiment(
         hparam_infos=[
             # Those that are said to differ come first.

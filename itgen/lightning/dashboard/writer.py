@@ -54,6 +54,7 @@ class Dashboard:
         self._boards: list[tuple[EventFile | LoggersFile, Charts, Placement]] = []
         self._others: list[Any] = []
         self._every = every
+        self._first_step: dict[str, float] = {}
         self._last_step: dict[str, np.ndarray] = {}
         for logger in loggers:
             if (file := _file_of(logger)) is None:
@@ -75,6 +76,8 @@ class Dashboard:
         """Like `scalars`, for the figures of every step, of which the charts get only some."""
         if (self._boards or self._others) and len(columns["step"]):
             self._log(rows := _arrays(columns), self._every)
+            if rows["step"][0] == 1 and "train/noise_std" in rows:
+                self._first_step[hparams.FIRST_NOISE] = float(rows["train/noise_std"][0])
             self._last_step = {tag: values[-1:] for tag, values in rows.items()}
 
     def scalars(self, columns: Mapping[str, Any]) -> None:
@@ -128,7 +131,7 @@ class Dashboard:
         self.card(cards.text_card(report, tables=tables), report.steps)
         final = hparams.final_figures(report, figures)
         for file, _, placement in self._boards:
-            row = hparams.row(settings, final, placement)
+            row = hparams.row({**settings, **self._first_step}, final, placement)
             file.write([*((0, part) for part in row), (report.steps, _scalars(final))])
         self.flush()
 
