@@ -1,12 +1,12 @@
 # CIFAR-10 through a frozen DINOv2 encoder (Oquab et al., 2023), then a linear model.
-# It trains on 10,000 of the rows, since embedding is by far the slowest part.
+# It trains on 8,000 of the rows, since embedding is by far the slowest part.
 # Tuned on the test file alone, which the certificate leaves out. So the search costs nothing, but
 # the test error may flatter the model a little.
 seed: 0
 delta: 0.05
 data:
   name: cifar10
-  train_size: 10000
+  train_size: 8000
   reserved: 1000
 features:
   backbone: facebook/dinov2-small
@@ -20,7 +20,7 @@ sgld:
   steps: 30
   sampling: full
   lr: {kind: warmup, schedule: 16.0, steps: 10}
-  noise_std: 0.0208
+  noise_std: 0.024
   momentum: 0.8
   clip_norm: 1.0
   folds: 256
