@@ -70,7 +70,7 @@ class Release:
         contributions: whoever draws the batches; its readers, from a step's rates and the
             gradients' checksums if those are at hand.
         declared_bound: a bound on the gradient's norm that somebody else enforces.
-        watch: withdraws the bounds if state has changed that no checksum sees.
+        watch: warns if state has changed that no checksum sees.
         loss_verdicts: by which the evaluated loss of the first step is known again.
         shown_steps: what the optimizer gives as its steps, while `watch` tries the model.
         candidates: the number of configurations that this run is picked from.

@@ -15,7 +15,7 @@ from itgen.errors import ItgenWarning
 from tests.core.test_rows_and_start import Lazy, X, Y
 from tests.helpers import flat, make_accountant, mlp, train
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:There will be no bound")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::itgen.errors.ItgenWarning")]
 
 
 class Shifted(nn.Module):
@@ -32,10 +32,9 @@ class Shifted(nn.Module):
 
 
 def reason(accountant):
-    report = accountant.report()
-    assert not report.bounds
-    assert report.unavailable["certificate"] in report.warnings[-1]
-    return report.unavailable["certificate"]
+    warning = accountant.report().warnings[-1]
+    assert "THE BOUNDS DO NOT HOLD" in warning
+    return warning
 
 
 def with_number(when=lambda model: True):
@@ -51,9 +50,9 @@ def with_number(when=lambda model: True):
         ({"a": 0}, lambda s, x: s["a"] * x[:, :3], lambda s: s.update(a=0.01)),
     ],
 )
-def test_unregistered_state_that_changes_leaves_no_bound(state, shift, learn):
+def test_unregistered_state_that_changes_is_warned_of(state, shift, learn):
     accountant = train(make_accountant(Shifted(lambda _, x: shift(state, x))), 2)
-    assert "certificate" in accountant.bounds()
+    assert not accountant.report().warnings
     learn(state)
     assert "not registered" in reason(accountant)
 
@@ -96,7 +95,7 @@ def test_a_change_is_not_forgotten(way):
         accountant = itgen.Accountant(model, accountant.optimizer, rows, **data)
     elif way == "unfrozen":
         model.linear.bias.requires_grad_(True)
-    assert "not registered" in train(accountant, 1).report().unavailable["certificate"]
+    assert "not registered" in reason(train(accountant, 1))
 
 
 def test_harmless_state_keeps_the_certificate_and_the_run():
@@ -114,7 +113,7 @@ def test_harmless_state_keeps_the_certificate_and_the_run():
             assert model.last is last or batch.step == 1  # The start is checked as well.
             accountant.optimizer.step()
         model.eval()
-        assert "certificate" in accountant.bounds()
+        assert not accountant.report().warnings
         return flat(model.parameters())
 
     assert torch.equal(run(True), run(False))
@@ -127,7 +126,13 @@ def test_state_behind_a_schedule_that_starts_at_zero_is_seen():
     assert "not registered" in reason(accountant)
 
 
-def test_a_loss_that_learns_leaves_no_bound():
+def test_a_stored_schedule_keeps_its_bounds():
+    accountant = train(make_accountant(model := with_number()), 1)
+    model.number = 0.1
+    assert "certificate" in train(accountant, 1).bounds()
+
+
+def test_a_loss_that_learns_is_warned_of():
     loss = nn.CrossEntropyLoss(torch.ones(3).double())
     accountant = train(make_accountant(loss_fn=loss), 1)
     loss.weight[0] = 0.9
@@ -136,7 +141,7 @@ def test_a_loss_that_learns_leaves_no_bound():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["dataset", "collate_fn"])
-def test_a_transform_that_changes_leaves_no_bound(where):
+def test_a_transform_that_changes_is_warned_of(where):
     own, means = np.random.default_rng(0), {"dataset": 0, "collate_fn": 0}
 
     def collate(rows):
@@ -145,7 +150,7 @@ def test_a_transform_that_changes_leaves_no_bound(where):
 
     data = Lazy(lambda i: (X[i] + own.normal() - means["dataset"], Y[i]))
     accountant = train(make_accountant(data=data, collate_fn=collate), 1)
-    assert "certificate" in accountant.bounds()
+    assert not accountant.report().warnings
     means[where] = 0.1
     assert "a transform has changed" in reason(accountant)
 
@@ -168,9 +173,9 @@ def test_a_threshold_that_is_tuned_after_training_leaves_no_bound(of):
         },
     }
     accountant = train(make_accountant(**options[of]), 1)
-    assert "certificate" in accountant.bounds()
+    assert not accountant.report().warnings
     margin[0] = 0.55
-    assert "choose any threshold before training" in reason(accountant)
+    assert "choose any threshold before training" in accountant.report().unavailable["certificate"]
 
 
 @pytest.mark.slow

@@ -39,23 +39,24 @@ from itgen.sgld.precision import full_precision
 from itgen.sgld.release import Release
 
 _EARLY_GLANCES, _STEPS_FOR_EACH_GLANCE = (2, 16, 128), 1024
+# A schedule that the loop stores looks the same as something learned, so these only warn.
 _FIX = (
-    "whatever it learned from the data had no noise; keep it fixed, or register it with the model "
-    "and train it with SGLD. Compute a schedule from optimizer.steps where it is used, without "
-    "storing it"
+    "If it was learned or tuned on the training rows, THE BOUNDS DO NOT HOLD: keep it fixed, or "
+    "register it with the model and train it with SGLD. A schedule of the step count is harmless; "
+    "to avoid this warning, compute it from optimizer.steps where it is used."
 )
 _MODEL = (
-    "the model gives other outputs than at first for the same weights and rows, so something that "
+    "The model gives other outputs than at first for the same weights and rows, so something that "
     "is not registered with it has changed, such as a layer in a plain list, or a tensor or number "
-    f"in an attribute or a closure; {_FIX}"
+    f"in an attribute or a closure. {_FIX}"
 )
 _LOSS = (
     "loss_fn gives other values than at first for the same weights and rows, so it has parameters "
-    f"or other state that changed; {_FIX}"
+    f"or other state that changed. {_FIX}"
 )
 _TRANSFORM = (
-    "the dataset or its collate_fn makes other rows than at first of the same random numbers, so "
-    f"a transform has changed; {_FIX}"
+    "The dataset or its collate_fn makes other rows than at first of the same random numbers, so "
+    f"a transform has changed. {_FIX}"
 )
 _JUDGE = (
     "evaluated_loss, or a claim, gives other values than at first for the same outputs; choose any "
@@ -111,7 +112,7 @@ class Behaviour:
             self.check(whole=False)
 
     def check(self, *, whole: bool = True) -> None:
-        """Withdraw the bounds if anything has changed."""
+        """Warn, or withdraw the bounds, if anything has changed."""
         if not self._weights or self._release.recorder.ledger.why_void("all"):
             return
         self._note_evaluated_loss()
@@ -123,9 +124,11 @@ class Behaviour:
         # What is registered has a guard of its own, which knows of states that were loaded.
         if reason and self._fixed != self._fixed_state():
             self._weights, self._trained = [], ()
-        elif reason:
+        elif reason is _JUDGE:
             self._release.void(reason)
             self._release.warn(f"There will be no bound: {reason}.")
+        elif reason:
+            self._release.warn(reason)
 
     def _cover(self, trained: Sequence[Tensor], chunk_size: int) -> None:
         followed = [parameter for parameter, _ in self._weights]

@@ -18,6 +18,7 @@ from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import PICKED_STEP, build_report
 from itgen.sgld.certifier.copying import calls_back, independent_copy, same_outputs
 from itgen.sgld.certifier.guards import attributes
+from itgen.sgld.certifier.guards.hidden import HiddenState
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.precision import full_precision
 from itgen.theory import Report
@@ -47,14 +48,20 @@ class Results:
         self._run, self._setting = run, run.setting
         self._losses: tuple[int, np.ndarray] | None = None
         self._report: tuple[Any, Report] | None = None
+        model, trained = run.setting.model, run.contributions.parameters
+        self._hidden = HiddenState(model, trained, run.setting.view.probe, self._as_at_first)
+
+    @contextmanager
+    def _as_at_first(self) -> Iterator[None]:
+        with self._alone(), self._run.isolation.pristine():
+            yield
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
         """Inside this block the model is the predictor."""
         run, setting = self._run, self._setting
         with (
-            self._alone(),
-            run.isolation.pristine(),
+            self._as_at_first(),
             setting.release.substituted(run.average.values),
             guards.evaluation_mode(setting.model),
             full_precision(next(setting.model.parameters()).device),
@@ -128,6 +135,7 @@ class Results:
         run.audit()
         if self._losses is None or self._losses[0] != run.steps:
             self._losses = (run.steps, self._certified_table())
+            setting.warn(self._hidden.warnings())
         setting.release.agree(setting.ranks)
         ledger = setting.release.settle()
         key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), ledger.step_is_picked)
