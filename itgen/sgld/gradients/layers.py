@@ -87,8 +87,13 @@ class Outer:
 
     def adders(self, factors: Tensor | None, runs: list[int]) -> list[Adder]:
         rows = [run * self.inputs.shape[1] for run in runs]
-        grads = _scaled(self.grads, factors).flatten(0, 1).T.split_with_sizes(rows, 1)
-        pairs = zip(grads, self.inputs.flatten(0, 1).split_with_sizes(rows), strict=True)
+        inputs, grads = self.inputs, self.grads
+        if inputs.shape[2] < grads.shape[2]:  # The narrower one takes the factors.
+            inputs = _scaled(inputs, factors)
+        else:
+            grads = _scaled(grads, factors)
+        columns = grads.flatten(0, 1).T.split_with_sizes(rows, 1)
+        pairs = zip(columns, inputs.flatten(0, 1).split_with_sizes(rows), strict=True)
         return [functools.partial(_add_product, *pair) for pair in pairs]
 
 
