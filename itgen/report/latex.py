@@ -1,134 +1,191 @@
-"""The table of bounds as LaTeX floats, which need only the booktabs package."""
+"""Tables as LaTeX floats that fit the page, and need only the booktabs package.
 
-from collections.abc import Sequence
+Numbers take the width that they need, and text wraps in the rest of the line. A float cannot break
+across pages, so a long table becomes several.
+"""
 
-from itgen.report.rows import NO_BOUND, BoundRow, ClaimRow
-from itgen.report.text import as_latex, delta_text, percent_floor, table_figure
-from itgen.theory.bound import format_bound
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-_CERTIFICATES = (
-    r"Certificates. Each bounds the risk of its own predictor with probability at least "
-    r"$1-\delta$; the best of several holds with one minus the sum of their $\delta$. "
-    r"Bounds are rounded up, and the two errors are measured."
-)
-_CLAIMS = (
-    r"Recall and precision. Those of one run hold together with its certificate, with probability "
-    r"at least one minus the sum of their $\delta$. Bounds are rounded down."
-)
-_GAPS = (
-    r"Bounds on the expected generalization gap, an average over training sets; they certify no "
-    r"single predictor. A priori bounds follow from the settings alone, and estimates are measured "
-    r"on one run. Bounds are rounded up."
-)
+from itgen.report.parts import Cell, Column, Table
+from itgen.report.text import as_latex
+
+# Lengths are in em. They describe the small page of the `article` class.
+_LINE, _LINES_ON_A_PAGE, _LETTER = 40, 44, 0.5
+_BETWEEN_COLUMNS, _LEAST_FOR_TEXT = 0.9, 7
+_NARROW_LETTERS, _WIDE_LETTERS = " .,:;()ijlft", "%−≤≥mw"
+_WAITING_FLOATS = 8  # LaTeX gives up when it holds too many.
 _VACUOUS = r"$^\dagger$Vacuous: it says no more than the range of the loss does."
 
 
-def latex_tables(
-    rows: Sequence[BoundRow], notes: Sequence[str], claims: Sequence[ClaimRow] = ()
-) -> str:
-    """Certificates, claims, and bounds on the expected gap, each in a table of their own."""
-    certificates = [row for row in rows if row.kind == "certificate"]
-    gaps = [row for row in rows if row.kind not in ("certificate", NO_BOUND, None)]
-    remarks = [
-        as_latex(f"Unavailable: {row.run}, {row.bound}: {row.unavailable}.")
-        for row in rows
-        if row.kind is None
+def as_document_part(tables: Sequence[Table], remarks: Sequence[str] = ()) -> str:
+    """A file to `\\input`. What the `remarks` add to the tables' own notes follows the last."""
+    said = {text for table in tables for text in (*table.notes, *table.cautions)}
+    rest = [text for text in remarks if not any(text in other for other in said)]
+    floats = [
+        text for table in tables for text in _floats(table, rest if table is tables[-1] else ())
     ]
-    remarks += [
-        as_latex(
-            f"No bound: {row.run}, {row.bound} estimates a risk of {_error(row.estimated_risk)} "
-            f"and a gap of {_error(row.estimated_gap)}."
-        )
-        for row in rows
-        if row.kind == NO_BOUND
-    ]
-    remarks += map(as_latex, notes)
-    parts = ["% Written by itgen. Needs \\usepackage{booktabs}."]
-    if certificates:
-        header = ["$n$", "Train", "Test", "Nats", r"$\delta$", r"Risk $\le$"]
-        cells = [
-            [
-                _count(row.n),
-                _error(row.train_error),
-                _error(row.test_error),
-                _bound(row.information_nats),
-                delta_text(row.delta or 0),
-                _bound(row.certified_risk, row.vacuous),
-            ]
-            for row in certificates
-        ]
-        parts.append(_table("certificates", _CERTIFICATES, certificates, header, cells, remarks))
-    if claims:
-        header = ["$n$", "Train", "Test", r"$\delta$", r"Certified $\ge$"]
-        cells = [
-            [
-                *(_count(x.n), _error(x.train), _error(x.measured), delta_text(x.delta)),
-                as_latex(percent_floor(x.at_least)),
-            ]
-            for x in claims
-        ]
-        named = [BoundRow(run=x.run, method=x.method, bound=x.claim) for x in claims]
-        parts.append(_table("claims", _CLAIMS, named, header, cells, []))
-    if gaps:
-        header = ["Kind", "$n$", "Nats", r"Expected gap $\le$"]
-        cells = [
-            [
-                str(row.kind).replace("_", " "),
-                _count(row.n),
-                _bound(row.information_nats),
-                _bound(row.expected_gap, row.vacuous),
-            ]
-            for row in gaps
-        ]
-        parts.append(_table("gaps", _GAPS, gaps, header, cells, [] if certificates else remarks))
-    if not certificates and not gaps:
-        parts += remarks
-    return "\n\n".join(parts) + "\n"
+    for place in range(_WAITING_FLOATS, len(floats), _WAITING_FLOATS):
+        floats[place] = f"\\clearpage\n{floats[place]}"
+    header = "% Written by itgen. Needs \\usepackage{booktabs}."
+    return "\n\n".join([header, *(floats or map(_wrapping, rest))]) + "\n"
 
 
-def _count(value: int | None) -> str:
-    return "--" if value is None else f"{value:,}"
-
-
-def _error(value: float | None) -> str:
-    return "--" if value is None else table_figure(value)
-
-
-def _bound(value: float | None, vacuous: bool | None = False) -> str:
-    return "--" if value is None else format_bound(value) + r"\rlap{$^\dagger$}" * bool(vacuous)
-
-
-def _table(
-    label: str,
-    caption: str,
-    rows: Sequence[BoundRow],
-    header: Sequence[str],
-    cells: Sequence[Sequence[str]],
-    remarks: Sequence[str],
-) -> str:
-    conditions = list(dict.fromkeys(row.conditions for row in rows if row.conditions))
-    lines = []
-    for row, own in zip(rows, cells, strict=True):
-        mark = f"$^{{{conditions.index(row.conditions) + 1}}}$" if row.conditions else ""
-        lines.append(" & ".join([as_latex(row.run), as_latex(row.bound) + mark, *own]) + r" \\")
-    footnotes = [f"$^{{{k}}}${as_latex(text)}." for k, text in enumerate(conditions, 1)]
-    footnotes += [_VACUOUS] * any(row.vacuous for row in rows)
-    return "\n".join(
-        [
-            r"\begin{table}[tbp]",
-            rf"\caption{{{caption}}}\label{{tab:itgen-{label}}}",
-            r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\smallskip",
-            rf"\begin{{tabular}}{{ll{'r' * len(header)}}}",
-            r"\toprule",
-            " & ".join(["Run", "Bound", *header]) + r" \\",
-            r"\midrule",
-            *lines,
-            r"\bottomrule",
-            r"\end{tabular}\par\smallskip",
-            r"\parbox{\linewidth}{\scriptsize\raggedright",
-            *footnotes,
-            *(rf"\par {remark}" for remark in remarks),
-            "}",
-            r"\end{table}",
-        ]
+def _width(text: str) -> float:
+    return sum(
+        0.34 if c in _NARROW_LETTERS else 0.85 if c in _WIDE_LETTERS or c.isupper() else 0.52
+        for c in text
     )
+
+
+def _lines(text: str, width: float = _LINE) -> int:
+    return math.ceil(_LETTER * (len(text) + 1) / width)
+
+
+def _wrapping(text: str) -> str:
+    """Text that can break within a long word, such as a path or a setting's key."""
+
+    def word(letters: str) -> str:
+        if len(letters) <= 12 or (letters.strip(".,;:()").isalpha() and len(letters) <= 16):
+            return as_latex(letters)
+        parts = re.findall(r"[^_/.,-]{1,8}[_/.,-]?|[_/.,-]", letters)
+        return r"\allowbreak{}".join(map(as_latex, parts))
+
+    return " ".join(map(word, text.split(" ")))
+
+
+class _Layout:
+    """Each column's heading, and its width."""
+
+    def __init__(self, table: Table) -> None:
+        by_column = zip(*(line.cells for line in table.lines()), strict=True)
+        shown = list(zip(table.grid, by_column, strict=True))
+        self.headings = [_heading(column, cells) for column, cells in shown]
+        longest = [max(_width(cell.text) for cell in cells) for _, cells in shown]
+        texts = {k for k, (column, _) in enumerate(shown) if column.style in ("name", "text")}
+        self._fixed = _BETWEEN_COLUMNS * len(shown) + sum(
+            max(longest[k], *map(_width, self.headings[k]))
+            for k in range(len(shown))
+            if k not in texts
+        )
+        # The root leaves a short column some room beside a long one.
+        weights = {k: math.sqrt(max(longest[k], 4)) for k in texts}
+        self._shares = {k: weight / sum(weights.values()) for k, weight in weights.items()}
+        self._sides = ["l" if column.style == "short" else "r" for column, _ in shown]
+
+    def opening(self) -> list[str]:
+        needed = f"{self._fixed + _LEAST_FOR_TEXT * len(self._shares):.1f}em"
+        rest = rf"\dimexpr\linewidth-{self._fixed:.1f}em\relax"
+        columns = [
+            f"p{{{math.floor(100 * self._shares[k]) / 100}{rest}}}" if k in self._shares else side
+            for k, side in enumerate(self._sides)
+        ]
+        headings = [
+            as_latex(" ".join(words))
+            if k in self._shares or len(words) == 1
+            else rf"\shortstack[{self._sides[k]}]{{{_stacked(words)}}}"
+            for k, words in enumerate(self.headings)
+        ]
+        return [
+            rf"\ifdim\linewidth<{needed}\scriptsize\fi\ifdim\linewidth<{needed}\tiny\fi",
+            rf"\setlength{{\tabcolsep}}{{{_BETWEEN_COLUMNS / 2}em}}",
+            rf"\begin{{tabular*}}{{\linewidth}}{{@{{\extracolsep{{\fill}}}}{''.join(columns)}@{{}}}}",
+            r"\toprule",
+            " & ".join(headings) + r" \\",
+            r"\midrule",
+        ]
+
+    def row(self, cells: Sequence[Cell], mark: str) -> str:
+        texts = [
+            rf"\raggedright\hspace{{0pt}}{_wrapping(cell.text)}"
+            if k in self._shares
+            else as_latex(cell.text) + r"\rlap{$^\dagger$}" * cell.vacuous
+            for k, cell in enumerate(cells)
+        ]
+        texts[0] += mark
+        return " & ".join(texts) + r" \tabularnewline"
+
+    def group(self, title: str) -> str:
+        text = rf"\itshape {_wrapping(title)}"
+        across = rf"\multicolumn{{{len(self.headings)}}}{{@{{}}p{{\linewidth}}@{{}}}}{{{text}}}"
+        return rf"\addlinespace[2pt]{across} \tabularnewline"
+
+    def height(self, cells: Sequence[Cell]) -> int:
+        room = max(_LINE - self._fixed, _LEAST_FOR_TEXT)
+        # Ragged lines are not full.
+        return max(_lines(cells[k].text, 0.8 * room * x) for k, x in self._shares.items())
+
+
+def _heading(column: Column, cells: Sequence[Cell]) -> list[str]:
+    """Its lines, which are no longer than the cells below them if that can be helped."""
+    room = max(7, *(len(cell.text) for cell in cells))
+    title = re.sub(" (?=[≤≥])", "\0", column.short or column.title)
+    return [x.replace("\0", " ") for x in textwrap.wrap(title, room, break_long_words=False)]
+
+
+def _stacked(lines: Sequence[str]) -> str:
+    return r"\\".join(map(as_latex, lines))
+
+
+@dataclass
+class _Float:
+    lines: float
+    rows: list[str] = field(default_factory=list)
+    footnotes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    group: str = ""
+    vacuous: bool = False
+
+
+def _filled(table: Table, layout: _Layout, remarks: Sequence[str]) -> list[_Float]:
+    floats = [_Float(lines=4 + 1.6 * _lines(table.title + table.caption))]
+
+    def with_room(lines: float) -> _Float:
+        if floats[-1].lines + lines > _LINES_ON_A_PAGE and (floats[-1].rows or floats[-1].notes):
+            floats.append(_Float(lines=5))
+        floats[-1].lines += lines
+        return floats[-1]
+
+    for line in table.lines():
+        new_remark = bool(line.remark) and line.remark not in floats[-1].footnotes
+        heading = 1.2 * _lines(line.group) * (line.group != floats[-1].group)
+        last = with_room(
+            layout.height(line.cells) + heading + 0.7 * _lines(line.remark) * new_remark
+        )
+        if line.group != last.group:
+            last.rows.append(layout.group(line.group))
+        if line.remark and line.remark not in last.footnotes:
+            last.footnotes.append(line.remark)
+        mark = line.remark and f"$^{{{last.footnotes.index(line.remark) + 1}}}$"
+        last.rows.append(layout.row(line.cells, mark))
+        last.group = line.group
+        last.vacuous |= any(cell.vacuous for cell in line.cells)
+    for note in (*table.cautions, *table.notes, *remarks):
+        with_room(0.8 * _lines(note)).notes.append(note)
+    return floats
+
+
+def _floats(table: Table, remarks: Sequence[str]) -> Iterator[str]:
+    layout, title = _Layout(table), _wrapping(table.title)
+    for number, part in enumerate(_filled(table, layout, remarks)):
+        caption = (
+            rf"\caption{{{title}. {_wrapping(table.caption)}}}\label{{tab:itgen-{table.name}}}"
+        )
+        if number:
+            caption = rf"\centerline{{\tablename~\ref{{tab:itgen-{table.name}}}, continued.}}"
+        grid = [*layout.opening(), *part.rows, r"\bottomrule", r"\end{tabular*}\par\smallskip"]
+        notes = [f"$^{{{k}}}${_wrapping(x)}." for k, x in enumerate(part.footnotes, 1)]
+        notes += [_VACUOUS] * part.vacuous + [rf"\par {_wrapping(note)}" for note in part.notes]
+        yield "\n".join(
+            [
+                r"\begin{table}[tbp]",
+                caption,
+                r"\centering\footnotesize\smallskip",
+                *grid * bool(part.rows),
+                *[r"\parbox{\linewidth}{\scriptsize\raggedright", *notes, "}"] * bool(notes),
+                r"\end{table}",
+            ]
+        )

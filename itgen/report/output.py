@@ -14,7 +14,7 @@ from itgen.report import board
 from itgen.runs import folder
 
 MANIFEST = ".report.json"
-_OWN_NAME = re.compile(rf"((figures|{board.FOLDER})/)?\w[\w.-]*", re.ASCII)
+_OWN_NAME = re.compile(rf"((figures|tables|{board.FOLDER})/)?\w[\w.-]*", re.ASCII)
 _ELSEWHERE = "or write the report to another folder with itgen report --out"
 
 

@@ -35,10 +35,14 @@ class Plane:
     def shape(self) -> tuple[int, int]:
         return len(self.edges[1]) - 1, len(self.edges[0]) - 1
 
-    def frame(self, axes: Axes) -> None:
-        axes.set(xlim=self.edges[0][[0, -1]], ylim=self.edges[1][[0, -1]])
+    @property
+    def centres(self) -> tuple[np.ndarray, ...]:
+        return tuple((edges[1:] + edges[:-1]) / 2 for edges in self.edges)
+
+    def frame(self, axes: Axes, bins: int = 5) -> None:
+        axes.set(xlim=self.centres[0][[0, -1]], ylim=self.centres[1][[0, -1]])
         axes.spines[:].set_visible(True)
-        axes.locator_params(nbins=5)
+        axes.locator_params(nbins=bins)
 
 
 def read_plane(run: Finished, encoder: Encoder) -> Plane:

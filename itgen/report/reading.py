@@ -11,10 +11,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from itgen.config.compare import PARTS
 from itgen.config.loading import flatten
 from itgen.errors import InputError
-from itgen.methods import METHODS, PARTS
+from itgen.methods import METHODS
+from itgen.report.searches import Search, Searches
 from itgen.runs import folder
+from itgen.runs.compared import Comparison, read_comparison
 from itgen.runs.folder import RunFolder
 from itgen.runs.result import Result, RunResult
 from itgen.runs.schema import damaged
@@ -37,7 +40,9 @@ class Finished(Generic[R]):
     Attributes:
         label: the method's name, with the folder's where that is needed to tell runs apart.
         slug: a unique stem for file names, free of users' text.
-        settings: the stored config, by dotted key.
+        settings: the stored config, by dotted key. A sweep has its best candidate's.
+        search: the runs whose δ it shares. A study of the gap has no certificate, and so none.
+        comparison: the one that it is a part of, if any.
     """
 
     folder: RunFolder
@@ -45,6 +50,17 @@ class Finished(Generic[R]):
     slug: str
     result: R
     settings: Mapping[str, Any]
+    search: Search | None = None
+    comparison: Comparison | None = None
+
+    @property
+    def steps_per_epoch(self) -> float | None:
+        """The steps that read as many examples as the run has, if its batches are known."""
+        method = self.result.method
+        key = f"{self.settings.get(f'{method}.method', method)}.batch_size"
+        if key not in self.settings:
+            return None
+        return self.result.n / min(self.result.n, self.settings[key] or self.result.n)
 
     def curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The steps and the values of each tag, from the record and from the evaluations."""
@@ -74,8 +90,9 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Finished]:
     """Each run once, in the order given. A comparison stands for its runs."""
     if isinstance(paths, str | os.PathLike) or not paths:
         raise InputError("a report needs a list of one or more run folders, such as ['runs/a']")
-    found = {part.resolve(): part for path in paths for part in _run_folders(Path(path))}
-    runs = [_read(RunFolder(path)) for path in found.values()]
+    given = {part.resolve(): part for path in paths for part in _run_folders(Path(path))}
+    found = _without_copies({where: _read(RunFolder(path)) for where, path in given.items()})
+    runs = list(found.values())
     counts: Counter[str] = Counter()
     named = []
     for run, path in zip(runs, found, strict=True):
@@ -88,14 +105,36 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Finished]:
     return named
 
 
+def _without_copies(runs: Mapping[Path, Finished]) -> dict[Path, Finished]:
+    """The runs with their searches. Of folders with the very same result, one is kept."""
+    searches = Searches([run.result for run in of_kind(list(runs.values()), SweepResult)])
+    kept: dict[str, tuple[Path, Finished]] = {}
+    for path, run in runs.items():
+        if isinstance(run.result, RunResult):
+            run = dataclasses.replace(run, search=searches.of(path, run.result))
+        if isinstance(run.result, RunResult) and (plan := searches.comparison_of(path)):
+            label = _capitalized(plan.parts[path.name])
+            run = dataclasses.replace(run, comparison=plan, label=label, slug=path.name)
+        _, first = kept.setdefault(content := repr(run.result), (path, run))
+        # A copy that was taken out of its sweep or comparison no longer shows what it shares.
+        if _known(run) > _known(first):
+            kept[content] = path, run
+    return dict(kept.values())
+
+
+def _known(run: Finished) -> tuple[int, bool]:
+    return run.search.size if run.search else 0, run.comparison is not None
+
+
 def _run_folders(path: Path) -> list[Path]:
     if not os.path.isdir(path):
         problem = "is not a folder" if os.path.exists(path) else "does not exist"
         raise InputError(f"{path} {problem}; give the folder that a run wrote to")
-    parts = [path / name for name in PARTS]
-    if (path / folder.RESULT).exists() or not any(part.is_dir() for part in parts):
+    if (comparison := read_comparison(path)) is None:
         return [path]
-    if (parts[0] / folder.RESULT).exists():
+    parts = [path / name for name in comparison.parts]
+    if not comparison.config.compare.parts and (parts[0] / folder.RESULT).exists():
+        # An older comparison does not list its parts, and has every method that applies.
         task = _read(RunFolder(parts[0])).result.task
         parts = [path / method.folder for method in METHODS.values() if not method.refusal(task)]
     # Leaving a part out would also leave it out of the price of picking the best.
@@ -123,14 +162,25 @@ def _read(stored: RunFolder) -> Finished:
     method = str(stored.result().get("method"))
     if method not in _KINDS:
         raise damaged(stored.path / folder.RESULT, f"it names the unknown method {method!r}")
-    label, kind = _KINDS[method]
-    return Finished(
-        folder=stored,
-        label=label[0].upper() + label[1:],
-        slug=method.replace("_", "-"),
-        result=kind.read(stored),
-        settings=_settings(stored, kind),
-    )
+    (label, kind), slug = _KINDS[method], method.replace("_", "-")
+    result, settings = kind.read(stored), _settings(stored, kind)
+    if isinstance(result, SweepResult):
+        label = f"{result.trained_by.words.label} {label}"
+        settings |= _settings_of_the_best(stored, result)
+    label = _capitalized(label)
+    return Finished(folder=stored, label=label, slug=slug, result=result, settings=settings)
+
+
+def _capitalized(label: str) -> str:
+    return label[0].upper() + label[1:]
+
+
+def _settings_of_the_best(stored: RunFolder, sweep: SweepResult) -> Mapping[str, Any]:
+    """The sweep's own config leaves open what it sweeps, and what each candidate works out."""
+    entry = sweep.runs[sweep.best]
+    if not ((best := RunFolder(stored.path / entry.folder)).path / folder.CONFIG).is_file():
+        return entry.settings
+    return {key: x for key, x in _settings(best, RunResult).items() if key != "candidates"}
 
 
 def _settings(stored: RunFolder, kind: type[Result]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable
-from decimal import ROUND_FLOOR, Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from itgen.tasks import TaskFacts
 from itgen.theory.bound import format_bound, format_measure
@@ -32,6 +32,9 @@ _LATEX = {
     "−": "$-$",
     "×": r"$\times$",
     "≤": r"$\le$",
+    "≥": r"$\ge$",
+    "–": r"\textendash{}",
+    "…": r"\dots{}",
 }
 _ACCENTS = dict(
     zip(
@@ -97,9 +100,19 @@ def error_bound(value: float, task: TaskFacts) -> str:
     return percent_bound(value) if task.cap is None else format_bound(value)
 
 
-def table_figure(value: float) -> str:
+def table_figure(value: float | None) -> str:
     """A measurement in a table of bounds: four decimals, unless its size calls for another form."""
-    return f"{value:.4f}" if abs(value) <= 1 else format_measure(value)
+    if value is None:
+        return "–"
+    return re.sub("^-", "−", f"{value:z.4f}" if abs(value) <= 1 else format_measure(value))
+
+
+def table_bound(value: float | None) -> str:
+    return "–" if value is None else format_bound(value)
+
+
+def table_count(value: int | None) -> str:
+    return "–" if value is None else f"{value:,}"
 
 
 def promise(risk: float, task: TaskFacts) -> str:
@@ -112,14 +125,30 @@ def delta_text(delta: float) -> str:
     return repr(delta) if len(repr(delta)) <= 10 else format_bound(delta)
 
 
-def confidence(deltas: Iterable[float]) -> Decimal:
-    """1 − Σδ in percent, in decimal arithmetic so that it is not rounded up; at least 0."""
+def total_delta(deltas: Iterable[float]) -> Decimal:
+    """Σδ, rounded up to four digits. Decimal arithmetic keeps 3 × 0.05 from exceeding 0.15."""
     total = sum((Decimal(repr(delta)) for delta in deltas), Decimal(0))
-    return max(Decimal(0), (100 * (1 - total)).normalize())
+    return Context(4, ROUND_CEILING).plus(total).normalize()
+
+
+def confidence(deltas: Iterable[float]) -> Decimal:
+    """1 − Σδ in percent, never rounded up; at least 0."""
+    exact = Context(400)  # Enough digits for the smallest δ that a float holds.
+    return max(Decimal(0), exact.subtract(100, 100 * total_delta(deltas)).normalize(exact))
 
 
 def as_typed(setting: object) -> str:
     return setting if isinstance(setting, str) else json.dumps(setting, ensure_ascii=False)
+
+
+def in_words(setting: object) -> str:
+    """A setting for a reader. A schedule becomes "polynomial, scale 0.1, power 0.2"."""
+    if isinstance(setting, dict):
+        parts = (f"{key} " * (key != "kind") + in_words(x) for key, x in setting.items())
+        return ", ".join(parts) or "none"
+    if isinstance(setting, list) and setting:
+        return f"[{('; ' if isinstance(setting[0], dict) else ', ').join(map(in_words, setting))}]"
+    return "none" if setting is None or setting == [] else as_typed(setting)
 
 
 def listed(words: Iterable[str]) -> str:

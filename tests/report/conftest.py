@@ -11,6 +11,7 @@ from itgen.report import page, write_report
 from itgen.report.reading import read_runs
 from itgen.report.sections import tables, verdict
 from itgen.runs import load_config, run_comparison
+from itgen.studies import run_gap, run_sweep
 
 COLUMNS = ("_cost $x^{2$ <script>alert(1)</script>", "=温度 50% \\input{x} \x07")
 LABELS = ("_no $a$", "<b>yes</b> & é")
@@ -49,6 +50,22 @@ def comparison(table, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def sweep(table, tmp_path_factory):
+    out = tmp_path_factory.mktemp("sweep")
+    own = {"delta": 0.04, "sgld.steps": 2, "sgld.folds": 4, "sweep.workers": 1}
+    run_sweep(load_config(table.settings, own, {"sweep.grid": {"seed": [0, 1, 2]}}), out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def gap_study(table, tmp_path_factory):
+    out = tmp_path_factory.mktemp("gap")
+    own = {"gap": {"supersamples": 2, "splits": 3, "workers": 1}, "data.train_size": 20}
+    run_gap(load_config(table.settings, own, {"sgld.steps": 2, "sgld.batch_size": 5}), out)
+    return out
+
+
+@pytest.fixture(scope="session")
 def snapshot():
     return lambda root: {p: p.read_bytes() for p in root.rglob("*") if p.is_file()}
 
@@ -69,7 +86,7 @@ def edited(comparison, tmp_path):
     """Copy a run to `name`, with entries of its result replaced by their dotted keys."""
 
     def copy(part, changes=None, *, name=None):
-        path = shutil.copytree(comparison / part, tmp_path / (name or part))
+        path = shutil.copytree(comparison / part, tmp_path / (name or part), dirs_exist_ok=True)
         result = json.loads((path / "result.json").read_text())
         for key, value in (changes or {}).items():
             *parents, last = key.split(".")
@@ -108,7 +125,7 @@ def words():
         runs = read_runs(paths)
         sections = [*verdict.sections(runs), *tables.sections(runs)]
         parsed = Parsed(page.render(runs, sections))
-        parsed.files, parsed.cards = sections[1].files, sections[0].cards | sections[1].cards
+        parsed.files, parsed.cards = sections[-1].files, sections[0].cards | sections[-1].cards
         return parsed
 
     return build

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import sys
 import warnings
@@ -15,6 +16,7 @@ from itgen.report.reading import read_runs
 from itgen.report.sections import comparison as bars
 from itgen.report.sections import curves, patterns, regions
 from itgen.runs import Predictor, folder, load_config, run_sgld
+from itgen.sgld.bounds.records import title_of
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +35,7 @@ def test_each_bar_splits_at_the_training_error_and_ends_at_the_certificate(edite
     spans = [(bar.get_x(), bar.get_x() + bar.get_width()) for bar in axes.patches]
     assert np.allclose(spans, [(0, 0.1), (0.1, 0.35), (0, 0.35)])
     marks = [line.get_xydata().tolist() for line in axes.lines]
-    assert marks == [[[0.15, 0]], [[0.13, -0.3]], [[0.15, 1]]]
+    assert marks == [[[0.15, 0]], [[0.13, 0.25]], [[0.15, 1]]]
 
 
 def test_leave_one_out_is_drawn_or_withheld_with_its_reason(edited, monkeypatch):
@@ -42,7 +44,8 @@ def test_leave_one_out_is_drawn_or_withheld_with_its_reason(edited, monkeypatch)
     (run,) = read_runs([edited("sgld")])
     gaps, risks = (section.exhibits[0].plots[0] for section in curves.sections([run]))
     estimate = run.result.estimates["leave_one_out"]
-    assert (gaps["leave_one_out"], risks["leave_one_out"]) == (estimate.gap, estimate.risk)
+    label = "Leave-one-out estimate"
+    assert (gaps[label], risks[label]) == (estimate.gap, estimate.risk)
     withheld = {"estimates": ..., "unavailable.leave_one_out": "needs more noise"}
     for section in curves.sections(read_runs([edited("sgld", withheld, name="withheld")])):
         assert "withheld: it needs more noise" in section.exhibits[0].caption
@@ -61,11 +64,25 @@ def test_information_bars_tell_certificates_apart(comparison):
 def test_gap_curves_show_every_gap_bound_and_no_certificate(comparison):
     (run,) = read_runs([comparison / "sgld"])
     *lines, measured = curves.gap_lines(run, run.curves())
-    ends = {name: line.values[-1] for line in lines for name in line.label.split("\n= ")}
+    ends = {name: line.values[-1] for line in lines for name in line.bounds}
+    assert "Pensia et al." in [line.label for line in lines]
+    assert all(line.label.split("\n= ") == list(map(title_of, line.bounds)) for line in lines)
     assert ends == pytest.approx(
         {k: b.gap for k, b in run.result.bounds.items() if k != "certificate"}
     )
     assert measured.values[-1] == pytest.approx(run.result.test_error - run.result.train_error)
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(None, 1), (43, 10), (10_000, 1)])
+def test_the_axis_is_in_epochs(edited, batch, steps):
+    (run,) = read_runs([edited("sgld", {"n": 430})])
+    run = dataclasses.replace(run, settings={"sgld.batch_size": batch})
+    line = curves.Line("a", np.array([10.0, 30.0]), np.array([0.1, 0.2]), {})
+    figure = curves.curve_figure(
+        [line], title="", quantity="", scale="linear", epoch=run.steps_per_epoch
+    )
+    assert figure.axes[0].lines[0].get_xdata().tolist() == [10 / steps, 30 / steps]
+    assert figure.axes[0].get_xlabel().startswith(f"epochs ({steps} step")
 
 
 def test_long_runs_are_thinned_but_keep_both_ends_and_vacuous_values():

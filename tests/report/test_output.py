@@ -32,6 +32,7 @@ def test_each_figure_is_a_pdf_a_png_and_an_image_in_tensorboard(report):
     events = EventAccumulator(str(report.out / "report-tensorboard")).Reload()
     for name in names:
         assert (figures / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+        assert b"<svg" in (figures / f"{name}.svg").read_bytes()
         (image,) = events.Images(f"figures/{name}")
         assert image.encoded_image_string == (figures / f"{name}.png").read_bytes()
     (table,) = events.Tensors("report/bounds")

@@ -75,7 +75,12 @@ def test_arrays_of_the_wrong_shape_are_refused(refused, edited):
 
 def test_runs_of_one_method_are_told_apart_by_their_folders(edited):
     names = ("a/sgld", "b/sgld")
-    runs = read_runs([*(edited("sgld", name=name) for name in names), edited("pacbayes")])
+    runs = read_runs(
+        [
+            *(edited("sgld", {"seed": k}, name=name) for k, name in enumerate(names)),
+            edited("pacbayes"),
+        ]
+    )
     assert [run.label for run in runs] == ["SGLD (a)", "SGLD (b)", "PAC-Bayes"]
     assert [run.slug for run in runs] == ["sgld-1", "sgld-2", "pacbayes"]
     assert "sgld.steps" in runs[0].settings and "sgld.steps" not in runs[2].settings

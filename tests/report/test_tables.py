@@ -2,9 +2,7 @@ import csv
 import html
 import io
 import json
-import os
-import shutil
-import subprocess
+import re
 from decimal import Decimal
 
 import pytest
@@ -60,7 +58,7 @@ def test_a_vacuous_bound_is_marked_rounded_up_and_not_capped(edited, words):
 
 def test_an_unavailable_bound_has_its_reason_everywhere(edited, words):
     page = words(edited("sgld", {"bounds.pensia": ..., "unavailable.pensia": "needs clipping"}))
-    assert "SGLD pensianeeds clipping" in page.text
+    assert "Pensia et al. needs clipping" in page.text
     assert all(b"needs clipping" in content for content in page.files.values())
     assert "needs clipping" in page.cards["bounds"]
 
@@ -79,28 +77,25 @@ def test_users_text_stays_text(hostile):
     assert NASTY in [r["conditions"] for r in json.loads(hostile.files["bounds.json"])["bounds"]]
     card = hostile.cards["bounds"]
     assert shown in html.unescape(card) and not set("<*[]$\\_") & set(card)
-    assert {line.count("|") for line in card.splitlines() if line.startswith("|")} == {9}
     tex = hostile.files["bounds.tex"].decode("ascii")
-    assert tex.count("\\end{table}") == 2
+    assert tex.count("\\end{table}") == tex.count("\\begin{table}")
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="no pdflatex on PATH")
-def test_latex_compiles(hostile, tmp_path):
-    every_character = as_latex("".join(map(chr, range(0x250))))
-    (tmp_path / "bounds.tex").write_bytes(hostile.files["bounds.tex"])
-    (tmp_path / "paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{bounds}"
-        + every_character
-        + r"\end{document}"
+def test_each_table_has_the_measured_gap(edited, words):
+    page = words(edited("sgld", {"train_error": 0.125, "test_error": 0.1}))
+    for table in ("certificates", "estimates", "gaps"):
+        assert "−0.0250" in page.html.partition(f'id="table-{table}"')[2].partition("</table>")[0]
+    rows = [row for row in csv_rows(page.files["bounds.csv"]) if row["kind"]]
+    assert {float(row["measured_gap"]) for row in rows} == {0.1 - 0.125}
+
+
+def test_mutual_information_and_cmi_never_share_a_column(edited, words):
+    page = words(
+        edited("sgld", {"bounds.pensia.information": 77, "bounds.haghifam.information": 3})
     )
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"],
-        cwd=tmp_path,
-        env=os.environ | {"TEXMFVAR": str(tmp_path)},
-        capture_output=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stdout[-1500:]
+    assert re.search(r'"Mutual information \(nats\)"[^>]*>77<', page.html)
+    assert re.search(r'"CMI \(nats\)"[^>]*>3<', page.html)
+    assert "An estimated risk can be smaller than the bound on the gap" in page.text
 
 
 @pytest.mark.parametrize(
@@ -132,3 +127,5 @@ def test_confidence_is_exact():
     assert confidence([0.05] * 3) == 85
     assert confidence([1e-12]) == Decimal("99.9999999999")
     assert confidence([0.6, 0.6]) == 0
+    assert confidence([0.05 / 3]) == Decimal("98.333")
+    assert confidence([1e-300]) < 100

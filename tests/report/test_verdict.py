@@ -60,23 +60,31 @@ def test_one_run_keeps_its_own_confidence_even_if_named_twice(edited, words):
     assert "search over 7 configurations" in quote
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("changes", "what"),
+    "changes", [{"data.sha256": "0" * 64}, {"data.classes": ["a", "b"]}], ids=str
+)
+def test_runs_on_other_data_are_ranked_apart_and_paid_for_together(edited, words, changes):
+    page = words(edited("sgld", changes), edited("pacbayes"))
+    assert "not comparable: they differ in their data." in page.text
+    assert "tightest guarantee" not in page.text and "card best" not in page.html
+    assert ["at least 90%" in quote and "one of 2" in quote for quote in quotes(page)] == [True] * 2
+    stored = json.loads(page.files["bounds.json"])
+    assert stored["comparable"] is False
+    assert [row["rank"] for row in stored["bounds"] if row["bound"] == "certificate"] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "what", "probability"),
     [
-        ({"data.sha256": "0" * 64}, "data"),
-        ({"data.classes": ["a", "b"]}, "data"),
-        ({"seed": 1}, "splits"),
-        ({"data.test_size": 7}, "splits"),
-        ({"delta": 0.2, "bounds.certificate.delta": 0.2}, "δ"),
+        ({"seed": 1}, "splits", 90),
+        ({"data.test_size": 7}, "splits", 90),
+        ({"delta": 0.2, "bounds.certificate.delta": 0.2}, "δ", 75),
     ],
 )
-def test_runs_that_differ_are_not_ranked(edited, words, changes, what):
-    page = words(edited("sgld", changes), edited("pacbayes"))
+def test_other_splits_are_ranked_but_not_as_methods(edited, words, changes, what, probability):
+    page = words(edited("pacbayes", {RISK: 0.3}), edited("sgld", changes | {RISK: 0.2}))
+    assert f"SGLD gives the tightest guarantee: with probability {probability}%" in page.text
     assert f"not comparable: they differ in their {what}." in page.text
-    assert "the tightest" not in page.text.lower() and "card best" not in page.html
-    assert len(quotes(page)) == 2
-    assert f"together with probability {75 if what == 'δ' else 90}%" in page.text
     assert json.loads(page.files["bounds.json"])["comparable"] is False
 
 
@@ -84,7 +92,7 @@ def test_no_winner_once_the_deltas_reach_one(edited, words):
     changes = {"delta": 0.5, "bounds.certificate.delta": 0.5}
     page = words(edited("sgld", changes), edited("pacbayes", changes))
     assert "No winner can be named" in page.text
-    assert "the tightest" not in page.text.lower() and "together" not in page.text
+    assert "the tightest" not in page.text.lower() and "hold together" not in page.text
 
 
 def test_a_vacuous_certificate_is_not_for_quoting(edited, words):

@@ -59,8 +59,8 @@ def test_tensorboard_has_every_curve_with_its_band(folder):
 
 def test_the_report_shows_the_gap_and_the_floors(folder):
     page, result = (folder / "report.html").read_text(), RunFolder(folder).result()
-    assert f"The measured gap is {result['measured_gap']['mean']:.4f}" in page
-    assert "Bias floor" in page and page.count("<img") == 4
+    assert f"The measured gap is {result['measured_gap']['mean']:z.4f}".replace("-", "−") in page
+    assert "Bias floor" in page and page.count("<svg") == 4
     assert "f_cmi" in (folder / "bounds.csv").read_text()
 
 

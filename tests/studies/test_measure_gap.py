@@ -145,7 +145,7 @@ def test_a_resume_may_add_runs_and_change_nothing_else(tmp_path):
 def test_a_study_made_in_python_has_a_report_unless_it_is_damaged(tmp_path):
     result = study(Tree(), out=tmp_path, n=100)
     page = write_report([tmp_path], tmp_path).read_text()
-    assert f"{result.measured_gap.mean:.4f}" in page and "supersamples share rows" in page
+    assert f"{abs(result.measured_gap.mean):.4f}" in page and "supersamples share rows" in page
     stored = tmp_path / "result.json"
     stored.write_text(stored.read_text().replace('"measured_gap"', '"lost"'))
     with pytest.raises(InputError, match="lacks 'measured_gap'"):

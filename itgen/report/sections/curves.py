@@ -1,4 +1,4 @@
-"""Bounds and measurements against the step. Certificates and gap bounds get separate axes."""
+"""Bounds and measurements during training. Certificates and gap bounds get separate axes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,26 +14,31 @@ from itgen.report.drawing import CERTIFIED, EXPECTED, GUESSED, MEASURED, MUTED, 
 from itgen.report.parts import Exhibit, Section
 from itgen.report.reading import Finished, of_kind
 from itgen.runs.result import RunResult
+from itgen.sgld.bounds.records import title_of
 
 Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 _MOST_POINTS = 400
-_DOTS = {"color": MEASURED, "marker": "o", "markersize": 2.2, "linewidth": 0.7}
-_RINGS = _DOTS | {"color": GUESSED, "markersize": 3, "markerfacecolor": "white"}
+DOTS = {"color": MEASURED, "marker": "o", "markersize": 2.2, "linewidth": 0.7}
+_RINGS = DOTS | {"color": GUESSED, "markersize": 3, "markerfacecolor": "white"}
+_LEAVE_ONE_OUT = title_of("leave_one_out")
 _RISK_LINES: dict[str, tuple[str, dict[str, Any]]] = {
-    "certificate/risk": ("certified risk", {"color": CERTIFIED, "linewidth": 2}),
-    "error/test": ("test error", _DOTS),
-    "leave_one_out/risk": ("leave_one_out", _RINGS),
-    "error/train": ("training error", {"color": MUTED, "linestyle": ":"}),
+    "certificate/risk": ("Certified risk", {"color": CERTIFIED, "linewidth": 2}),
+    "leave_one_out/risk": (_LEAVE_ONE_OUT, _RINGS),
+    "error/test": ("Test error", DOTS),
+    "error/train": ("Training error", {"color": MUTED, "linestyle": ":"}),
 }
 
 
 @dataclass(frozen=True)
 class Line:
+    """A curve. `bounds` names those that it stands for, which are several if they coincide."""
+
     label: str
     steps: np.ndarray
     values: np.ndarray
     style: Mapping[str, Any]
+    bounds: tuple[str, ...] = ()
 
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
@@ -53,12 +58,13 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
             risks.append(_exhibit(run, "certificate", "error", lines, caption))
         if lines := gap_lines(run, curves):
             caption = (
-                f"{run.label}: bounds on the expected gap between test and training error, solid "
-                "if a priori and dashed if estimated. They bound an average over training sets, "
-                "so this one run's measured gap may cross them."
+                f"{run.label}: mutual information bounds on the expected gap between test and "
+                "training error. A solid line is an a priori bound, and a dashed one an estimate. "
+                "They limit an average over training sets, so this one run's measured gap may "
+                "cross them."
             )
             if "leave_one_out/gap" in curves:
-                lines.append(Line("leave_one_out", *curves["leave_one_out/gap"], _RINGS))
+                lines.append(Line(_LEAVE_ONE_OUT, *curves["leave_one_out/gap"], _RINGS))
             caption += _on_leave_one_out(run, curves)
             gaps.append(_exhibit(run, "gap", "expected gap", lines, caption))
     notes = [f"Only the first {drawing.MOST_RUNS} runs are drawn."] * (
@@ -75,9 +81,9 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
 
 
 def _on_leave_one_out(run: Finished, curves: Curves) -> str:
-    drawn = " leave_one_out estimates the measured curve without test rows, and is no bound."
+    drawn = " The leave-one-out estimate needs no test rows, and is no bound."
     reason = run.result.unavailable.get("leave_one_out")
-    withheld = f" At the last step leave_one_out is withheld: it {reason}." if reason else ""
+    withheld = f" The last leave-one-out estimate is withheld: it {reason}." if reason else ""
     return drawn * ("leave_one_out/risk" in curves) + withheld
 
 
@@ -107,10 +113,10 @@ def gap_lines(run: Finished, curves: Curves) -> list[Line]:
             "color": EXPECTED[place % len(EXPECTED)],
             "linestyle": "-" if bounds[group[0]].kind == "a_priori" else dashes,
         }
-        label = "\n= ".join(map(as_label, group))
-        lines.append(Line(label, *curves[f"gap_bound/{group[0]}"], style))
+        label = "\n= ".join(as_label(title_of(name)) for name in group)
+        lines.append(Line(label, *curves[f"gap_bound/{group[0]}"], style, tuple(group)))
     if lines and "measured_gap" in curves:
-        lines.append(Line("measured gap", *curves["measured_gap"], _DOTS))
+        lines.append(Line("Measured gap", *curves["measured_gap"], DOTS))
     return lines
 
 
@@ -125,19 +131,21 @@ def thinned(count: int) -> np.ndarray:
 def _exhibit(
     run: Finished, name: str, quantity: str, lines: Sequence[Line], caption: str
 ) -> Exhibit:
-    worst = run.result.task.worst
+    worst, epoch = run.result.task.worst, run.steps_per_epoch
     plots = [
         drawing.finish(
-            curve_figure(lines, title=run.label, quantity=quantity, scale=scale, worst=worst),
+            curve_figure(
+                lines, title=run.label, quantity=quantity, scale=scale, worst=worst, epoch=epoch
+            ),
             f"{run.slug}-{name}-{scale}",
-            f"{run.label}: {quantity} against the step, on {scale} axes",
+            f"{run.label}: {quantity} during training, on {scale} axes",
         )
         for scale in ("linear", "log")
     ]
+    caption += " The second plot shows the same on logarithmic axes."
     if any(line.values.max() > worst for line in lines):
         caption += (
-            f" A bound above {worst:,.15g} is vacuous. It may run off the linear axes, but never "
-            "the others."
+            f" A bound above {worst:,.15g} is vacuous, and may run off the top of the first plot."
         )
     if any((line.values[line.steps > 0] <= 0).any() for line in lines):
         caption += " Values of 0 or less have no place on the logarithmic axes."
@@ -145,11 +153,16 @@ def _exhibit(
 
 
 def curve_figure(
-    lines: Sequence[Line], *, title: str, quantity: str, scale: str, worst: float = 1.0
+    lines: Sequence[Line],
+    *,
+    title: str,
+    quantity: str,
+    scale: str,
+    worst: float = 1.0,
+    epoch: float | None = None,
 ) -> Figure:
-    columns = 3 if len(lines) <= 3 and max(len(line.label) for line in lines) < 16 else 2
-    text_lines = sum(1 + line.label.count("\n") for line in lines)
-    figure, axes = drawing.canvas(drawing.HALF, 2.55 + 0.19 * -(-text_lines // columns))
+    """Values above `worst` are vacuous. The axis is in epochs if `epoch` gives the steps of one."""
+    figure, axes = drawing.canvas(drawing.HALF, 2.55)
     entries = []
     for line in lines:
         kept = thinned(len(line.steps))
@@ -157,7 +170,7 @@ def curve_figure(
         if scale == "log":
             values = np.where((steps > 0) & (values > 0), values, np.nan)
         style = {"marker": "o"} | dict(line.style) if len(steps) == 1 else line.style
-        entries.append((axes.plot(steps, values, **style)[0], line.label))
+        entries.append((axes.plot(steps / (epoch or 1), values, **style)[0], line.label))
     highest = max(line.values.max() for line in lines)
     if scale == "log":
         if not any(((line.steps > 0) & (line.values > 0)).any() for line in lines):
@@ -168,18 +181,27 @@ def curve_figure(
     else:
         # A vacuous bound leaves the axes, where it would flatten all the others.
         within = [line for line in lines if line.values.max() <= worst]
-        shown = within if any(line.style not in (_DOTS, _RINGS) for line in within) else lines
+        shown = within if any(line.style not in (DOTS, _RINGS) for line in within) else lines
         top = 1.1 * max(line.values.max() for line in shown)
         bottom = min(0, 1.1 * min(line.values.min() for line in lines))
         axes.set_ylim(bottom, top if top > bottom else 1)
         axes.set_xlim(left=0)
+        axes.locator_params("y", nbins=6)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     if highest > worst and (top := axes.get_ylim()[1]) > worst:
         axes.axhspan(worst, top, color="#f0f1f2", zorder=0)
         axes.annotate("vacuous", (0.02, 0.985), xycoords="axes fraction", va="top", color=MUTED)
         axes.set_ylim(top=top)
-    axes.set(xlabel="step", ylabel=quantity, title=f"{as_label(title, 26)}, {scale} axes")
+    ylabel = quantity + ", log scale" * (scale == "log")
+    axes.set(xlabel=_time_label(epoch), ylabel=ylabel, title=as_label(title, 34))
     axes.grid()
-    drawing.legend(figure, entries, columns=columns)
+    drawing.legend(figure, entries, columns=3 if len(lines) == 3 else 2)
     return figure
+
+
+def _time_label(epoch: float | None) -> str:
+    if epoch is None:
+        return "step"
+    steps = f"{epoch:,.0f}" if epoch >= 100 else f"{epoch:.3g}"
+    return f"epochs ({steps} {'step' if steps == '1' else 'steps'} each)"

@@ -11,19 +11,19 @@ from matplotlib.figure import Figure
 from itgen.report import drawing
 from itgen.report.drawing import CERTIFIED, EXPECTED, MEASURED, MUTED, as_label
 from itgen.report.parts import Exhibit, Section
-from itgen.report.reading import Finished, Trained, of_kind
-from itgen.report.sections.verdict import differences
+from itgen.report.ranking import contenders, differences
+from itgen.report.reading import Finished, Trained
 from itgen.report.text import error_bound
 from itgen.runs.result import RunResult
 from itgen.sgld.bounds.records import CONDITIONAL, title_of
 from itgen.theory.bound import format_bound
 
 _CAPTION = (
-    "Information is what the weights may hold about the n examples behind the certificate; its "
-    "bars are logarithmic. The gap bound follows from it, and limits by how much the error on new "
-    "examples exceeds the training error, on average over runs. Each run shows the tightest such "
-    "bound that it has. Only the certificate is a guarantee for the model at hand. A learned start "
-    "or prior lowers the information, and pays with the rows that it takes out of n."
+    "The nats limit the mutual information between the weights and the n examples behind the "
+    "certificate; their bars are logarithmic. The gap bound follows from them. It limits by how "
+    "much the error on new examples exceeds the training error, on average over runs, and each run "
+    "shows the tightest that it has. Only the certificate is a guarantee for the model at hand. A "
+    "learned start or prior lowers the information, and pays with the rows that it takes out of n."
 )
 _ON_SEARCH = (
     " A run that was picked by a search has no gap bound, and shows the divergence behind its "
@@ -59,7 +59,7 @@ def figures_of(result: RunResult) -> Figures:
 
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
-    trained = of_kind(runs, RunResult)[: drawing.MOST_RUNS]
+    trained = contenders(runs)[: drawing.MOST_RUNS]
     if len(trained) < 2 or set(differences(trained)) - {"δ"}:
         return []
     plot = drawing.finish(
@@ -68,20 +68,20 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "Bars of each run's information, gap bound and certified risk",
     )
     sources = [
-        f"{run.label}, {x.source}" for run in trained if (x := figures_of(run.result)).source
+        f"“{x.source}” for {run.label}" for run in trained if (x := figures_of(run.result)).source
     ]
     caption = _CAPTION + _ON_SEARCH * any(run.result.candidates > 1 for run in trained)
-    caption += f" The gap bounds are: {'; '.join(sources)}." * bool(sources)
-    if len(of_kind(runs, RunResult)) > len(trained):
+    caption += f" The gap bounds are {'; '.join(sources)}." * bool(sources)
+    if len(contenders(runs)) > len(trained):
         caption += f" Only the first {len(trained)} runs are drawn."
     exhibit = Exhibit(plots=[plot], caption=caption)
     return [Section(anchor="side-by-side", title="The methods side by side", exhibits=[exhibit])]
 
 
 def overview_figure(runs: Sequence[Trained]) -> Figure:
-    height = 0.62 + 0.42 * len(runs)
+    height = 0.42 + 0.42 * len(runs)
     figure = Figure(figsize=(drawing.HALF, height))
-    margins = {"left": 0.015, "right": 0.995, "top": 1 - 0.27 / height, "bottom": 0.35 / height}
+    margins = {"left": 0.015, "right": 0.995, "top": 1 - 0.27 / height, "bottom": 0.22 / height}
     panels = figure.subplots(1, 3, sharey=True, gridspec_kw=margins | {"wspace": 0.04})
     rows, task = [figures_of(run.result) for run in runs], runs[0].result.task
     nats, gaps, risks = ([getattr(x, key) for x in rows] for key in ("information", "gap", "risk"))
@@ -92,22 +92,22 @@ def overview_figure(runs: Sequence[Trained]) -> Figure:
     ]
 
     lengths = [x and math.log1p(x) for x in nats]
-    _panel(panels[0], "information, nats", lengths, [_nats(x) for x in nats], EXPECTED[0])
+    _panel(panels[0], "Nats", lengths, [_nats(x) for x in nats], EXPECTED[0])
     shown = [None if x is None else min(x, task.worst) for x in gaps]
     texts = [
         "–" if x is None else "vacuous" if x == task.worst else error_bound(x, task) for x in shown
     ]
-    marks = _panel(panels[1], "gap bound", shown, texts, EXPECTED[0], measured)
+    marks = _panel(panels[1], "Gap bound", shown, texts, EXPECTED[0], measured)
     texts = ["none" if x is None else error_bound(x, task) for x in risks]
-    marks += _panel(panels[2], "certificate", risks, texts, CERTIFIED, tests, bold=True)
+    marks += _panel(panels[2], "Certificate", risks, texts, CERTIFIED, tests, bold=True)
 
     for place, run in enumerate(runs):
         heading = f"{as_label(run.label, 36)}, n = {run.result.certified_rows:,}"
-        panels[0].text(0, place - 0.3, heading, va="bottom", fontsize=8)
+        panels[0].text(0, place - 0.3, heading, va="bottom", fontsize=8.5)
     # Later panels would cover the headings, which run across them.
     panels[0].set(ylim=(len(runs) - 0.65, -0.8), zorder=1)
     if marks:
-        drawing.legend(figure, [(marks[0], "measured on the test rows")], columns=1)
+        drawing.legend(figure, [(marks[0], "Measured on the test rows")], columns=1)
     return figure
 
 
@@ -139,12 +139,12 @@ def _panel(
             (4, 0),
             textcoords="offset points",
             va="center",
-            fontsize=8,
+            fontsize=8.5,
             weight="bold" if bold else "normal",
             color=MUTED if length is None else MEASURED,
         )
     longest = max(x or 0 for x in (*lengths, *measured))
     axes.set_xlim(0, longest / _FILLED or 1)
-    axes.set_title(title, fontsize=8)
+    axes.set_title(title, fontsize=8.5)
     axes.set_axis_off()
     return marks

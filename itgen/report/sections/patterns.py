@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from itgen.core.streams import stream
 from itgen.methods.pacbayes_storage import load_network
@@ -19,12 +19,13 @@ from itgen.pacbayes import SignNetwork
 from itgen.pacbayes.posteriors.sign.layers import Signs
 from itgen.report import drawing
 from itgen.report.drawing import MEASURED, as_label
-from itgen.report.parts import Exhibit, Section
+from itgen.report.parts import Column, Exhibit, Section, Table
 from itgen.report.plane import Plane
 from itgen.report.reading import Finished
 from itgen.report.text import percent
 
 _MOST_SHOWN, _ENUMERATED_WIDTH, _CANDIDATES, _DRAWS = 8, 12, 4096, 10_000
+_PURPLE = (0.33, 0.15, 0.56)
 
 
 def shares(means: np.ndarray, patterns: np.ndarray) -> np.ndarray:
@@ -103,54 +104,75 @@ def _section(
                 "signs": "".join("+" if sign > 0 else "−" for sign in pattern),
                 "share": float(weight),
                 "choice": classes[int(chances.argmax())],
-                "chance": f"{chances.max():.0%}",
+                "chance": float(chances.max()),
             }
         )
     maps = shares(means(plane.grid), patterns).T.reshape(-1, *plane.shape)
     titles = [
-        f"{number}: {percent(row['share'])}\nfor {as_label(row['choice'], 16)}"
+        f"{number}: {percent(row['share'])}\nfor {as_label(row['choice'], 8)}"
         for number, row in enumerate(rows, 1)
     ]
     plot = drawing.finish(
         patterns_figure(plane, maps, titles), anchor, "Each hidden pattern's share over the plane"
     )
     caption = (
-        "Each pattern's share of the vote at every point: the chance that a network drawn from the "
-        "posterior has that pattern there. Dots are training rows."
+        f"Each pattern's share of the vote over {plane.names[0]} (across) and {plane.names[1]} "
+        "(up): the chance that a network drawn from the posterior has that pattern there. The "
+        "axes are those of the decision regions, and dots are training rows."
     )
-    context = {
-        "rows": rows,
-        "width": width,
-        "rest": max(0.0, 1 - float(weights.sum())) if 2**width > len(rows) else None,
-        "enumerated": width <= _ENUMERATED_WIDTH,
-        "points": len(plane.inputs),
-        "draws": _DRAWS,
-    }
+    rest = max(0.0, 1 - float(weights.sum())) if 2**width > len(rows) else None
     return Section(
         anchor=anchor,
         title=title,
         template="patterns.html",
-        context=context,
+        context={"width": width},
+        tables=[_table(anchor, rows, rest, points=len(plane.inputs))],
         exhibits=[Exhibit(plots=[plot], caption=caption)],
+    )
+
+
+def _table(name: str, rows: Sequence[Mapping[str, Any]], rest: float | None, points: int) -> Table:
+    title = "Every pattern" if rest is None else "The heaviest patterns"
+    cells = [
+        [f"{k}: {' '.join(x['signs'])}", percent(x["share"]), x["choice"], f"{x['chance']:.0%}"]
+        for k, x in enumerate(rows, 1)
+    ]
+    return Table(
+        name=name,
+        title=title + " that a random search found" * (len(rows[0]["signs"]) > _ENUMERATED_WIDTH),
+        caption=f"Shares are averaged over {points:,} training rows. A pattern's choice is "
+        f"estimated from {_DRAWS:,} draws of the later layers.",
+        columns=[
+            *(Column("Pattern", "name"), Column("Share of the vote")),
+            *(Column("Votes for", "text"), Column("With chance")),
+        ],
+        rows=cells + [["All others", percent(rest), "–", "–"]] * (rest is not None),
+        records=rows,
     )
 
 
 def patterns_figure(plane: Plane, maps: np.ndarray, titles: Sequence[str]) -> Figure:
     columns = min(4, len(maps))
     rows = len(maps) // columns
-    figure = Figure(figsize=(1 + 1.6 * columns, 0.5 + 1.8 * rows), layout="constrained")
-    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
-    for axes, values, title in zip(panels.flat, maps, titles, strict=True):
-        mesh = axes.pcolormesh(
-            *plane.edges, values, cmap="Purples", vmin=0, vmax=maps.max(), rasterized=True
+    side, above, below = drawing.HALF / columns, 0.34, 0.55  # inches
+    height = rows * (side + above) + below
+    figure = Figure(figsize=(drawing.HALF, height))
+    levels = MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(0, max(maps.max(), 1e-9))
+    # Tints of one hue, which keep their order in dark mode.
+    tints = [tuple(1 - x * (1 - np.array(_PURPLE))) for x in np.linspace(0, 1, len(levels) - 1)]
+    for place, (values, title) in enumerate(zip(maps, titles, strict=True)):
+        row, column = divmod(place, columns)
+        bottom = (below + (rows - 1 - row) * (side + above) + 0.05) / height
+        axes = figure.add_axes(
+            ((column + 0.04) / columns, bottom, 0.92 / columns, 0.92 * side / height)
         )
-        axes.scatter(*plane.points[:300].T, 1, color=MEASURED, alpha=0.35, lw=0)
+        bands = axes.contourf(*plane.centres, values, levels, colors=tints)
+        axes.plot(*plane.points[:150].T, ".", color=MEASURED, alpha=0.4, ms=2, mew=0)
         plane.frame(axes)
-        axes.locator_params(nbins=3)
-        axes.set_title(title, fontsize=8, fontweight="normal")
-    figure.supxlabel(as_label(plane.names[0]), fontsize=8.5)
-    figure.supylabel(as_label(plane.names[1], 32), fontsize=8.5)
-    figure.colorbar(
-        mesh, ax=panels, label="share of the vote", format=PercentFormatter(1), pad=0.02
-    )
+        axes.set(xticks=[], yticks=[])
+        axes.set_title(title, fontsize=8.5, fontweight="normal", pad=3)
+    key = figure.add_axes((0.2, 0.42 / height, 0.6, 0.08 / height))
+    scale = figure.colorbar(bands, key, orientation="horizontal", ticks=levels[::2])
+    scale.ax.xaxis.set_major_formatter(PercentFormatter(1))
+    scale.set_label("share of the vote")
     return figure

@@ -33,8 +33,8 @@ def sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
         needed = run.result.trained_by.stored_factory(stored["model"])
         if needed is not None and needed != factory:
             notes.append(
-                f"{run.label} is not drawn: its network is built by {needed}, and itgen runs no "
-                "code on a folder's word. If you trust that function, name it with --model.factory."
+                f"{run.label} is not drawn, since its network is built by {needed}. itgen never "
+                "imports code that a run folder names. Pass --model.factory to allow it."
             )
             continue
         voting = run.result.trained_by.randomized
@@ -47,7 +47,7 @@ def sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
             continue
         plane = read_plane(run, predictor.encoder)
         decisions = predictor.predict_encoded(plane.grid, check=False).reshape(plane.shape)
-        title = as_label(run.label, 26) + ", majority vote" * voting
+        title = as_label(run.label, 34)
         figure = regions_figure(plane, decisions, predictor.classes, title)
         plots.append(
             drawing.finish(figure, f"{run.slug}-regions", f"{run.label}: decision regions")
@@ -64,8 +64,8 @@ def sections(runs: Sequence[Finished], factory: str | None) -> list[Section]:
     )
     if networks:
         caption += (
-            " For PAC-Bayes this is the posterior's vote, which has a certificate of its own in "
-            "the table; a classifier drawn from the posterior varies around it."
+            " For PAC-Bayes this is the posterior's majority vote, which has a certificate of its "
+            "own in the table. A classifier drawn from the posterior varies around it."
         )
     exhibits = [Exhibit(plots=plots, caption=caption)] if plots else []
     regions = Section(anchor="regions", title="Decision regions", exhibits=exhibits, notes=notes)
@@ -87,15 +87,17 @@ def regions_figure(
     named = len(classes) <= _MOST_NAMED
     labels = [as_label(label, 20) for label in classes]
     columns = 4 if max(map(len, labels)) <= 7 else 2
-    figure, axes = drawing.canvas(drawing.HALF, 3.1 + 0.19 * named * -(-len(classes) // columns))
-    axes.pcolormesh(*plane.edges, 1 - 0.24 * (1 - colours[decisions]), rasterized=True)
+    figure, axes = drawing.canvas(drawing.HALF, 3.1)
+    for decided in np.unique(decisions):
+        tint = tuple(1 - 0.24 * (1 - colours[decided]))
+        axes.contourf(*plane.centres, 1.0 * (decisions == decided), [0.5, 1.5], colors=[tint])
     entries: list[tuple[Artist, str]] = []
     for target in range(-1, len(classes)):
         colour = MUTED if target < 0 else tuple(colours[target])
         marker = _MARKERS[target % len(_MARKERS)]
         if len(points := plane.points[plane.targets == target]):
             across, up = points.T
-            axes.scatter(across, up, s=9, color=colour, marker=marker, edgecolors="white", lw=0.25)
+            axes.plot(across, up, marker, color=colour, ms=3, mec="white", mew=0.25)
         if target >= 0 or len(points):
             handle = Line2D([], [], color=colour, marker=marker, markersize=5, linestyle="")
             entries.append((handle, "(another class)" if target < 0 else labels[target]))

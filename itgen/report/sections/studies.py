@@ -1,26 +1,27 @@
 """The sections of a study of the gap: the measured gap beside its bounds, along the steps."""
 
-import csv
-import io
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from itgen._spreadsheets import as_cell
 from itgen.errors import InputError
 from itgen.report import drawing
-from itgen.report.drawing import MEASURED
+from itgen.report.board import markdown_paragraphs
+from itgen.report.exports import as_csv
 from itgen.report.parts import Exhibit, Plot, Section
 from itgen.report.reading import Finished, of_kind
-from itgen.report.sections import curves
-from itgen.sgld.bounds.records import CONDITIONAL
+from itgen.report.rows import is_conditional
+from itgen.report.sections import curves, gap_tables
+from itgen.report.text import table_figure
 from itgen.studies.gap_result import GapResult
 
 Columns = Mapping[str, np.ndarray]
 
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
-    return [_section(run) for run in of_kind(runs, GapResult)]
+    return [_section(run, alone=len(runs) == 1) for run in of_kind(runs, GapResult)]
 
 
 def _columns(run: Finished) -> Columns:
@@ -45,12 +46,15 @@ def _plot(
     scale: str,
 ) -> Plot:
     """`lines` by their tags, each in its band if it has one."""
-    figure = curves.curve_figure(list(lines.values()), title=title, quantity=quantity, scale=scale)
-    axes, steps = figure.axes[0], columns["step"]
-    if quantity == "nats":
-        # Information has no level at which it is vacuous.
-        for mark in [*axes.patches, *axes.texts]:
-            mark.remove()
+    figure = curves.curve_figure(
+        list(lines.values()),
+        title=title,
+        quantity=quantity,
+        scale=scale,
+        worst=math.inf if quantity == "nats" else 1.0,  # No amount of information is vacuous.
+        epoch=run.steps_per_epoch,
+    )
+    axes, steps = figure.axes[0], columns["step"] / (run.steps_per_epoch or 1)
     bottom, top = axes.get_ylim()
     if scale == "linear":
         # Only a bound that is far past vacuous may leave the axes.
@@ -67,23 +71,18 @@ def _plot(
             if scale == "linear" and tag == "measured_gap":
                 bottom = min(bottom, float(low.min()))
     axes.set_ylim(bottom, top)
-    description = f"{run.label}: {title.lower()} against the step, with 95% bands"
+    description = f"{run.label}: {title} during training, with 95% bands"
     return drawing.finish(figure, f"{run.slug}-{name}", description)
 
 
-def _exhibits(run: Finished, columns: Columns, floors: Mapping[str, float]) -> list[Exhibit]:
+def _exhibits(run: Finished, columns: Columns) -> list[Exhibit]:
     steps = columns["step"]
     known = {tag: (steps[np.isfinite(x)], x[np.isfinite(x)]) for tag, x in columns.items()}
-    dots = {"color": MEASURED, "marker": "o", "markersize": 2.2, "linewidth": 0.7}
 
     def gap_lines(*, cmi: bool) -> dict[str, curves.Line]:
-        names = CONDITIONAL.union(floors)
-        own = {t: x for t, x in known.items() if (t.partition("/")[2] in names) == cmi}
+        own = {t: x for t, x in known.items() if is_conditional(run, t.partition("/")[2]) == cmi}
         lines = curves.gap_lines(run, own | {"measured_gap": known["measured_gap"]})
-        return {
-            "measured_gap" if line is lines[-1] else f"gap_bound/{line.label.split()[0]}": line
-            for line in lines
-        }
+        return {f"gap_bound/{x.bounds[0]}" if x.bounds else "measured_gap": x for x in lines}
 
     def twins(lines: Mapping[str, curves.Line], group: str) -> dict[str, curves.Line]:
         """Another curve of each bound, in the same colour."""
@@ -96,54 +95,63 @@ def _exhibits(run: Finished, columns: Columns, floors: Mapping[str, float]) -> l
 
     exhibits = []
     if lines := gap_lines(cmi=False):
-        floor = curves.Line("information floor", *known["information_floor"], dots)
+        floor = curves.Line("Information floor", *known["information_floor"], curves.DOTS)
         nats = twins(lines, "information") | {"information_floor": floor}
-        gaps = {"title": "Bounds", "quantity": "expected gap", "scale": "linear"}
+        gaps = {"title": "Bounds and measured gap", "quantity": "expected gap", "scale": "linear"}
+        information = {"title": "Mutual information", "quantity": "nats", "scale": "log"}
         plots = [
             _plot(run, columns, lines, name="bounds", **gaps),
-            _plot(
-                run, columns, nats, name="nats", title="Information", quantity="nats", scale="log"
-            ),
+            _plot(run, columns, nats, name="nats", **information),
         ]
         caption = (
-            "The learner's bounds, solid if a priori and dashed if estimated, with their "
-            "information averaged over the runs. The true information lies between the floor and "
-            "the lowest of them. Bands are 95% intervals; a vacuous bound may run off the axes."
+            "The learner's mutual information bounds, averaged over the runs. A solid line is an "
+            "a priori bound, and a dashed one an estimate. The true mutual information lies "
+            "between the floor and the lowest of them. Bands are 95% intervals. A vacuous bound "
+            "may run off the top."
         )
         exhibits.append(Exhibit(plots=plots, caption=caption))
     if lines := gap_lines(cmi=True):
         shared = {"quantity": "expected gap", "scale": "linear"}
-        biases = twins(lines, "bias_floor") | {"measured_gap": lines["measured_gap"]}
+        biases = twins(lines, "bias_floor") | {"without a band": lines["measured_gap"]}
         plots = [
             _plot(run, columns, lines, name="cmi", title="CMI estimates", **shared),
             _plot(run, columns, biases, name="bias-floors", title="Bias floors", **shared),
         ]
         caption = (
-            "The CMI estimates, and what those that compare runs show when the coins are "
-            "permuted. An estimate near "
-            "its bias floor needs more splits before it says anything about the learner."
+            "Bounds from conditional mutual information (CMI). The second plot shows their bias "
+            "floors: what those that compare runs give when there is nothing to find. An estimate "
+            "near its bias floor needs more runs (gap.splits) to say anything about the learner."
         )
         exhibits.append(Exhibit(plots=plots, caption=caption))
     return exhibits
 
 
-def _curves_csv(columns: Columns) -> bytes:
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(map(as_cell, columns))
-    for row in np.stack(list(columns.values()), axis=1).tolist():
-        writer.writerow(x if np.isfinite(x) else "" for x in row)
-    return buffer.getvalue().encode()
+def _curves_csv(run: Finished, columns: Columns) -> bytes:
+    if epoch := run.steps_per_epoch:
+        columns = {**columns, "epoch": columns["step"] / epoch}
+    rows = np.stack(list(columns.values()), axis=1).tolist()
+    return as_csv(
+        [
+            {tag: x if math.isfinite(x) else None for tag, x in zip(columns, row, strict=True)}
+            for row in rows
+        ]
+    )
 
 
-def _section(run: Finished[GapResult]) -> Section:
+def _section(run: Finished[GapResult], *, alone: bool) -> Section:
     columns, result = _columns(run), run.result
-    rows = sorted(result.bounds.items(), key=lambda item: item[1].gap or 0)
+    mean, low, high = map(table_figure, dataclasses.astuple(result.measured_gap))
+    headline = f"The measured gap is {mean}, with a 95% interval from {low} to {high}."
+    tables = gap_tables.tables(run, alone=alone)
+    card = [headline, *tables[0].cautions, *gap_tables.summary(run)]
     return Section(
         anchor=run.slug,
         title=run.label,
         template="study_gap.html",
-        context={"result": result, "rows": rows},
-        exhibits=_exhibits(run, columns, result.bias_floors),
-        notes=[f"The values at every evaluated step are in {run.slug}-curves.csv."],
-        files={f"{run.slug}-curves.csv": _curves_csv(columns)},
+        context={"result": result, "headline": headline, "summary": gap_tables.summary(run)},
+        tables=tables,
+        exhibits=_exhibits(run, columns),
+        files={f"{run.slug}-curves.csv": _curves_csv(run, columns)},
+        offer="The values at every evaluated step",
+        cards={"verdict": markdown_paragraphs(card)},
     )

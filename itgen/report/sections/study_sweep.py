@@ -1,24 +1,23 @@
 """The section of a sweep: the pick, every candidate, and both errors against each swept key."""
 
-import csv
-import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.lines import Line2D
 
-from itgen._spreadsheets import as_cell
 from itgen.report import drawing
 from itgen.report.drawing import CERTIFIED, CERTIFIED_LIGHT, MEASURED, MUTED, as_label
-from itgen.report.parts import Exhibit, Plot, Section
+from itgen.report.exports import as_csv
+from itgen.report.parts import Cell, Column, Exhibit, Plot, Section, Table
 from itgen.report.reading import Finished, of_kind
-from itgen.report.text import as_typed, confidence, visible
+from itgen.report.sections.verdict import cautions
+from itgen.report.text import as_typed, confidence, in_words, table_bound, table_figure
 from itgen.studies.sweep import Entry, SweepResult
 
-_FIGURES = ("train_error", "test_error", "certificate")
 _SERIES = (
-    ("certificate", "certified risk", CERTIFIED, CERTIFIED_LIGHT),
-    ("test_error", "test error", MEASURED, "#c4c7cc"),
+    ("certificate", "Certified risk", CERTIFIED, CERTIFIED_LIGHT),
+    ("test_error", "Test error", MEASURED, "#c4c7cc"),
 )
 
 
@@ -27,7 +26,7 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
 
 
 def _texts(entry: Entry) -> dict[str, str]:
-    return {key: as_typed(value) for key, value in entry.settings.items()}
+    return {key: in_words(value) for key, value in entry.settings.items()}
 
 
 def numeric_axis(key: str, values: Sequence[Any]) -> tuple[str, list[float]] | None:
@@ -44,7 +43,7 @@ def numeric_axis(key: str, values: Sequence[Any]) -> tuple[str, list[float]] | N
 
 
 def _plot(run: Finished, entries: Sequence[Entry], best: Entry, key: str, number: int) -> Plot:
-    figure, axes = drawing.canvas(drawing.HALF, 2.9)
+    figure, axes = drawing.canvas(drawing.HALF, 2.6)
     texts = list(dict.fromkeys(_texts(entry)[key] for entry in entries))
     numeric = numeric_axis(key, [entry.settings[key] for entry in entries])
     label, places = numeric or (key, [texts.index(_texts(entry)[key]) for entry in entries])
@@ -71,27 +70,67 @@ def _plot(run: Finished, entries: Sequence[Entry], best: Entry, key: str, number
         drawing.plain_ticks(axes.xaxis)
     axes.set(xlabel=as_label(label), ylabel="error", ylim=(0, 1.12 * axes.get_ylim()[1]))
     axes.grid()
-    drawing.legend(figure, [*legend, (Line2D([], [], **ring), "picked")], columns=3)
+    drawing.legend(figure, [*legend, (Line2D([], [], **ring), "Best")], columns=3)
     description = f"{run.label}: certified risk and test error against {label}"
     return drawing.finish(figure, f"{run.slug}-setting-{number}", description)
 
 
-def _candidates_csv(entries: Sequence[Entry], best: Entry) -> bytes:
-    def text(value: str) -> str:
-        return as_cell(visible(value))
+def _record(run: Finished[SweepResult], entry: Entry) -> dict[str, Any]:
+    result, risk = run.result, entry.certificate
+    risks = [other.certificate for other in result.runs if other.certificate is not None]
+    test, train = entry.test_error, entry.train_error
+    return {
+        "folder": entry.folder,
+        "picked": entry is result.runs[result.best],
+        **entry.settings,
+        "train_error": train,
+        "test_error": test,
+        "certificate": risk,
+        "problem": entry.problem,
+        "rank": None if risk is None else 1 + sum(other < risk for other in risks),
+        "measured_gap": None if test is None or train is None else test - train,
+        **{key: getattr(entry, key) for key in ("n", "steps", "parameters")},
+        "delta": result.delta,
+        "candidates": result.candidates,
+        "run": run.label,
+    }
 
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    writer.writerow(["folder", "picked", *map(text, _texts(best)), *_FIGURES, "problem"])
-    for entry in entries:
-        start = [
-            text(entry.folder),
-            str(entry is best).lower(),
-            *map(text, _texts(entry).values()),
+
+def _table(run: Finished[SweepResult], records: Sequence[dict[str, Any]]) -> Table:
+    result = run.result
+    pairs = sorted(zip(result.runs, records, strict=True), key=lambda x: x[1]["rank"] or math.inf)
+    rows = [
+        [
+            f"{record['rank']}. {entry.folder}" if record["rank"] else entry.folder,
+            "; ".join(f"{key} = {text}" for key, text in _texts(entry).items()),
+            Cell(
+                table_bound(entry.certificate),
+                vacuous=(entry.certificate or 0) >= result.task.worst,
+            ),
+            *(table_figure(record[key]) for key in ("train_error", "test_error", "measured_gap")),
+            entry.problem or "",
         ]
-        writer.writerow(
-            [*start, *(getattr(entry, key) for key in _FIGURES), text(entry.problem or "")]
-        )
-    return buffer.getvalue().encode()
+        for entry, record in pairs
+    ]
+    keys = result.runs[0].settings
+    return Table(
+        name=f"{run.slug}-candidates",
+        title=f"Every candidate of the {run.label}, tightest first",
+        caption=f"δ = {result.delta:g} was divided among {result.candidates:,} candidates. So, "
+        f"taking this sweep by itself, all their certificates hold together with probability "
+        f"{confidence([result.delta]):f}%, and picking the best needs no validation set. The pick "
+        "ignores the test errors.",
+        columns=[
+            *(Column("Rank and folder", "name"), Column("Settings", "text")),
+            Column("Certified risk", "main", short="Risk ≤"),
+            *(Column("Training error", short="Train"), Column("Test error", short="Test")),
+            *(Column("Measured gap", short="Gap"), Column("Problem", "remark")),
+        ],
+        rows=rows,
+        records=[x | {key: as_typed(x[key]) for key in keys} for x in records],
+        tone="certificates",
+        cautions=cautions([run]),
+    )
 
 
 def _section(run: Finished[SweepResult]) -> Section:
@@ -99,25 +138,19 @@ def _section(run: Finished[SweepResult]) -> Section:
     keys = list(best.settings)
     varied = [key for key in keys if len({_texts(entry)[key] for entry in entries}) > 1] or keys
     plots = [_plot(run, entries, best, key, number) for number, key in enumerate(varied, start=1)]
-    caption = (
-        "Certified risk and test error against each swept setting. The pick ignores test errors."
-    )
+    caption = "The certified risk and the test error against each swept setting."
     if len(varied) > 1:
         caption += (
-            " Dark marks are the best certificate's at each value, and light ones the others."
+            " At each value, the strong marks belong to the candidate with the best certificate, "
+            "and the faint ones to the others."
         )
-    context = {
-        "entries": entries,
-        "best": best,
-        "texts": _texts,
-        "result": run.result,
-        "confidence": f"{confidence([run.result.delta]):f}%",
-    }
+    records = [_record(run, entry) for entry in entries]
+    table = _table(run, records)
     return Section(
         anchor=run.slug,
         title=run.label,
-        template="study_sweep.html",
-        context=context,
-        exhibits=[Exhibit(plots=plots, caption=caption)],
-        files={f"{run.slug}-candidates.csv": _candidates_csv(entries, best)},
+        context={"candidates": records},
+        tables=[table],
+        exhibits=[Exhibit(plots=plots, caption=caption)] if plots else [],
+        files={f"{run.slug}-candidates.csv": as_csv(table.records)},
     )

@@ -8,9 +8,14 @@ from typing import Any
 from itgen.methods import METHODS, Method
 from itgen.report.board import markdown_paragraphs
 from itgen.report.parts import Section
-from itgen.report.reading import Finished, Trained, of_kind
-from itgen.report.text import confidence, error_bound, listed, promise
-from itgen.runs.result import CAUTIONS, RunResult
+from itgen.report.ranking import Ranking, differences, rank, risk_of, task_differences
+from itgen.report.reading import Finished, Trained
+from itgen.report.searches import Search
+from itgen.report.text import confidence, delta_text, error_bound, listed, promise, total_delta
+from itgen.runs.result import CAUTIONS
+from itgen.studies.sweep import SweepResult
+
+_MOST_CARDS = 9
 
 
 def methods_of(runs: Sequence[Trained]) -> list[type[Method]]:
@@ -21,7 +26,7 @@ def attributed(runs: Sequence[Finished], read: Callable[[Finished], Iterable[str
     """Each text once, after the names of the runs that it concerns unless it concerns all."""
     concerned: dict[str, list[str]] = {}
     for run in runs:
-        for text in read(run):
+        for text in dict.fromkeys(read(run)):
             concerned.setdefault(text, []).append(run.label)
     return [
         text if len(labels) == len(runs) else f"{listed(labels)}: {text}"
@@ -29,49 +34,42 @@ def attributed(runs: Sequence[Finished], read: Callable[[Finished], Iterable[str
     ]
 
 
-def differences(runs: Sequence[Trained]) -> list[str]:
-    """What keeps these runs from being ranked; nothing if they can be."""
-
-    def differ(*keys: str) -> bool:
-        facts = (vars(run.result) | vars(run.result.data) | vars(run.result.task) for run in runs)
-        return len({repr([known[key] for key in keys]) for known in facts}) > 1
-
-    found = []
-    if differ("sha256", "classes"):
-        found.append("data")
-    elif differ("grouped"):
-        found.append("groups")
-    elif differ("seed", "train_size", "test_size", "reserved"):
-        found.append("splits")
-    return found + ["cap"] * differ("cap") + ["δ"] * differ("delta")
+def cautions(runs: Sequence[Finished]) -> list[str]:
+    """The warnings, for a table that leaves the page."""
+    return attributed(runs, lambda run: (f"Warning: {text}" for text in run.result.all_warnings))
 
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
-    trained = of_kind(runs, RunResult)
-    if not trained:
+    ranking = rank(runs)
+    if not (trained := ranking.runs):
         return []
-    mismatch = differences(trained)
-    claims = [_claim(run) for run in trained]
-    certified = [claim for claim in claims if claim["risk"] is not None]
-    ranked = [] if mismatch else sorted(certified, key=lambda claim: claim["risk"])
-    best = ranked[0] if ranked and not ranked[0]["vacuous"] else None
-    # Every run counts, also one that turned out to have no certificate.
-    joint = confidence(_delta(run) for run in trained)
-    headline = _headline(claims, best, mismatch, joint)
-    quote = _quote(best["run"], trained) if best and joint else None
+    joint, apart = ranking.confidence, task_differences(trained)
+    cards = [_card(run) for run in trained]
+    leaders = [task[0] for task in ranking.tasks if _says_something(task[0])]
+    best = cards[0] if leaders and joint and not apart else None
+    if joint:
+        quotes = [(run.label, _quote(run, ranking)) for run in leaders]
+    else:
+        quotes = [(x.label, _quote(x, rank([x]))) for x in trained if _says_something(x)]
+    first = [card for card in cards if card["run"] in leaders]
+    shown = [*first, *(card for card in cards if card not in first)][:_MOST_CARDS]
+    headline = _headline(ranking, leaders)
     context: dict[str, Any] = {
         "headline": headline,
-        "claims": claims,
-        "best": best if joint else None,
-        "delta_for_95": Context(3, ROUND_FLOOR).divide(Decimal("0.05"), len(trained))
+        "cards": [card for card in cards if card in shown],
+        "further": len(cards) - len(shown),
+        "best": best,
+        "best_without_test": next(
+            (c for c in cards if not c["held_out"] and _says_something(c["run"])), None
+        ),
+        "apart": bool(apart),
+        "unequal": not apart and differences(trained) and listed(differences(trained)),
+        "joint": f"{joint:f}%" if joint else None,
+        "payments": [_payment(*item) for item in ranking.searches.items() if ranking.size > 1],
+        "delta_for_95": Context(3, ROUND_FLOOR).divide(Decimal("0.05"), len(ranking.searches))
         if joint < 95
         else None,
-        "best_without_test": next(
-            (c for c in ranked if not c["held_out"] and not c["vacuous"]), None
-        ),
-        "mismatch": mismatch and listed(mismatch),
-        "joint": f"{joint:f}%" if joint else None,
-        "quote": quote,
+        "quotes": quotes[:_MOST_CARDS],
         "warnings": attributed(trained, _warnings),
         "tuned": attributed(trained, lambda run: [x for x in CAUTIONS if x in run.result.notes]),
         "left_out": _left_out(trained),
@@ -80,8 +78,8 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         "conditions": [x.words.condition for x in methods_of(trained) if x.words.condition],
     }
     weak = attributed(trained, lambda run: filter(None, [run.result.weakness]))
-    cautions = [*weak, *context["warnings"], *context["tuned"]]
-    card = markdown_paragraphs([headline, *filter(None, [quote]), *cautions])
+    texts = [headline, *(quote for _, quote in quotes if joint), *weak]
+    card = markdown_paragraphs([*texts, *context["warnings"], *context["tuned"]])
     return [
         Section(
             anchor="verdict",
@@ -93,12 +91,23 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
     ]
 
 
+def _says_something(run: Trained) -> bool:
+    return run.result.certificate is not None and not run.result.certificate.vacuous
+
+
 def _left_out(runs: Sequence[Trained]) -> list[str]:
-    """Why a comparison lacks a method."""
-    if len(methods_of(runs)) < 2:
+    """Why a comparison lacks a part."""
+    if len(runs) < 2:
         return []
-    absent = [method for method in METHODS.values() if method not in methods_of(runs)]
-    return [why for method in absent if (why := method.refusal(runs[0].result.task))]
+    reasons: list[str] = []
+    for run in runs:
+        if (plan := run.comparison) is None:
+            continue
+        reasons += plan.left_out(run.result.task)
+        if not plan.config.compare.parts:  # An older one has every method that applies.
+            refusals = (method.refusal(run.result.task) for method in METHODS.values())
+            reasons += [f"{why}, so it is left out." for why in refusals if why]
+    return list(dict.fromkeys(reasons))
 
 
 def _subject(run: Trained) -> str:
@@ -106,58 +115,66 @@ def _subject(run: Trained) -> str:
     return run.result.trained_by.words.subject.format(model=model)
 
 
-def _delta(run: Trained) -> float:
-    """That of all the run's claims together."""
-    if run.result.claims:
-        return run.result.delta
-    return (run.result.certificate and run.result.certificate.delta) or run.result.delta
-
-
-def _claim(run: Trained) -> dict[str, Any]:
-    certificate = run.result.certificate
-    risk = None if certificate is None else certificate.risk
-    classes = run.result.data.classes
-    guess = 1 - 1 / len(classes) if classes else math.inf
-    vacuous = certificate is not None and certificate.vacuous
+def _card(run: Trained) -> dict[str, Any]:
+    assert run.search is not None
+    result, risk = run.result, risk_of(run)
+    guess = 1 - 1 / len(result.data.classes) if result.data.classes else math.inf
+    vacuous = result.certificate is not None and result.certificate.vacuous
     return {
         "run": run,
         "risk": risk,
         "vacuous": vacuous,
         "guess": guess if risk is not None and risk >= guess and not vacuous else None,
-        "constant": run.result.commonest_class_error if run.result.weakness else None,
+        "constant": result.commonest_class_error if result.weakness else None,
         "subject": _subject(run),
-        "held_out": run.result.trained_by.needs_test_rows,
-        "rows": run.result.certified_rows,
-        "confidence": f"{confidence([_delta(run)]):f}%",
-        "quote": None if risk is None or vacuous else _quote(run, [run]),
+        "swept": len(result.runs) if isinstance(result, SweepResult) else None,
+        "held_out": result.trained_by.needs_test_rows,
+        "rows": result.certified_rows,
+        "confidence": f"{confidence([run.search.delta]):f}%",
     }
 
 
-def _headline(
-    claims: Sequence[dict[str, Any]],
-    best: dict[str, Any] | None,
-    mismatch: Sequence[str],
-    joint: Decimal,
-) -> str:
-    if mismatch:
-        return f"These runs are not comparable: they differ in their {listed(mismatch)}."
-    if best is None:
-        if any(claim["vacuous"] for claim in claims):
+def _payment(search: Search, runs: Sequence[Trained]) -> str:
+    """What one δ pays for."""
+    delta = f"δ = {delta_text(search.delta)}"
+    if search.kind == "run":
+        return f"{delta} for {runs[0].label}"
+    members = "candidates" if search.kind == "sweep" else "runs"
+    text = f"{delta} for a {search.kind}, which divided it among its {search.size:,} {members}"
+    if len(runs) < search.size and not any(isinstance(x.result, SweepResult) for x in runs):
+        return f"{text}; all of them count, though this page shows {len(runs):,}"
+    return text
+
+
+def _headline(ranking: Ranking, leaders: Sequence[Trained]) -> str:
+    runs = ranking.runs
+    if apart := task_differences(runs):
+        return f"These runs are not comparable: they differ in their {listed(apart)}."
+    if not leaders:
+        if any(run.result.certificate for run in runs):
             return "Nothing is certified: every certificate here is vacuous."
         return "Nothing is certified: no run here has a certificate."
-    if not joint:
-        return f"No winner can be named: the δ of these {len(claims)} runs add up to 1 or more."
-    promised = f"with probability {joint:f}%, {promise(best['risk'], best['run'].result.task)}"
-    if len(claims) == 1:
-        return f"{best['run'].label} gives a guarantee: {promised}."
-    tied = [claim["run"].label for claim in claims if claim["risk"] == best["risk"]]
+    if not ranking.confidence:
+        return f"No winner can be named: the δ of these {len(runs)} runs add up to 1 or more."
+    best, risk = leaders[0], risk_of(leaders[0])
+    assert risk is not None
+    promised = f"with probability {ranking.confidence:f}%, {promise(risk, best.result.task)}"
+    if len(runs) == 1 and isinstance(best.result, SweepResult):
+        drawn = f", for {best.result.trained_by.words.short_subject}"
+        return (
+            f"The best of {ranking.size:,} candidates gives a guarantee: {promised}"
+            f"{drawn * best.result.trained_by.randomized}."
+        )
+    if len(runs) == 1:
+        return f"{best.label} gives a guarantee: {promised}."
+    tied = [run.label for run in runs if risk_of(run) == risk]
     verb = "gives" if len(tied) == 1 else "give"
     return f"{listed(tied)} {verb} the tightest guarantee: {promised}."
 
 
-def _quote(run: Trained, rivals: Sequence[Trained]) -> str:
-    assert run.result.certificate is not None and run.result.certificate.risk is not None
-    method, task, risk = run.result.trained_by, run.result.task, run.result.certificate.risk
+def _quote(run: Trained, ranking: Ranking) -> str:
+    method, task, risk = run.result.trained_by, run.result.task, risk_of(run)
+    assert risk is not None and run.search is not None
     evidence = method.words.evidence.format(
         n=run.result.certified_rows,
         examples="groups" if task.grouped else "examples",
@@ -170,13 +187,17 @@ def _quote(run: Trained, rivals: Sequence[Trained]) -> str:
         evidence += "; each group counts the same"
     if (candidates := run.result.candidates) > 1:
         evidence += f"; corrected for a search over {candidates:,} configurations"
-    if len(rivals) > 1:
+    if len(ranking.searches) > 1 or run.search.kind == "comparison":
+        everything = len(ranking.tasks) == 1 and all(
+            len(own) == search.size or any(isinstance(x.result, SweepResult) for x in own)
+            for search, own in ranking.searches.items()
+        )
         evidence += (
-            f"; the tightest of {len(rivals)} certificates, each at δ = {_delta(run)!r}, "
-            "joined by a union bound"
+            f"; {'the tightest' if everything else 'one'} of {ranking.size:,} certificates, joined "
+            f"by a union bound at a total δ of {total_delta(x.delta for x in ranking.searches):f}"
         )
     return (
-        f"With probability at least {confidence(map(_delta, rivals)):f}% over the draw of the data "
+        f"With probability at least {ranking.confidence:f}% over the draw of the data "
         f"and the randomness of training, {_subject(run)} {statement} from the same distribution"
         f"{' on average' * method.randomized} "
         f"({evidence})."
