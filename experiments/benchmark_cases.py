@@ -118,8 +118,10 @@ class Case:
             return itgen.SGLD(parameters, lr=LR, noise_std=NOISE, seed=0).step
         return _torch_sgld(parameters).step
 
-    def accountant(self, clip_norm: float | None = 1.0, folds: int = 4) -> itgen.Accountant:
-        """Poisson batches and four folds, so that every bound is accounted."""
+    def accountant(
+        self, clip_norm: float | None = 1.0, folds: int | None = None
+    ) -> itgen.Accountant:
+        """Poisson batches and the default number of folds, so that every bound is accounted."""
         model = self._network()
         optimizer = itgen.SGLD(model.parameters(), lr=LR, noise_std=NOISE, seed=0)
         return itgen.Accountant(

@@ -4,6 +4,7 @@ import gc
 import itertools
 import logging
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -13,6 +14,7 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -33,13 +35,22 @@ def optimizer_alone(device: str) -> Iterator[Row]:
         yield f"{kind}: optimizer alone / torch-sgld", t["itgen"] / t["torch-sgld"], "≤", 1.05
 
 
+def without_extra(step: Step) -> Step:
+    def plain() -> None:
+        with mock.patch.dict(os.environ, ITGEN_FAST="0"):
+            step()
+
+    return plain
+
+
 def clipping(kind: str, size: int, limit: float | None, device: str) -> Iterator[Row]:
     case, label = Case(kind, size, device=device), f"{kind}, batch {size}"
     contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
-    more = {"ghost": case.opacus("ghost")}
+    more, rounds = {"ghost": case.opacus("ghost")}, {"rounds": 7}
     if kind == "mlp":
-        more |= {"two folds": stepper(case.accountant(folds=2)), "noise": case.torch_sgld()}
-    t = medians(contenders | more, device, 7, **(LONG_ROUNDS if kind == "mlp" else {}))
+        more |= {"no extra": without_extra(stepper(case.accountant())), "noise": case.torch_sgld()}
+        rounds = {"rounds": 3, **LONG_ROUNDS}
+    t = medians(contenders | more, device, **rounds)
     yield f"{label}: clipped step / plain SGD", t["itgen"] / t["plain"], "≤", limit
     yield (
         f"{label}: Opacus ghost / clipped step",
@@ -49,11 +60,12 @@ def clipping(kind: str, size: int, limit: float | None, device: str) -> Iterator
     )
     if kind == "mlp":
         others = {
-            "two folds": "clipped step, 2 folds",
+            "no extra": "clipped step without `itgen[fast]`",
             "noise": "torch-sgld, which only adds noise",
         }
         for name, text in others.items():
             yield f"{label}: {text} / plain SGD", t[name] / t["plain"], "≤", None
+        return
     if size == 128:
         t = medians(contenders | {"hooks": case.opacus("hooks")}, device, 3)
         yield f"{label}: Opacus hooks / clipped step", t["hooks"] / t["itgen"], "≥", None
@@ -65,7 +77,7 @@ def folds(device: str) -> Iterator[Row]:
         contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant(None))}
         t = medians(contenders, device, 3, **(LONG_ROUNDS if kind == "mlp" else {}))
         yield (
-            f"{kind}, batch 2,048: unclipped step, 4 folds / plain SGD",
+            f"{kind}, batch 2,048: unclipped step / plain SGD",
             t["itgen"] / t["plain"],
             "≤",
             1.15,
@@ -183,8 +195,8 @@ MEASUREMENTS: dict[str, Measurement] = {
     "optimizer_alone": optimizer_alone,
     **{
         f"clipping/{kind}-{size}": partial(clipping, kind, size, limit)
-        for kind in ("mlp", "cnn")
-        for size, limit in ((128, 1.5), (512, 1.2))
+        for kind, limits in (("mlp", (1.3, 1.15)), ("cnn", (1.5, 1.2)))
+        for size, limit in zip((128, 512), limits, strict=True)
     },
     "clipping/transformer-128": partial(clipping, "transformer", 128, None),
     "folds": folds,

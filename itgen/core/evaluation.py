@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, map_tensors, scores
+from itgen.core.calling import call_model, eagerly, leaves, map_tensors, scores
 from itgen.core.claims import Claim, meets, spelled_out
 from itgen.core.evaluated_loss import (
     ZERO_ONE,
@@ -31,6 +32,7 @@ from itgen.core.training_loss import ExampleLoss, align_targets, graph_nodes, re
 from itgen.errors import InputError
 
 _CHUNKS_FOR_EACH_CHECK = 32
+_SORTED_ROWS = 512
 _DRAWS_AT_A_TIME = 2**23
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 _TRIED_ROWS = 48
@@ -122,24 +124,52 @@ def _chunk_losses(
     spots = stream(seed, "evaluation checks", rank)
     checked = spots.permutation(len(starts))[: 1 + len(starts) // _CHUNKS_FOR_EACH_CHECK]
     randomness = None
+
+    def losses_of(sample: Sample, check: bool) -> np.ndarray:
+        nonlocal randomness
+        randomness = randomness or find_randomness(run, sample, like.device)
+        alone, result = randomness.shared, None
+        if not alone:
+            before = generator_states(like.device)
+            result = run(sample)
+            # A branch that only some rows take may draw too.
+            alone = not randomness.draws and generator_states(like.device) != before
+        if check and len(sample) > 1:
+            layout = Layout.spot(len(sample), int(spots.integers(2**62)))
+            known = None if alone or randomness.draws else result
+            check_apart(model, run, sample, layout, randomness, known)
+        if alone or result is None:
+            return run_alone(sample, randomness.shared and randomness.steadies).cpu().numpy()
+        return result[1].cpu().numpy()
+
+    together = 1 if examples.collate_fn is None else max(1, _SORTED_ROWS // chunk_size)
     with seeded_python(seed, "evaluation", rank):
-        for number, start in enumerate(starts):
-            sample = examples.read(share[start : start + chunk_size], like)
-            randomness = randomness or find_randomness(run, sample, like.device)
-            alone, result = randomness.shared, None
-            if not alone:
-                before = generator_states(like.device)
-                result = run(sample)
-                # A branch that only some rows take may draw too.
-                alone = not randomness.draws and generator_states(like.device) != before
-            if number in checked and len(sample) > 1:
-                layout = Layout.spot(len(sample), int(spots.integers(2**62)))
-                known = None if alone or randomness.draws else result
-                check_apart(model, run, sample, layout, randomness, known)
-            if alone or result is None:
-                yield run_alone(sample, randomness.shared and randomness.steadies).cpu().numpy()
-            else:
-                yield result[1].cpu().numpy()
+        for first in range(0, len(starts), together):
+            sample = examples.read(share[starts[first] :][: together * chunk_size], like)
+            numbers = first + np.arange(len(sample)) // chunk_size
+            if together == 1:
+                yield losses_of(sample, first in checked)
+                continue
+            # The chunks that are checked, and the one that is searched for draws, stay mixed.
+            order = _by_size(sample, np.isin(numbers, [0, *checked]))
+            tables = [
+                losses_of(sample.take(order[numbers == number]), number in checked)
+                for number in np.unique(numbers)
+            ]
+            yield np.concatenate(tables)[np.argsort(order)]
+
+
+def _by_size(sample: Sample, kept: np.ndarray) -> np.ndarray:
+    """An order in which a collate_fn has little to pad. The rows that are `kept` do not move."""
+
+    def size(row: Any) -> int:
+        parts = leaves(row)
+        numbers = sum(math.prod(x.shape) for x in parts if isinstance(x, Tensor | np.ndarray))
+        return numbers + sum(len(x) for x in parts if isinstance(x, str | bytes | list | tuple))
+
+    order, free = np.arange(len(sample)), np.flatnonzero(~kept)
+    order[free] = free[np.argsort([size(row) for row in sample.items[free]], kind="stable")]
+    return order
 
 
 def _run(model: nn.Module, wanted: _Wanted, sample: Sample) -> tuple[Any, Tensor]:

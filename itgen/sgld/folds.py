@@ -3,7 +3,7 @@
 Γ_kl = Σ_t ⟨H_k − H̄, H_l − H̄⟩        r_k = Σ_t ⟨H_k − H̄, ξ⟩
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from itgen.sgld.audit.recorder import Entry
 MOST_FOLDS = 1024
 _MOST_NUMBERS, _DEFAULT_NUMBERS = 2**31, 2**27
 # Contributions are multiplied in blocks of about this many numbers, which stay in a CPU's cache.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**25
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**25
 
 # Rough costs on one CPU core, in floating-point operations that would take as long.
 _PER_STEP, _PER_EXAMPLE, _PER_FOLD, _PER_HELD_NUMBER = 4e8, 3e4, 1e6, 100
@@ -40,23 +40,34 @@ def choose_folds(*, n: int, batch_size: int, parameters: int) -> int:
     return min(n, max(affordable, default=4 if 4 * parameters <= _DEFAULT_NUMBERS else 2))
 
 
-def add_products(rows: Tensor, noise: Tensor, total: Tensor, scale: float, sums: Tensor) -> None:
+def add_products(
+    rows: Tensor, noise: Tensor, total: Tensor, scale: float, sums: Tensor, *, spent: bool = False
+) -> None:
     """Write scale·Σ_k rows[k] to `total`, and add the rows' products to `sums`.
 
     `sums` is (K + 1, K) in float64: the products among the rows, and below them those with `noise`.
+    Rows that are `spent` afterwards may be overwritten.
+    """
+    width = max(1, (_CPU_BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK) // len(rows))
+    blocks = zip(rows.split(width, 1), noise.split(width), total.split(width), strict=True)
+    add_blocks(blocks, scale, sums, spent=spent)
+
+
+def add_blocks(
+    blocks: Iterable[tuple[Tensor, Tensor, Tensor]], scale: float, sums: Tensor, *, spent: bool
+) -> None:
+    """`add_products` for its first three arguments, given block by block.
+
     A part that all rows share makes no difference to Γ and r, so the first row is taken off.
     Products of the rows themselves would cancel where they have much in common.
     """
-    count, size = rows.shape
-    width = max(1, min(size, (_CPU_BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK) // count))
-    room, ones = rows.new_empty(count - 1, width), rows.new_ones(count)
-    gram, projections = sums[1:-1, 1:], sums[-1, 1:]
-    for start in range(0, size, width):
-        block = rows[:, start : start + width]
-        total[start : start + width].addmv_(block.T, ones, beta=0, alpha=scale)
-        differences = torch.sub(block[1:], block[0], out=room[:, : size - start])
+    gram, projections, ones = sums[1:-1, 1:], sums[-1, 1:], None
+    for rows, noise, total in blocks:
+        ones = rows.new_ones(len(rows)) if ones is None else ones
+        total.addmv_(rows.T, ones, beta=0, alpha=scale)
+        differences = rows[1:].sub_(rows[0]) if spent else rows[1:] - rows[0]
         gram += differences @ differences.T
-        projections += differences @ noise[start : start + width]
+        projections += differences @ noise
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def route(request, monkeypatch):
     monkeypatch.setattr(factored, "_FEWEST_NUMBERS", 2**60 if request.param == "rows" else 0)
     monkeypatch.setattr(factored, "_pairs_are_cheaper", lambda *_: request.param == "pairs")
     monkeypatch.setattr(factored, "_BLOCK", 1)
+    monkeypatch.setattr(factored, "_FEWEST_OUTPUTS", 16)
     monkeypatch.setattr(fold_products, "_CPU_BLOCK", 2**11)
     return request.param
 

@@ -29,6 +29,7 @@ from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.certifier.guards.rows import check_same_rows
+from itgen.sgld.certifier.pooling import quick_pooling
 
 Losses = Callable[[Any, Any], Any]
 
@@ -124,14 +125,16 @@ class EvaluatedView:
         """The `loss_table` under the model's present weights. Every rank calls it."""
         with guards.evaluation_mode(self._scorer):
             self._compare_alone(examples)
-        return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
+        with quick_pooling(self._model):
+            return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
     def outputs(self, indices: np.ndarray, twin: nn.Module | None = None) -> list[Tensor]:
         """Run the model, or its `twin`, on these rows as one batch, in the modes that it is in."""
         like, scorer = next(self._model.parameters()), self._scorer
         if twin is not None:
             scorer = scorer.of(twin) if isinstance(scorer, _Scorer) else twin
-        return tensors_in(outputs_of(scorer, self.rows.read(indices, like)))
+        with quick_pooling(self._model):
+            return tensors_in(outputs_of(scorer, self.rows.read(indices, like)))
 
     @torch.no_grad()
     def probe(self, twin: nn.Module | None = None) -> list[Tensor]:

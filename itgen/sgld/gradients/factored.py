@@ -9,22 +9,24 @@ A linear layer has G_k = Σ_i g_i·a_iᵀ over the N rows of its input that belo
 An embedding's G_k are formed only for the table's rows that the batch looked up.
 """
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from itgen.sgld.folds import add_products
+from itgen.sgld.folds import add_blocks, add_products
 from itgen.sgld.gradients.layers import Adder, Dense, Gradient, Lookups, Outer
 
 if TYPE_CHECKING:
     from itgen.sgld.fused.passes import Passes
 
-_BLOCK, _FEWEST_OUTPUTS = 2**19, 16
+_BLOCK, _FEWEST_OUTPUTS = 2**18, 64
 _MOST_PAIRED = 2**11
+# From so many rows of input on, one large product for each fold is the fastest.
+_LONG_FOLD = 256
 # Below this many numbers in all folds, the calls of a route of its own cost more than they save.
 _FEWEST_NUMBERS = 2**16
 # What a number of a G_k costs beside its K products, in operations of a large matrix product.
@@ -56,10 +58,12 @@ class Target(NamedTuple):
 
 def suits(held: Held, parameter: Tensor, *, fused: bool) -> bool:
     """Whether `measure` beats the rows, for a chunk that is the whole batch."""
-    if fused:
-        return type(held.gradient) in (Outer, Dense) and parameter.numel() > 0
-    folds = len(held.edges) - 1
-    return type(held.gradient) is Outer and folds * parameter.numel() >= _FEWEST_NUMBERS
+    gradient, folds = held.gradient, len(held.edges) - 1
+    if type(gradient) is not Outer:
+        return fused and type(gradient) is Dense and parameter.numel() > 0
+    if math.prod(gradient.inputs.shape[:2]) >= _LONG_FOLD * folds:
+        return False
+    return folds * parameter.numel() >= (1 if fused else _FEWEST_NUMBERS)
 
 
 def kept_lookups(held: Held, earlier: Sequence[Held], table: Tensor) -> Held | None:
@@ -114,17 +118,24 @@ def _by_pairs(grads: Tensor, inputs: Tensor, edges: np.ndarray, target: Target) 
 
 
 def _by_blocks(grads: Tensor, inputs: Tensor, edges: np.ndarray, target: Target) -> None:
-    folds, outputs, width = len(edges) - 1, grads.shape[1], inputs.shape[1]
-    parts = [(grads[a:b].T, inputs[a:b]) for a, b in itertools.pairwise(edges.tolist())]
-    height = max(_FEWEST_OUTPUTS, _BLOCK // (folds * width))
-    height = -(-outputs // -(-outputs // height))
-    room = grads.new_empty(folds, height, width)
-    for top in range(0, outputs, height):
-        block = room[:, : outputs - top]
-        for (left, right), row in zip(parts, block.unbind(), strict=True):
-            torch.mm(left[top : top + height], right, out=row)
-        span = slice(top * width, (top + height) * width)
-        add_products(block.flatten(1), target.noise[span], target.total[span], *target[2:])
+    runs, width = np.diff(edges).tolist(), inputs.shape[1]
+    height = max(_FEWEST_OUTPUTS, _BLOCK // (len(runs) * width) // 16 * 16)
+    room, rights = (
+        grads.new_empty(len(runs), min(height, grads.shape[1]), width),
+        inputs.split(runs),
+    )
+
+    def blocks() -> Iterator[Tensor]:
+        for columns in grads.T.split(height):
+            block = room[:, : len(columns)]
+            for left, right, row in zip(
+                columns.split(runs, 1), rights, block.unbind(), strict=True
+            ):
+                torch.mm(left, right, out=row)
+            yield block.flatten(1)
+
+    parts = target.noise.split(height * width), target.total.split(height * width)
+    add_blocks(zip(blocks(), *parts, strict=True), target.scale, target.sums, spent=True)
 
 
 def _lookups(held: Held) -> Lookups:
@@ -142,5 +153,5 @@ def _by_lookups(chunks: Sequence[Held], target: Target) -> None:
         for fold, add in held._replace(gradient=renumbered).adders():
             add(rows[fold])
     noise, total = target.noise.view(-1, width)[ids], torch.empty_like(rows[0])
-    add_products(rows.flatten(1), noise.view(-1), total.view(-1), *target[2:])
+    add_products(rows.flatten(1), noise.view(-1), total.view(-1), *target[2:], spent=True)
     target.total.zero_().view(-1, width)[ids] = total

@@ -103,7 +103,7 @@ class FoldRows:
                 if numbers[0] in self._written and self._passes is not None:
                     self._passes.of_rows(self._rows, span, *target)
                 elif numbers[0] in self._written:
-                    add_products(self._rows[:, span], *target)
+                    add_products(self._rows[:, span], *target, spent=not self._smoothing)
                 elif held := self._held.pop(numbers[0], None):
                     factored.measure(held, target, self._passes)
                 else:
