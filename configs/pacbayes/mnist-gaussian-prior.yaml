@@ -16,5 +16,5 @@ pacbayes:
   prior_scale: 0.03
   steps: 50
   decay_steps: 50
-  draws: 8
+  draws: 6
   evaluate_every: 50
