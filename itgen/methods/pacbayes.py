@@ -77,7 +77,6 @@ class PacBayes(SteppedMethod):
         self.parameters, self.seen = sum(x.numel() for x in drawn), model.seen
         self._test, self._draws = problem.test, stream(seed, "predictions")
         self._shape = problem.shape
-        vars(self)["sections"] = self.sections_for(config)
 
     @classmethod
     def sections_for(cls, config: Config) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ def table_of(inputs: Inputs) -> Tensor:
         line[:2] = divmod(zlib.crc32(b"".join(array.tobytes() for array in arrays)), 1 << 16)
         numbers = np.concatenate(arrays)[: _TABLE_COLUMNS - 2]
         line[2 : 2 + len(numbers)] = numbers
-    return torch.from_numpy(table[:, : 1 + np.flatnonzero(table.any(0)).max(initial=0)])
+    return torch.from_numpy(table)
 
 
 def is_dataset(rows: Any) -> bool:

@@ -71,7 +71,7 @@ class OpenRun:
         self.training = build(config, self._prepared.problem)
         self._planned_steps = self.training.module.steps
         if checkpoint and stored:
-            resuming.check_unchanged(self.training.config, stored, method.sections)
+            resuming.check_unchanged(self.training.config, stored, method.sections_for(stored))
             self._load(checkpoint)
 
     def _load(self, checkpoint: Mapping[str, Any]) -> None:
@@ -100,7 +100,7 @@ class OpenRun:
         callbacks = vars(self._trainer)["callbacks"]
         callbacks.append(keeper)
         if self._trainer.is_global_zero:
-            folder.write_config(self.path, config, self.training.sections)
+            folder.write_config(self.path, config, self.training.sections_for(config))
             # The module writes its history again, so that no step appears twice.
             remove_events(self.path, placement)
             if config.trainer.progress:

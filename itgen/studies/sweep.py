@@ -181,7 +181,7 @@ def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = Fal
     if resume and (path / folder.CONFIG).is_file():
         config = with_rules_of(config, RunFolder(path).config())
     config = with_grid(with_absolute_paths(config))
-    grid, sections = candidates(config), (*STEPPED[method].sections, "sweep")
+    grid, sections = candidates(config), (*STEPPED[method].sections_for(config), "sweep")
     data = hashlib.sha256(" ".join(sorted({c.data for c in grid})).encode()).hexdigest()
     identity: dict[str, Any] = {"study": "sweep", "sweep.method": method}
     identity |= counted_settings(config, sections, free=["workers"])

@@ -64,7 +64,10 @@ def test_a_factory_that_knows_the_rows_is_warned_of_before_its_prior_is_learned(
 def test_another_runs_mean_is_the_prior_of_the_rows_that_it_never_saw(config, tmp_path):
     first = run_pacbayes(config(MLP, {"data.train_size": 100}), tmp_path / "first")
     settings = {"pacbayes.prior_run": str(first.path), "pacbayes.prior_fraction": 0, "seed": 1}
-    for other, words in (({"model.kind": "mlp"}, "hidden"), ({"pacbayes.network": "sign"}, "=model")):
+    for other, words in (
+        ({"model.kind": "mlp"}, "hidden"),
+        ({"pacbayes.network": "sign"}, "=model"),
+    ):
         with pytest.raises(InputError, match=words):
             run_pacbayes(config(settings, other), tmp_path / "refused")
     second = run_pacbayes(config(settings), tmp_path / "second")

@@ -112,7 +112,7 @@ class _Stage:
         self._linear = _is_plain(module, nn.Linear) and drawn
 
     def reads_one_vector(self, inputs: Any, rows: int) -> bool:
-        """Only then are a row's outputs independent Gaussians, to be drawn for the weights."""
+        """Only then are a row's outputs independent Gaussians, which replace the weights' draw."""
         if not (self._linear and isinstance(inputs, Tensor)):
             return False
         return inputs.numel() == rows * self.module.in_features  # type: ignore[operator]
@@ -173,6 +173,7 @@ class Passes:
         self._stages, self._trial = _stages(self._network, list(weights)), trial[:_PROBED_ROWS]
         self._like = next(iter(weights.values())).mean.detach()
         self._fixed = {name: x.fixed() for name, x in weights.items()}
+        self._can_vectorize: bool | None = None
         self._sums, self._outputs = self._checksums(), self._probe()
 
     @contextmanager
@@ -218,7 +219,7 @@ class Passes:
         return logits_of(values, rows, self._classes)
 
     def _vectorizes(self, weights: Weights) -> bool:
-        if "_can_vectorize" not in vars(self):
+        if self._can_vectorize is None:
             self._can_vectorize = self._try_vectorized(weights)
         return self._can_vectorize
 

@@ -19,7 +19,7 @@ from itgen.core.training_loss import ExampleLoss
 from itgen.data import Rows
 from itgen.errors import InputError
 from itgen.pacbayes.independence import Independence
-from itgen.pacbayes.posteriors.base import Embedded, Posterior, prior_sums
+from itgen.pacbayes.posteriors.base import Embedded, Posterior, prior_sums, set_by_hand
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.prior import Logits, cross_entropy
 from itgen.pacbayes.records import Inputs, Records, table_of
@@ -126,6 +126,8 @@ class NetworkIndependence(Independence):
         assert isinstance(model, GaussianNetwork)
         super().check(model)
         origin = model.origin
+        if set_by_hand(model):
+            origin.trained_start |= provenance.was_trained([*model.network.parameters()])
         if origin.trained_start and not (self.vouched or origin.told):
             raise InputError(_TRAINED)
         if origin.users_start and (sums := prior_sums(model)) != self._tried:
