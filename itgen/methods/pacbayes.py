@@ -213,7 +213,10 @@ def _model(config: Config, problem: Problem) -> Posterior:
         return build_model(settings, problem.shape, classes=classes, seed=config.seed, source=start)
     network = network_for(config, problem.task, problem.shape)
     model = wrap(network, config.model, classes=classes, prior_scale=settings.prior_scale)
-    return model if start is None else continue_from(start, model)
+    if start is not None:
+        continue_from(start, model)
+        model.sketches = start.sketches  # These know the run's rows by their columns' names.
+    return model
 
 
 def _with(config: Config, **settings: Any) -> Config:

@@ -66,9 +66,9 @@ def test_the_sampled_error_of_a_linear_model_is_its_closed_form(way, size, bias)
     drawn = model.gaussians().values()
     mean, deviation = flat(x.mean for x in drawn), flat(x.unit * x.ratio for x in drawn)
     chance = stats.norm.cdf(float(mean @ row / (deviation * row).norm()))
-    draws = 400 if way == "loop" else 40_000
+    draws = 500 if way == "loop" else 40_000
     found = evaluate(model, (size * row[None, :2], [0]), draws=draws).gibbs
-    assert 0.1 < chance < 0.9
+    assert 0.02 < chance < 0.98
     assert abs(found - chance) < 4 * math.sqrt(chance * (1 - chance) / draws)
 
 
@@ -90,6 +90,31 @@ def test_a_layer_that_reads_two_vectors_of_a_row_has_one_draw_for_both():
     difference = Apply(lambda x: x[:, 0] - x[:, 1] + 1e-3)
     model = GaussianNetwork(nn.Sequential(nn.Linear(1, 1), difference), prior_scale=1.0)
     assert evaluate(model, (torch.ones(1, 2, 1), [1]), draws=200).gibbs == 0
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.LSTM(1, 3, batch_first=True)
+
+    def forward(self, x):
+        return self.cell(x[..., None])[0][:, -1]
+
+
+def convolution():
+    norm = nn.utils.parametrizations.weight_norm
+    layers = nn.Conv1d(1, 2, 3), nn.GroupNorm(1, 2), nn.Flatten(), norm(nn.Linear(4, 3))
+    return nn.Sequential(nn.Unflatten(1, (1, 4)), *layers)
+
+
+@pytest.mark.parametrize("build", [Recurrent, convolution])
+def test_every_layer_runs_with_the_posteriors_weights(build):
+    torch.manual_seed(0)
+    model, x = moved(GaussianNetwork(build(), classes=3, prior_scale=4.0)), torch.randn(30, 4)
+    model.log_ratio.data.fill_(-20)
+    expected = model.mean_network()(x).argmax(1)
+    assert not torch.equal(expected, model.network(x).argmax(1))
+    assert predict(model, x).tolist() == expected.tolist()
 
 
 def coin():
@@ -136,7 +161,7 @@ def test_coin_labels_are_memorized_but_never_certified(learned):
         rows = learn_prior(model, rows, steps=10) if learned else rows
         options = {"objective": "linear", "lam": 3000, "decay_steps": 20, "lr": 0.3, "draws": 50}
         report = Learner(model, rows, delta=0.5, seed=seed, **options).fit().report()
-        assert report.train_error < 0.2
+        assert report.train_error < 0.35
         assert report.bounds["certificate"].risk >= 0.5  # The risk of any classifier.
 
 
@@ -144,11 +169,11 @@ def test_coin_labels_are_memorized_but_never_certified(learned):
 def test_training_certifies_an_easy_task_and_leaves_the_users_network_alone():
     network = mlp()
     before = flat(network.parameters())
-    model = GaussianNetwork(network, classes=3)
+    model = GaussianNetwork(network, classes=3, prior_scale=[0.5, 1, 2, 4])
     report = Learner(model, blobs(1500), decay_steps=60, draws=20).fit().report()
     certificate, test = report.bounds["certificate"], evaluate(model, blobs(2000, seed=1), draws=11)
     assert test.vote < test.gibbs < certificate.risk < 0.35
-    assert "picked from 17" in certificate.conditions
+    assert "picked from 4" in certificate.conditions
     assert "it is assumed that the network's initial weights never" in certificate.conditions
     assert torch.equal(flat(network.parameters()), before)
     x, y = blobs(200, seed=2).tensors

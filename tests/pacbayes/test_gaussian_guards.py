@@ -172,7 +172,7 @@ class Noisy(Dataset):
         return 20
 
     def __getitem__(self, index):
-        return torch.randn(4), index % 3
+        return torch.arange(4.0) * index + 0.01 * torch.randn(4), index % 3
 
 
 def test_augmented_rows_are_warned_of_and_a_loader_is_refused():

@@ -7,7 +7,7 @@ So its output is a function of its own draw and of itself, whatever the network 
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from itgen.core.calling import (
-    Keywords,
     call_model,
     can_vectorize,
     eagerly,
@@ -109,6 +107,12 @@ class _Stage:
         self.module = module
         self.names = {own: names[id(p)] for own, p in module.named_parameters() if id(p) in names}
         drawn = len(self.names) == len(list(module.parameters()))
+        self._places = [
+            (table, key, names[id(parameter)], parameter)
+            for table in (vars(part)["_parameters"] for part in module.modules())
+            for key, parameter in table.items()
+            if id(parameter) in names
+        ]
         self._linear = _is_plain(module, nn.Linear) and drawn
 
     def reads_one_vector(self, inputs: Any, rows: int) -> bool:
@@ -131,15 +135,18 @@ class _Stage:
         return mean.addcmul(deviation, normal(*mean.shape)).view(*inputs.shape[:-1], -1)
 
     def draw(self, weights: Weights, normal: Normal, *rows: int) -> dict[str, Tensor]:
-        mine = {own: weights[name] for own, name in self.names.items()}
-        return {own: x.at(normal(*rows, *x.mean.shape)) for own, x in mine.items()}
+        mine = {name: weights[name] for name in self.names.values()}
+        return {name: x.at(normal(*rows, *x.mean.shape)) for name, x in mine.items()}
 
     def call(self, drawn: dict[str, Tensor], inputs: Any) -> Any:
-        if not drawn:
+        # torch's functional_call leaves the drawn weights in a module that is listed twice.
+        try:
+            for table, key, name, _ in self._places:
+                table[key] = drawn[name]
             return call_model(self.module, inputs)
-        if isinstance(inputs, Keywords):
-            return functional_call(self.module, drawn, (), dict(inputs))
-        return functional_call(self.module, drawn, (inputs,))
+        finally:
+            for table, key, _, parameter in self._places:
+                table[key] = parameter
 
     def vectorized(self, drawn: dict[str, Tensor], inputs: Any, *, last: bool) -> Any:
         def one(own: dict[str, Tensor], tensors: list[Tensor]) -> Any:
@@ -149,10 +156,9 @@ class _Stage:
         return torch.vmap(one, randomness="different")(drawn, tensors_in(inputs))
 
 
-def _stages(network: nn.Module, drawn: Sequence[str]) -> list[_Stage]:
-    names = {id(p): name for name, p in network.named_parameters() if name in drawn}
+def _stages(network: nn.Module, names: Mapping[int, str]) -> list[_Stage]:
     stages = [_Stage(module, names) for module in _in_sequence(network)]
-    if sorted(name for stage in stages for name in stage.names.values()) != sorted(drawn):
+    if sorted(name for stage in stages for name in stage.names.values()) != sorted(names.values()):
         return [_Stage(network, names)]  # Tied weights need the same draw in all their places.
     merged = []
     for random, group in itertools.groupby(stages, lambda stage: bool(stage.names)):
@@ -170,7 +176,9 @@ class Passes:
 
     def __init__(self, network: nn.Module, weights: Weights, classes: int, trial: Inputs) -> None:
         self._network, self._classes = copy_of(network).eval(), classes
-        self._stages, self._trial = _stages(self._network, list(weights)), trial[:_PROBED_ROWS]
+        names = {id(p): name for name, p in self._network.named_parameters() if name in weights}
+        self._whole, self._stages = _Stage(self._network, names), _stages(self._network, names)
+        self._trial = trial[:_PROBED_ROWS]
         self._like = next(iter(weights.values())).mean.detach()
         self._fixed = {name: x.fixed() for name, x in weights.items()}
         self._can_vectorize: bool | None = None
@@ -286,7 +294,6 @@ class Passes:
 
     @torch.no_grad()
     def _probe(self) -> Tensor:
-        whole = _Stage(self._network, {})
         with self._running(), seeded_globals(0, "probe", device=self._like.device):
-            outputs = whole.call(self._fixed, batch_of(self._trial, self._like))
+            outputs = self._whole.call(self._fixed, batch_of(self._trial, self._like))
         return logits_of(outputs, len(self._trial), self._classes).clone()

@@ -32,7 +32,7 @@ def layer_sizes(network: nn.Module, names: Sequence[str]) -> Tensor:
         own = list(network.get_submodule(name.rpartition(".")[0]).parameters(recurse=False))
         size = float(torch.cat([p.double().flatten() for p in own]).square().mean().sqrt())
         sizes.append(size or max(math.prod(p.shape[1:]) for p in own) ** -0.5)
-    return torch.tensor(sizes)
+    return torch.tensor(sizes, dtype=torch.float64)
 
 
 class Logits(nn.Module):

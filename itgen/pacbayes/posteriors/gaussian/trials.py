@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from itgen.core import guards, provenance
@@ -55,6 +55,13 @@ def _examples(features: Inputs, targets: Tensor) -> Examples:
     return Examples(TensorDataset(features, targets))
 
 
+def _trial_copy(model: GaussianNetwork) -> nn.Module:
+    """It returns bare scores, since the guards cannot look into every object that holds them."""
+    network = model.network_with({}).eval()
+    network.register_forward_hook(lambda module, inputs, outputs: scores(outputs))
+    return network
+
+
 def check_start(model: GaussianNetwork, rows: Embedded) -> None:
     """Note whether the user's weights know these rows. Once a prior is learned, nobody can tell."""
     origin = model.origin
@@ -75,7 +82,7 @@ def check_start(model: GaussianNetwork, rows: Embedded) -> None:
 
 def check_network(model: GaussianNetwork, rows: Embedded) -> None:
     """Refuse a network whose output for a row is no fixed function of that row and the weights."""
-    network = model.network_with({}).eval()
+    network = _trial_copy(model)
     weights = [p for p in network.parameters() if p.is_floating_point()]
     examples, like = _examples(rows.features, rows.targets), model.shift
     few, run = (
@@ -91,7 +98,7 @@ def check_network(model: GaussianNetwork, rows: Embedded) -> None:
             "certificate would hold for that draw only: remove it, or draw for each row"
         )
     with torch.enable_grad():
-        outputs = scores(run(few))
+        outputs = run(few)
     producer = outputs.grad_fn
     while producer is not None and producer.name().startswith(("View", "Squeeze", "Select")):
         producer = producer.next_functions[0][0]
@@ -147,7 +154,7 @@ class NetworkIndependence(Independence):
 
     def _outputs(self, model: GaussianNetwork) -> Any:
         """On some rows, with weights that are shaken alike each time."""
-        network, (inputs, targets, _) = model.network_with({}).eval(), self._rows
+        network, (inputs, targets, _) = _trial_copy(model), self._rows
         rows = torch.from_numpy(self._examples.drawn_rows(PROBE_ROWS))
         examples = _examples(model.embed(inputs[rows]), targets[rows])
         weights = [p for p in network.parameters() if p.requires_grad]
