@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import itgen
 from itgen.core.checksums import checksums
 from itgen.sgld import noise
 from itgen.sgld.fused import choice
+from tests.certifier import problems
 from tests.helpers import blobs, flat, make_accountant, mlp, train
 
 pytest.importorskip("numba")
@@ -165,6 +167,30 @@ def test_the_compiled_step_notices_edits(passes, before, between, message):
     accountant.optimizer.step()
     reason = accountant.report().unavailable["certificate"]
     assert "at step 3" in reason and message in reason
+
+
+def test_a_certifier_releases_what_it_does_without_the_extra(switch):
+    def run(on):
+        switch(on)
+        model = mlp(dtype=torch.float32)
+        certifier = problems.make(model, blobs(120, dtype=torch.float32))[2]
+        return problems.train(model, certifier).report().bounds["certificate"], model.parameters()
+
+    (compiled, weights), (plain, plain_weights) = run(True), run(False)
+    np.testing.assert_allclose(flat(weights), flat(plain_weights), atol=1e-4)
+    assert (compiled.risk, compiled.information) == pytest.approx(
+        (plain.risk, plain.information), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("other_has_it", [True, False])
+def test_ranks_use_it_only_if_all_can(passes, other_has_it):
+    def gather(own):
+        return [own, other_has_it if own is True else own]
+
+    release = itgen.SGLD([nn.Parameter(torch.ones(3))], lr=1, noise_std=1, seed=0).release
+    release.join(SimpleNamespace(size=2, gather=gather))
+    assert (release.passes() is passes) == other_has_it
 
 
 def test_a_gradient_that_is_not_finite_moves_nothing(passes):

@@ -20,7 +20,7 @@ _WORK_FOR_A_THREAD = 2**24
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
+    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
 
 
 def _is_plain(tensor: Tensor, like: Tensor) -> bool:
