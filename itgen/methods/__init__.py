@@ -5,9 +5,8 @@ from itgen.methods.method import Method, SteppedMethod
 from itgen.methods.pacbayes import PacBayes
 from itgen.methods.sgld import Langevin
 
-__all__ = ["METHODS", "PARTS", "STEPPED", "Langevin", "Method", "PacBayes", "SteppedMethod"]
+__all__ = ["METHODS", "STEPPED", "Langevin", "Method", "PacBayes", "SteppedMethod"]
 
-# In the order of a comparison. Those that take steps can be resumed, swept and studied.
+# Those that take steps can be resumed, swept and studied.
 STEPPED: dict[str, type[SteppedMethod]] = {method.name: method for method in (Langevin, PacBayes)}
 METHODS: dict[str, type[Method]] = {**STEPPED, HeldOut.name: HeldOut}
-PARTS = tuple(method.folder for method in METHODS.values())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 from itgen.config.compare import PARTS
@@ -104,6 +105,9 @@ def _run_part(
     name: str, comparison: Comparison, path: Path, prepared: Prepared, *, first: bool
 ) -> None:
     method, config, labels = TABLE[name].method, comparison.config_of(name), comparison.parts
+    if first and config.trainer.progress:
+        place = list(labels).index(name) + 1
+        print(f"Part {place} of {len(labels)}: {labels[name]}", file=sys.stderr)
     placement = Placement(
         title=labels[name],
         role="part",

@@ -193,3 +193,15 @@ def test_the_chart_draws_each_parts_own_figures(compared):
         (kl.information / 2 / runs[1].result.n) ** 0.5
     )
     assert len(gaps.patches) == 4 and figures_of(runs[-1].result).information is None
+
+
+def test_a_dense_posterior_takes_the_same_step_in_one_pass_as_in_several(data):
+    config = load_config(data, SHORT, {"model.kind": "mlp", "model.hidden": [4, 3]})
+    config = load_config(config, {"pacbayes": {"network": "model", "prior_fraction": 0}})
+    problem = prepare(config).problem
+    stacked, apart = (TABLE["pacbayes"].method(config, problem) for _ in range(2))
+    apart.model.built_from = None
+    for method in (stacked, apart):
+        method.learner.backward()
+    assert stacked.model.shift.grad.any()
+    torch.testing.assert_close(stacked.model.shift.grad, apart.model.shift.grad)

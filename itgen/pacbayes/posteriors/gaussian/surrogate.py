@@ -53,8 +53,23 @@ class Surrogate:
                 batch_of(rows.features, like), len(targets), weights, shared, own
             )
 
-        with seeded_globals(int(draws.generator.integers(1 << 62)), device=like.device):
-            drawn = torch.stack([logits() for _ in range(self._samples)])
+        def stacked(widths: list[int]) -> Tensor:
+            """The same draws in one pass, as each row of a dense layer has its own noise."""
+            samples, count = self._samples, len(targets)
+            noises = [[own(count, width) for width in widths] for _ in range(samples)]
+            layers = map(torch.cat, zip(*noises, strict=True))
+            inputs = torch.cat([batch_of(rows.features, like)] * samples)
+            found = passes.together(
+                inputs, samples * count, weights, shared, lambda *_: next(layers)
+            )
+            return found.view(samples, count, -1)
+
+        seed, built = int(draws.generator.integers(1 << 62)), model.built_from
+        if built is not None and built.factory is None and built.kind != "cnn":
+            drawn = stacked([len(x.mean) for x in weights.values() if x.mean.ndim == 2])
+        else:
+            with seeded_globals(seed, device=like.device):
+                drawn = torch.stack([logits() for _ in range(self._samples)])
         errors = (drawn.detach().max(2).indices != targets).to(like).mean(0)
         hardness = 1.0 if model.seen.size else min(1.0, 0.05 + draws.progress / _HARDENING)
         smooth = _smooth_errors(drawn, targets, hardness)
