@@ -76,7 +76,7 @@ def trained(model: nn.Module) -> list[Tensor]:
 
 def loop(model: nn.Module, optimizer: Any, loss_fn: Any, data: TensorDataset) -> Contender:
     def step(rows: np.ndarray) -> None:
-        ids, targets = data[rows]
+        ids, targets = data[torch.tensor(rows)]
         optimizer.zero_grad()
         loss_fn(model(ids), targets).backward()
         optimizer.step()

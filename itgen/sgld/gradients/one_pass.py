@@ -54,7 +54,7 @@ class OnePass:
         rule; and if that is not enough, so is the module around it.
         """
         whole: set[str] = set()
-        cause = None
+        cause: UnfollowedError | None = None
         while True:
             try:
                 self._try(few)

@@ -31,7 +31,7 @@ def apart(call: Call, axes: Axes, count: int, notes: Notes, looped: set[Any]) ->
         for t, axis in pairs
     ]
     along = [0 if call.watches(tensor) else axis for tensor, axis in pairs]
-    results = []
+    results: list[Any] = []
 
     def of_one(*tensors: Tensor) -> list[Tensor]:
         results.append(call.run(tensors))

@@ -20,7 +20,7 @@ def _projected(module: nn.MultiheadAttention, query: Tensor, key: Tensor, value:
         return F.linear(query, weight, bias).chunk(3, 2)
     separate = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
     weights = separate if weight is None else weight.chunk(3)
-    biases = [None] * 3 if bias is None else bias.chunk(3)
+    biases: Any = [None] * 3 if bias is None else bias.chunk(3)
     return map(F.linear, (query, key, value), weights, biases)
 
 

@@ -21,7 +21,8 @@ def combined(parts: Sequence[Gradient], parameter: Tensor) -> Gradient:
     small = not forms
     if products:
         outer = Outer(_joined([p.inputs for p in products]), _joined([p.grads for p in products]))
-        small &= outer_is_smaller(*outer.inputs.shape[1:], outer.grads.shape[2])
+        _, positions, fan_in = outer.inputs.shape
+        small &= outer_is_smaller(positions, fan_in, outer.grads.shape[2])
         forms.append(outer)
     if lookups:
         rows = Lookups(_joined([p.ids for p in lookups]), _joined([p.grads for p in lookups]))

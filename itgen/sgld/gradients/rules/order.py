@@ -1,6 +1,7 @@
 """Making sure that the rules see the examples in the order of their losses."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,8 +40,8 @@ def check_order(losses: Tensor, taps: Sequence[Tap], grads: Sequence[Tensor | No
     """
     powers = stream(0, "order").permutation(len(losses)) % 32
     weights = losses.new_tensor(np.where(powers % 2, -1.0, 1.0) * 2.0 ** (powers // 2 - 8))
-    edges = [tap.edge for tap in taps]
-    weighted = torch.autograd.grad(losses, edges, weights, allow_unused=True)  # type: ignore[arg-type]
+    edges: Any = [tap.edge for tap in taps]
+    weighted = torch.autograd.grad(losses, edges, weights, allow_unused=True)
     faulty = frozenset[Tensor]()
     for tap, plain, scaled in zip(taps, grads, weighted, strict=True):
         if plain is not None:

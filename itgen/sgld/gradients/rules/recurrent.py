@@ -45,8 +45,8 @@ def cell(module: nn.RNNCellBase, input: Tensor, hx: Any = None) -> Any:
 
 
 def recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
-    packed, present = isinstance(input, PackedSequence), None
-    if packed:
+    present = None
+    if isinstance(input, PackedSequence):
         x, lengths = pad_packed_sequence(input, batch_first=True)
         present = (torch.arange(x.shape[1]) < lengths[:, None]).to(x.device)
     elif input.ndim == 3:
@@ -58,7 +58,7 @@ def recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
         module.mode == "LSTM"
     )
     first = _first_state(hx, x, (module.num_layers * len(directions), len(x)), sizes)
-    starts, ends = zip(*first, strict=True), []
+    starts, ends = zip(*first, strict=True), list[State]()
     for layer in range(module.num_layers):
         if layer:
             x = F.dropout(x, module.dropout, module.training)
@@ -71,7 +71,7 @@ def recurrent(module: nn.RNNBase, input: Any, hx: Any = None) -> Any:
         return x if module.batch_first else x.transpose(0, 1).contiguous(), state
     if (order := input.sorted_indices) is not None:
         x, present = x[order], present[order]
-    return PackedSequence(x.transpose(0, 1)[present.T], *input[1:]), state
+    return input._replace(data=x.transpose(0, 1)[present.T]), state
 
 
 def _run(

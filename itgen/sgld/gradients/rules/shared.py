@@ -51,7 +51,7 @@ class Shared:
         """Its inputs' parts of the gradients, from its outputs', which leave `parts`."""
         found = {value: parts.pop(value) for value in self.outputs if value in parts}
         if len(found) == len(self.inputs) == 1:
-            (tensor, stand_in), (value, own) = *self.inputs.items(), *found.items()
+            [(tensor, stand_in)], [(value, own)] = list(self.inputs.items()), list(found.items())
             if self.outputs[value] is stand_in:
                 yield from ((tensor, part) for part in own)
                 return

@@ -78,7 +78,7 @@ class Watch:
         if kind not in self._subclasses:
             if kind not in (Tensor, nn.Parameter):
                 raise UnfollowedError(f"is a {kind.__name__}", origin.parameters)
-            method = classmethod(lambda _, *args, **kwargs: self.dispatch(*args, **kwargs))
+            method: Any = classmethod(lambda _, *args, **kwargs: self.dispatch(*args, **kwargs))
             self._subclasses[kind] = type(kind.__name__, (kind,), {"__torch_function__": method})
         self.origins[tensor] = origin
         self._classes.append((tensor, kind))
