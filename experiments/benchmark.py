@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import benchmark_certify
 import benchmark_language
 import benchmark_step
 import torch
@@ -77,6 +78,7 @@ def hardware(device: str) -> str:
 
 MEASUREMENTS: dict[str, Measurement] = {
     **benchmark_step.MEASUREMENTS,
+    **benchmark_certify.MEASUREMENTS,
     **benchmark_language.MEASUREMENTS,
     "quadrature": quadrature,
     "start_up": start_up,
