@@ -203,7 +203,7 @@ def row_hash(row: Any) -> int:
 
 def field_hashes(row: Any) -> np.ndarray:
     """What `Survey.fields` has for such a row, shaped (1, fields)."""
-    return np.array([[hash(array.tobytes()) for array in row_arrays(row)]], np.int64)
+    return np.array([[hash(_canonical(array).tobytes()) for array in row_arrays(row)]], np.int64)
 
 
 def one_table(blocks: Sequence[np.ndarray]) -> np.ndarray:
@@ -244,9 +244,18 @@ def _as_array(leaf: Any) -> np.ndarray:
         return np.frombuffer(repr(leaf).encode(), np.uint8)
 
 
+def _canonical(array: np.ndarray) -> np.ndarray:
+    """A copy of a row in another precision is still a copy."""
+    if array.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return array.astype(np.float32, copy=False)
+    return array.astype(np.int64, copy=False) if array.dtype.kind == "i" else array
+
+
 def _describe(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's hash; its fields'; and its length without padding, its nonzeros and its peak."""
-    by_field = [tuple(hash(part.tobytes()) for part in row) for row in zip(*tables, strict=True)]
+    rows = zip(*map(_canonical, tables), strict=True)
+    by_field = [tuple(hash(part.tobytes()) for part in row) for row in rows]
     hashes = list(map(hash, by_field))
     measures = np.zeros((len(hashes), 3))
     for table in (table.real for table in tables if table.shape[1] > 1):

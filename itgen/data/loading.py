@@ -128,6 +128,7 @@ def split_source(
         warnings=tuple(warnings),
         config=config,
         train_lines=train + 1 if source.lines is None else source.lines[train],
+        train_hashes=identity.example_hashes(source)[train],
         kind=REGRESSION if source.regression else CLASSIFICATION,
     )
 

@@ -61,6 +61,7 @@ class Split:
         config: the config with its sizes filled in; with the same seed it gives this split.
         train_lines: where each training row stands in its file: its row in a table, as a
             spreadsheet numbers it, its index in an array, or the path of its image.
+        train_hashes: equal for training rows that are equal in all their columns.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Split:
     config: DataConfig
     kind: str = "classification"
     train_lines: NDArray[Any] | None = None
+    train_hashes: NDArray[np.uint64] | None = None
 
 
 def default_reserved(rows: int) -> int:

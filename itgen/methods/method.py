@@ -51,6 +51,7 @@ class Method(ABC):
         needs_test_rows: whether its certificate rests on them, and not on the training rows.
         config: with every default filled in.
         parameters: the number of those that are trained.
+        seen: the ids of the rows that a start or prior has learned from.
     """
 
     name: ClassVar[str]
@@ -61,6 +62,7 @@ class Method(ABC):
     needs_test_rows: ClassVar[bool] = False
     config: Config
     parameters: int
+    seen: np.ndarray = np.zeros(0, np.int64)
 
     @abstractmethod
     def __init__(self, config: Config, problem: Problem, *, device: str = "cpu") -> None:
@@ -122,11 +124,9 @@ class SteppedMethod(Method):
 
     Attributes:
         command: the one that makes a single run.
-        seen: the ids of the rows that the start has learned from.
     """
 
     command: ClassVar[str]
-    seen: np.ndarray
 
     @classmethod
     def resuming(cls, config: Config, problem: Problem) -> Self:

@@ -11,7 +11,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from itgen.core import provenance
 from itgen.errors import InputError
+from itgen.models.copying import independent_copy
 
 
 def call_factory(factory: str, input_shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -44,7 +46,11 @@ def call_factory(factory: str, input_shape: tuple[int, ...], classes: int) -> nn
             f"it returned {type(network).__name__}"
         )
     _check_fit(factory, network, input_shape, classes)
-    return network
+    # A factory may return the same layers at every call, and one run must not train another's.
+    own = independent_copy(network)
+    if provenance.was_trained(list(network.parameters())):
+        provenance.mark_trained(own.parameters())
+    return own
 
 
 def _check_fit(factory: str, network: nn.Module, shape: tuple[int, ...], classes: int) -> None:

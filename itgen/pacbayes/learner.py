@@ -19,7 +19,7 @@ from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
 from itgen.pacbayes.claims import ClassErrors, class_claims
-from itgen.pacbayes.independence import Independence, check_unseen
+from itgen.pacbayes.independence import Independence, check_unseen, groups_are_unseen
 from itgen.pacbayes.objective import Objective
 from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
@@ -104,12 +104,14 @@ class Learner:
         check_unseen(model, self._ids)
         note_augmentation(model, rows)
         self._embedded: tuple[object, Embedded] | None = None
-        if groups is not None and model.seen.size and not independent_prior:
-            raise InputError(
-                "the prior was learned, perhaps on other rows of these groups: give groups to "
-                "learn_prior instead; or, if it saw none of them, pass independent_prior=True"
-            )
         self._grouping = grouping = grouping_of(rows, len(self._targets), groups)
+        checked = grouping is None or independent_prior or self._from_split
+        if not (checked or groups_are_unseen(model, rows, self._ids)):
+            raise InputError(
+                "the prior was learned, perhaps on other rows of these groups: start from a new "
+                "model, and give groups to learn_prior instead; or, if it saw none of them, pass "
+                "independent_prior=True"
+            )
         self._weights = training_weights(model, self._targets, grouping, class_weights)
         self.claims = class_claims(claims, model, grouped=grouping is not None)
         self.n = n = len(self._targets if grouping is None else grouping)

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
+
 import itgen
 from itgen.config.schema import Config
 from itgen.data import Split
 from itgen.data.config import BUILT_IN
-from itgen.errors import InputError, check_choice, check_integer, check_number
+from itgen.errors import InputError, check_choice, check_integer, check_number, warn
 from itgen.methods import METHODS, Method
 from itgen.methods.problem import Prepared, independent
 from itgen.runs import folder, schema
@@ -31,6 +33,7 @@ PRETRAINED = (
 )
 # The notes that stand beside a verdict.
 CAUTIONS = (TUNED, PRETRAINED)
+_FEW_COPIES = 0.002  # of the certified rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +225,22 @@ def versions(*others: str) -> dict[str, str]:
     return own | {name: importlib.metadata.version(name) for name in libraries}
 
 
+def _copied(trained: Method, split: Split) -> list[str]:
+    """Training without noise can learn a row by heart, so even a few copies lower a certificate."""
+    seen = np.isin(split.train.ids, trained.seen)
+    if split.train_hashes is None or not seen.any():
+        return []
+    copies = int(np.isin(split.train_hashes[~seen], split.train_hashes[seen]).sum())
+    if copies <= _FEW_COPIES * (certified := np.count_nonzero(~seen)):
+        return []
+    message = (
+        f"{copies:,} of the {certified:,} certified rows equal a row that trained the start or "
+        "prior. If they are copies of one case, the certificate is too low, by up to about their "
+        "share: remove the copies. If separate cases happen to be equal, it holds."
+    )
+    return [warn(message)]
+
+
 def result_of(trained: Method, prepared: Prepared) -> RunResult:
     config, (report, own) = trained.config, trained.evaluate()
     report = finite(report)
@@ -238,7 +257,9 @@ def result_of(trained: Method, prepared: Prepared) -> RunResult:
         claims=report.claims,
         task=prepared.facts,
         notes=(*_task_notes(prepared.facts), *report.notes, *tuning_notes(config, prepared.split)),
-        warnings=distinct(prepared.split.warnings, report.warnings),
+        warnings=distinct(
+            prepared.split.warnings, report.warnings, _copied(trained, prepared.split)
+        ),
         seed=config.seed,
         delta=config.delta,
         candidates=config.candidates,

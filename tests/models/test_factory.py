@@ -14,6 +14,11 @@ number = 3
 def build(input_shape, classes):
     return nn.Linear(input_shape[0], classes)
 
+body = nn.LayerNorm(5)
+
+def shared(input_shape, classes):
+    return nn.Sequential(body, nn.LazyLinear(classes))
+
 def lazy(input_shape, classes):
     return nn.Sequential(nn.Dropout(), nn.LazyLinear(classes))
 
@@ -78,6 +83,13 @@ def test_a_bad_factory_is_refused(factory, message):
 def test_a_network_that_does_not_fit_the_data_is_refused(name, cause):
     with pytest.raises(InputError, match=rf"shaped \(5,\) to 3 logits.*{cause}"):
         build(f"own_networks:{name}")
+
+
+def test_a_layer_that_the_factory_keeps_is_not_trained():
+    first = build("own_networks:shared")
+    start = first[0].weight.detach().clone()
+    first[0].weight.data += 1
+    assert torch.equal(build("own_networks:shared")[0].weight, start)
 
 
 def test_lazy_layers_get_their_weights_from_the_seed():

@@ -76,3 +76,13 @@ def test_a_share_that_leaves_no_rows_is_refused(rows):
     config = load_config(rows, {"sgld.start_fraction": 0.999})
     with pytest.raises(InputError, match="start_fraction"):
         Langevin(config, prepare(config).problem)
+
+
+def test_a_few_copies_of_the_starts_rows_are_warned_of():
+    inputs = np.random.default_rng(0).normal(size=(500, 5))
+    inputs[:20] = inputs[20:40]
+    config = load_config(START, {"sgld.steps": 1})
+    prepared = prepare_arrays(config, inputs, inputs[:, 0] > 0)
+    assert not prepared.split.warnings
+    with pytest.warns(UserWarning, match="equal a row that trained the start"):
+        assert fit(Langevin, config, prepared).result.warnings

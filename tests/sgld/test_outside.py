@@ -141,6 +141,9 @@ def test_outside_rows_that_are_training_rows_are_refused():
         build(train=Subset(whole, range(30)), outside=whole)
     with pytest.warns(UserWarning, match="outside_set"):
         build(outside=rows(24, 0))
+    inputs, targets = rows(24, 0).tensors
+    with pytest.warns(UserWarning, match="outside_set"):
+        build(outside=TensorDataset(inputs.float(), targets))
 
 
 def test_a_group_may_not_be_on_both_sides():

@@ -20,7 +20,7 @@ from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
 from itgen.lightning.certify import trainers
 from itgen.lightning.certify.module import attached, rehearse, swap_in, with_batch_hooks
-from itgen.sgld.certifier.copying import same_outputs
+from itgen.models.copying import same_outputs
 from itgen.sgld.certifier.loading import batching
 from itgen.sgld.certifier.plan import Options
 from itgen.sgld.certifier.results import Results

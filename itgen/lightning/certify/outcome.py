@@ -14,7 +14,7 @@ from torch import nn
 from itgen.core import provenance
 from itgen.core.checksums import checksums
 from itgen.errors import InputError
-from itgen.sgld.certifier.copying import independent_copy
+from itgen.models.copying import independent_copy
 from itgen.theory import Report
 
 

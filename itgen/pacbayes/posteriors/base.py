@@ -106,6 +106,7 @@ class Origin:
         augmented: the rows came from a dataset that changes them at random.
         marks: a hash of each row that `learn_prior` trained on, by which its copies are known.
         repeats: warnings of copies in the datasets that `learn_prior` divided.
+        other_groups: the ids of rows whose groups are known to have no row that the prior saw.
     """
 
     trained_map: bool = False
@@ -118,6 +119,7 @@ class Origin:
     augmented: bool = False
     marks: list[int] = field(default_factory=list)
     repeats: list[str] = field(default_factory=list)
+    other_groups: list[int] = field(default_factory=list)
 
 
 def prior_sums(model: "Posterior") -> list[int]:
@@ -220,6 +222,7 @@ class Posterior(nn.Module, ABC):
     def exclude(self, ids: Any) -> None:
         """Record that the prior or the feature map saw the rows with these ids."""
         self.seen, self.origin.told = np.union1d(self.seen, as_ids(ids)), True
+        self.origin.other_groups = []
 
     @torch.no_grad()
     def embed(self, inputs: Any) -> Tensor:

@@ -14,9 +14,9 @@ from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.torch_streams import seeded_torch
 from itgen.errors import InputError
+from itgen.models.copying import calls_back, independent_copy, same_outputs
 from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import PICKED_STEP, build_report
-from itgen.sgld.certifier.copying import calls_back, independent_copy, same_outputs
 from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.guards.hidden import HiddenState
 from itgen.sgld.certifier.run import CertifiedRun

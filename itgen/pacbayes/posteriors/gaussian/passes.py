@@ -28,8 +28,8 @@ from itgen.core.calling import (
 from itgen.core.checksums import checksum
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
+from itgen.models.copying import independent_copy, same_outputs
 from itgen.pacbayes.records import Inputs, Records, batch_of, singles_of
-from itgen.sgld.certifier.copying import independent_copy, same_outputs
 
 # Standard normal numbers of a shape.
 Normal = Callable[..., Tensor]
