@@ -43,14 +43,35 @@ def without_extra(step: Step) -> Step:
     return plain
 
 
+def clipping_mlp(size: int, limit: float, device: str) -> Iterator[Row]:
+    """Over 128 steps in a row, which hold one spot check, in turns of four."""
+    case, label = Case("mlp", size, device=device), f"mlp, batch {size}"
+    accountants = case.accountant(), case.accountant()
+    fast, slow = stepper(accountants[0]), without_extra(stepper(accountants[1]))
+    contenders = {"plain": case.plain_sgd(), "fast": fast, "slow": slow}
+    for step in contenders.values():
+        step()
+    for accountant in accountants:
+        accountant.bounds(evaluate=False)  # builds a table that all later steps read
+    t = dict.fromkeys(contenders, 0.0)
+    for _, (name, step) in itertools.product(range(32), contenders.items()):
+        start = clock(device)
+        for _ in range(4):
+            step()
+        t[name] += clock(device) - start
+    yield f"{label}: clipped step / plain SGD", t["fast"] / t["plain"], "≤", limit
+    yield f"{label}: the same without `itgen[fast]`", t["slow"] / t["plain"], "≤", None
+    others = {"ghost": case.opacus("ghost"), "noise": case.torch_sgld()}
+    ratio, t = t["fast"] / t["plain"], medians({"plain": contenders["plain"]} | others, device, 5)
+    yield f"{label}: Opacus ghost / clipped step", t["ghost"] / t["plain"] / ratio, "≥", 1.4
+    noise = t["noise"] / t["plain"]
+    yield f"{label}: torch-sgld, which only adds noise / plain SGD", noise, "≤", None
+
+
 def clipping(kind: str, size: int, limit: float | None, device: str) -> Iterator[Row]:
     case, label = Case(kind, size, device=device), f"{kind}, batch {size}"
     contenders = {"plain": case.plain_sgd(), "itgen": stepper(case.accountant())}
-    more, rounds = {"ghost": case.opacus("ghost")}, {"rounds": 7}
-    if kind == "mlp":
-        more |= {"no extra": without_extra(stepper(case.accountant())), "noise": case.torch_sgld()}
-        rounds = {"rounds": 3, **LONG_ROUNDS}
-    t = medians(contenders | more, device, **rounds)
+    t = medians(contenders | {"ghost": case.opacus("ghost")}, device, 7)
     yield f"{label}: clipped step / plain SGD", t["itgen"] / t["plain"], "≤", limit
     yield (
         f"{label}: Opacus ghost / clipped step",
@@ -58,14 +79,6 @@ def clipping(kind: str, size: int, limit: float | None, device: str) -> Iterator
         "≥",
         1.4 if limit else 1,
     )
-    if kind == "mlp":
-        others = {
-            "no extra": "clipped step without `itgen[fast]`",
-            "noise": "torch-sgld, which only adds noise",
-        }
-        for name, text in others.items():
-            yield f"{label}: {text} / plain SGD", t[name] / t["plain"], "≤", None
-        return
     if size == 128:
         t = medians(contenders | {"hooks": case.opacus("hooks")}, device, 3)
         yield f"{label}: Opacus hooks / clipped step", t["hooks"] / t["itgen"], "≥", None
@@ -193,11 +206,10 @@ def long_run(device: str) -> Iterator[Row]:
 
 MEASUREMENTS: dict[str, Measurement] = {
     "optimizer_alone": optimizer_alone,
-    **{
-        f"clipping/{kind}-{size}": partial(clipping, kind, size, limit)
-        for kind, limits in (("mlp", (1.3, 1.15)), ("cnn", (1.5, 1.2)))
-        for size, limit in zip((128, 512), limits, strict=True)
-    },
+    "clipping/mlp-128": partial(clipping_mlp, 128, 1.3),
+    "clipping/mlp-512": partial(clipping_mlp, 512, 1.15),
+    "clipping/cnn-128": partial(clipping, "cnn", 128, 1.5),
+    "clipping/cnn-512": partial(clipping, "cnn", 512, 1.2),
     "clipping/transformer-128": partial(clipping, "transformer", 128, None),
     "folds": folds,
     "memory": memory,
