@@ -24,6 +24,9 @@ def photograph(page: Page, address: str, out: Path) -> None:
     for card in cards:
         card.get_by_text("Matches (4)").wait_for()
         card.locator(".toggle-matches-button").dispatch_event("click")
+        for control in ("#buttons", "#matches-list-title"):
+            card.locator(control).evaluate("element => element.style.display = 'none'")
+    page.locator("tf-custom-scalar-dashboard").get_by_text("Ignore outliers").click()
     page.wait_for_timeout(3000)  # The legends slide open.
     boxes = [box for card in cards if (box := card.bounding_box())]
     left, top = boxes[0]["x"] - 8, boxes[0]["y"] - 8

@@ -46,8 +46,8 @@ def _gap_tables(study: "GapStudy") -> dict[str, cards.Rows]:
 def show_gap(path: Path, study: "GapStudy") -> None:
     gap = study.measured_gap
     verdict = (
-        f"The measured gap is {gap.mean:.4f}, with a 95% interval from {gap.low:.4f} to "
-        f"{gap.high:.4f}."
+        f"The measured gap is {gap.mean:z.4f}, with a 95% interval from {gap.low:z.4f} to "
+        f"{gap.high:z.4f}."
     )
     shared = ("n", "steps", "bounds", "unavailable", "notes", "warnings")
     report = Report(**{key: getattr(study, key) for key in shared})
@@ -83,7 +83,7 @@ def _candidate_table(result: "SweepResult") -> cards.Rows:
 def show_sweep(path: Path, result: "SweepResult") -> None:
     """The verdict, and the pick's charts. Each candidate has drawn its own line in the others."""
     pick, report = result.runs[result.best], result.report
-    subject = f"The pick of {len(result.runs):,}, {pick.folder} with {describe(pick.settings)},"
+    subject = f"The best of {len(result.runs):,} candidates, {pick.folder},"
     tables = {"Every candidate, best first": _candidate_table(result)}
     tables |= cards.tables_of(report, result.test_error)
     card = cards.text_card(report, verdict=cards.verdict_of(report, subject), tables=tables)

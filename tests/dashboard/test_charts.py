@@ -15,23 +15,28 @@ def drawn(folder, tag):
     return {name: np.array(points) for name, points in found.items() if points}
 
 
-@pytest.mark.parametrize("total", [61, 500])
+@pytest.mark.parametrize("total", [25, 40, 61, 130, 500])
 def test_rising_bounds_end_inside_the_scale_that_tensorboard_chooses(total, tmp_path):
     steps, every = np.arange(1, total + 1), total // 20
     checked = np.unique([1, *steps[every - 1 :: every], total])
-    roots = np.sqrt(steps / total)
+    roots = (steps / total) ** 0.7
     with SummaryWriter(tmp_path) as writer:
         dashboard = Dashboard([writer], steps=total, every=every)
         dashboard.draw(
             {"step": steps, "gap_bound/subsampled": roots, "gap_bound/folds": roots / 3}, every
         )
         dashboard.draw({"step": checked, "measured_gap": checked / total / 9})
+        dashboard.draw({"step": checked, "leave_one_out/gap": checked / total / 12})
     found = drawn(tmp_path, "Generalization/2 Gap")
-    # It keeps the middle 90% of all the chart's points, and adds 5% to each end.
-    low, high = np.quantile(np.concatenate([x[:, 1] for x in found.values()]), [0.05, 0.95])
-    assert len(found) == 3
+    # It spans the middle 90% of the chart's points, and adds 5%. A marker reaches 2% further.
+    values = np.concatenate([points[:, 1] for points in found.values()])
+    low, high = (
+        np.quantile(values, 0.05, method="higher"),
+        np.quantile(values, 0.95, method="lower"),
+    )
+    assert len(found) == 4
     for points in found.values():
-        assert points[-1, 0] == total and low < points[-1, 1] < high + 0.05 * (high - low)
+        assert points[-1, 0] == total and low < points[-1, 1] < high + 0.07 * (high - low)
 
 
 def test_a_run_that_stops_between_two_points_is_drawn_to_its_end(tmp_path):

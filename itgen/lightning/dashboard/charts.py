@@ -23,6 +23,7 @@ from itgen.sgld.bounds.records import title_of
 # any real run, and the real runs, being next to each other, still differ in colour too.
 _HEAD_START = 1e9
 _ALL_METHODS = "All methods, by percent of each run"
+_RISING, _SPACING = (lines.GAP, lines.WITH_PENSIA, lines.INFORMATION), 5
 _PERCENTS = range(0, 101, 5)
 _COMPARED = {
     (lines.RISK, lines.CERTIFICATE): Chart("1 Certificate", "Certificate"),
@@ -86,6 +87,9 @@ class Charts:
             line: EventFile(os.path.join(root, line), placement.title, started=started + i / 1e5)
             for i, line in enumerate(lines.LINES)
         }
+        total = steps or 0
+        percent = max(1, total // 100)
+        self._ends = {1, *range(total - min(6, total // 20 + 1) * percent, total + 1, percent)}
         self._tags: dict[str, None] = {}
         self._drawn: dict[tuple[Chart, str], int] = {}  # with the last step of each
         self._compared: dict[Chart, tuple[int, float | None]] = {}
@@ -103,17 +107,18 @@ class Charts:
 
     def _extend(self, columns: Columns, every: int) -> list[tuple[int, Summary]]:
         steps, found = columns["step"].astype(int).tolist(), lines.named(self._tags, "gap_bound")
-        sparse, dense = self._kept(steps, every), self._kept(steps, max(1, every // 5))
         points, compared = defaultdict(list), []
+        sparse, dense = self._kept(steps, every), self._kept(steps, max(1, every // 5))
         for key, values in lines.lines_of(columns, found).items() if sparse or dense else ():
             chart, line = key
-            tag, last = _tag(self._placement.title, chart), self._drawn.get(key, -1)
+            tag = _tag(self._placement.title, chart)
             for row in dense if chart in lines.SCHEDULES else sparse:
-                if (step := steps[row]) > last and math.isfinite(value := float(values[row])):
+                step, value = steps[row], float(values[row])
+                if math.isfinite(value) and self._has_room(key, step):
                     points[line].append((step, tag, value))
                     self._drawn[key] = step
                     if self._placement.role == "part" and key in _COMPARED:
-                        compared += self._by_percent(_COMPARED[key], step, value)
+                        compared += self._by_percent(key, step, value)
         for line, own in points.items():
             self._files[line].write(_summaries(own))
         return _summaries(compared)
@@ -124,21 +129,26 @@ class Charts:
         TensorBoard leaves the highest and lowest 5% of a chart's points out of its scale. A dense
         line would thus push a sparse one off the chart, and a rising line would lose its own end.
         """
-        total = self._steps or 0
-        percent = max(1, total // 100)
-        ends = {1, *range(total - 6 * percent, total + 1, percent)}
-        return [row for row, step in enumerate(steps) if step % every == 0 or step in ends]
+        return [row for row, step in enumerate(steps) if step % every == 0 or step in self._ends]
 
-    def _by_percent(self, chart: Chart, step: int, value: float) -> list[tuple[int, str, float]]:
-        """A line keeps its last value until the next, or one with few points would fall off scale.
+    def _has_room(self, key: tuple[Chart, str], step: int) -> bool:
+        """With about as many points in a chart as the run has steps, those 5% fit its margin."""
+        crowded = key[0] in _RISING and (self._steps or 0) >= 20
+        spacing = _SPACING if crowded and step not in self._ends else 1
+        return step // spacing > self._drawn.get(key, -1) // spacing
 
-        Its first value is not kept up: that of an untrained model would flatten all others.
+    def _by_percent(
+        self, key: tuple[Chart, str], step: int, value: float
+    ) -> list[tuple[int, str, float]]:
+        """An evaluation stands until the next, or a line with few would fall off the scale.
+
+        The first does not, since the error of an untrained model would flatten all others.
         """
-        percent = 100 * step // (self._steps or step)
+        chart, percent = _COMPARED[key], 100 * step // (self._steps or step)
         before, held = self._compared.get(chart, (-1, None))
         if percent <= before:
             return []
-        self._compared[chart] = (percent, None if step == 1 else value)
+        self._compared[chart] = (percent, value if key[0] == lines.RISK and step > 1 else None)
         between = (
             [] if held is None else [(x, held) for x in _PERCENTS if before + 2 < x < percent - 2]
         )
