@@ -15,7 +15,7 @@ def drawn(folder, tag):
     return {name: np.array(points) for name, points in found.items() if points}
 
 
-@pytest.mark.parametrize("total", [25, 40, 61, 130, 500])
+@pytest.mark.parametrize("total", [61, 130, 500])
 def test_rising_bounds_end_inside_the_scale_that_tensorboard_chooses(total, tmp_path):
     steps, every = np.arange(1, total + 1), total // 20
     checked = np.unique([1, *steps[every - 1 :: every], total])

@@ -23,7 +23,11 @@ from itgen.sgld.bounds.records import title_of
 # any real run, and the real runs, being next to each other, still differ in colour too.
 _HEAD_START = 1e9
 _ALL_METHODS = "All methods, by percent of each run"
-_RISING, _SPACING = (lines.GAP, lines.WITH_PENSIA, lines.INFORMATION), 5
+_BELOW_BOUNDS = {
+    (lines.GAP, lines.TEST),
+    (lines.GAP, lines.LEAVE_ONE_OUT),
+    (lines.WITH_PENSIA, lines.TEST),
+}
 _PERCENTS = range(0, 101, 5)
 _COMPARED = {
     (lines.RISK, lines.CERTIFICATE): Chart("1 Certificate", "Certificate"),
@@ -89,7 +93,7 @@ class Charts:
         }
         total = steps or 0
         percent = max(1, total // 100)
-        self._ends = {1, *range(total - min(6, total // 20 + 1) * percent, total + 1, percent)}
+        self._ends = {1, *range(total - 6 * percent, total + 1, percent)}
         self._tags: dict[str, None] = {}
         self._drawn: dict[tuple[Chart, str], int] = {}  # with the last step of each
         self._compared: dict[Chart, tuple[int, float | None]] = {}
@@ -132,9 +136,11 @@ class Charts:
         return [row for row, step in enumerate(steps) if step % every == 0 or step in self._ends]
 
     def _has_room(self, key: tuple[Chart, str], step: int) -> bool:
-        """With about as many points in a chart as the run has steps, those 5% fit its margin."""
-        crowded = key[0] in _RISING and (self._steps or 0) >= 20
-        spacing = _SPACING if crowded and step not in self._ends else 1
+        """The fewer points lie below the bounds, the less of the highest bound is in those 5%."""
+        total = self._steps or 0
+        spacing = (
+            max(5, total // 20) if key in _BELOW_BOUNDS and total >= 20 and step < total else 1
+        )
         return step // spacing > self._drawn.get(key, -1) // spacing
 
     def _by_percent(

@@ -85,12 +85,13 @@ def columns(settings: Mapping[str, Any], metrics: Iterable[str], placement: Plac
 
 
 def row(
-    settings: Mapping[str, Any], final: Mapping[str, float], placement: Placement
+    report: Report, settings: Mapping[str, Any], final: Mapping[str, float], placement: Placement
 ) -> list[Summary]:
     values = plain(settings, placement.leading)
-    if placement.role == "candidate" and "final/certificate/risk" in final:
-        # Five settings stand before any metric. A capital sorts this one right after the leading.
-        values["Certificate"] = final["final/certificate/risk"]
+    if placement.role == "candidate":
+        # Five settings stand before any metric. Capitals sort these right after the leading ones.
+        summary = {"Examples": report.n, "Steps": report.steps}
+        values |= plain({"Certificate": final.get("final/certificate/risk"), **summary})
     _, start, end = hparams(values, {})
     return [columns(values, final, placement), start, end]
 

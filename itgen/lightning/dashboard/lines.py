@@ -12,10 +12,10 @@ Columns = Mapping[str, np.ndarray]
 # TensorBoard has a colour for each run and none for a tag, so each of these lines is a run. It
 # deals seven colours in this order, which keeps the similar ones out of the same chart.
 LINES = (
-    TRAINING := "training",
     CERTIFICATE := "certificate",
-    PENSIA := "Pensia et al",
     TEST := "test",
+    PENSIA := "Pensia et al",
+    TRAINING := "training",
     PROVED := "tightest proved bound",
     ESTIMATED := "tightest estimated bound",
     LEAVE_ONE_OUT := "leave-one-out estimate",

@@ -131,7 +131,7 @@ class Dashboard:
         self.card(cards.text_card(report, tables=tables), report.steps)
         final = hparams.final_figures(report, figures)
         for file, _, placement in self._boards:
-            row = hparams.row({**settings, **self._first_step}, final, placement)
+            row = hparams.row(report, {**settings, **self._first_step}, final, placement)
             file.write([*((0, part) for part in row), (report.steps, _scalars(final))])
         self.flush()
 
