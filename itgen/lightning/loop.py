@@ -232,7 +232,7 @@ class StepHooks(_Module):
         self._dashboard = Dashboard(
             self.trainer.loggers if self.trainer.is_global_zero else [],
             steps=self.steps,
-            every=min(self._evaluate_every, default_evaluate_every(self.steps)),
+            every=default_evaluate_every(self.steps),
         )
         self._dashboard.hyperparameters(self.settings)
         self._dashboard.steps(self.history.steps.columns())

@@ -88,7 +88,7 @@ def show_sweep(path: Path, result: "SweepResult") -> None:
     tables |= cards.tables_of(report, result.test_error)
     card = cards.text_card(report, verdict=cards.verdict_of(report, subject), tables=tables)
     with fresh_dashboard(path, Placement(title="The pick"), steps=result.steps) as dashboard:
-        dashboard.card(card, result.steps)
+        dashboard.card(card, result.steps, "Sweep")  # A capital sorts before the candidates.
         with contextlib.suppress(InputError):  # Lost curves must not cost the sweep its result.
             run = RunFolder(path / pick.folder)
             dashboard.draw(run.steps(), default_evaluate_every(result.steps))

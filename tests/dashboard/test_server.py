@@ -155,7 +155,7 @@ def test_a_sweep_leads_with_what_was_swept_and_titles_no_gap_a_bound(board, conf
     assert {run: row["Certificate"] for run, row in rows.items()} == risks
     assert metrics[0] == "final/certificate/risk"
     assert all(tag in row for tag in metrics[:4] for row in rows.values())
-    verdict = board.text("tensorboard")[1].partition("\n")[0]
+    verdict = board.text("tensorboard", "Sweep/text_summary")[1].partition("\n")[0]
     assert result["runs"][result["best"]]["folder"] in verdict and format_bound(best) in verdict
 
 

@@ -115,9 +115,9 @@ class Dashboard:
         for file, *_ in self._boards:
             file.write([(step, summary.histogram(tag, x.cpu(), 30)) for step, tag, x in histograms])
 
-    def card(self, text: str, step: int) -> None:
+    def card(self, text: str, step: int, tag: str = "bounds") -> None:
         for file, *_ in self._boards:
-            file.write([(step, summary.text("bounds", text))])
+            file.write([(step, summary.text(tag, text))])
 
     def conclude(
         self, report: Report, settings: Mapping[str, Any], figures: Mapping[str, float]
