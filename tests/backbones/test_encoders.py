@@ -69,6 +69,17 @@ def test_a_text_gives_the_mean_of_its_tokens(bert):
     torch.testing.assert_close(plain(bert, TEXTS).transform(TEXTS), wanted, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
+def test_the_encoder_of_a_pair_needs_no_decoder(bert, tmp_path):
+    settings = transformers.T5Config(vocab_size=300, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    folder = tiny.save(
+        shutil.copytree(bert, tmp_path / "t5"), transformers.T5EncoderModel, settings
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)("good w1", return_tensors="pt")
+    states = transformers.T5EncoderModel.from_pretrained(folder)(tokens["input_ids"])[0]
+    torch.testing.assert_close(plain(folder, TEXTS).transform(TEXTS[:1]), states.mean(1))
+
+
 @pytest.mark.parametrize("text", [False, True])
 def test_no_bit_of_an_embedding_depends_on_another_row(text, vit, bert, cache):
     rows = np.array(tiny.reviews(10), object)[:, :1] if text else PIXELS
@@ -165,11 +176,17 @@ def test_refusals_name_the_fix(vit, bert, tmp_path):
     mute = shutil.copytree(bert, tmp_path / "mute", ignore=shutil.ignore_patterns("tok*", "voc*"))
     cut = shutil.copytree(vit, tmp_path / "cut")
     (cut / "model.safetensors").write_bytes(b"cut")
+    few = transformers.BertConfig(vocab_size=50, intermediate_size=8, **tiny.SIZES)
     for backbone, rows, message in [
         (bert, PIXELS, "an image encoder"),
         (vit, TEXTS, "a text encoder"),
         (vit, np.zeros((3, 4)), r"data\.text"),
         (mute, TEXTS, r"tokenizer.*save_pretrained"),
+        (
+            tiny.save(shutil.copytree(bert, tmp_path / "few"), transformers.BertModel, few),
+            TEXTS,
+            "more tokens",
+        ),
         (cut, PIXELS, "save_pretrained"),
         (tmp_path / "none", PIXELS, "there is no folder"),
     ]:

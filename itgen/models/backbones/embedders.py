@@ -144,14 +144,19 @@ class TextEmbedder(Embedder):
 
     def __init__(self, config: FeaturesConfig, model: Any) -> None:
         self._model = getattr(model, "text_model", model)
-        if getattr(self._model.config, "is_encoder_decoder", False):
-            self._model = self._model.get_encoder()
+        if hasattr(self._model, "encoder") and hasattr(self._model, "decoder"):
+            self._model = self._model.encoder
         if "input_ids" not in inspect.signature(self._model.forward).parameters:
             raise InputError(
                 f"the rows hold text, and {shown(config)} reads none: set features.backbone to a "
                 "text encoder, such as intfloat/e5-small-v2"
             )
         self._tokenizer, own = load_tokenizer(config), self._model.config
+        if self._tokenizer.vocab_size > getattr(own, "vocab_size", math.inf):
+            raise InputError(
+                f"the tokenizer of {shown(config)} has more tokens than its model: save the "
+                "model's own there, with tokenizer.save_pretrained"
+            )
         # RoBERTa and its kin count their positions from 2.
         positions = getattr(own, "max_position_embeddings", 0) - 2
         limits = (_MOST_TOKENS, self._tokenizer.model_max_length, positions)
