@@ -122,7 +122,7 @@ def _read(path: Path, shape: tuple[int, ...]) -> tuple[NDArray[np.uint8], int]:
     digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
     channels, height, width = shape
     image = image.convert("L") if channels == 1 else image
-    resized = image.resize((width, height), Image.Resampling.BICUBIC)
+    resized = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
     return np.atleast_3d(resized).transpose(2, 0, 1), int.from_bytes(digest[:8], "little")
 
 

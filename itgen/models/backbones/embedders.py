@@ -119,8 +119,10 @@ class ImageEmbedder(Embedder):
     def _batches(self, rows: Iterable[NDArray[np.uint8]]) -> Iterator[tuple[list[int], Tensor]]:
         for position, row in enumerate(rows):  # One image has enough patches to keep a CPU busy.
             image = Image.fromarray(row).convert("L" if self._grey else "RGB")
-            resized = np.atleast_3d(image.resize((self.side, self.side), Image.Resampling.BICUBIC))
-            pixels = (resized.astype(np.float32) / 255 - self._mean) / self._deviation
+            resized = image.resize((self.side, self.side), Image.Resampling.BICUBIC)
+            pixels = (
+                np.atleast_3d(np.asarray(resized, np.float32)) / 255 - self._mean
+            ) / self._deviation
             yield [position], torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous()
 
     def _outputs(self, batch: Tensor) -> Tensor:
