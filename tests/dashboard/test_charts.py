@@ -85,6 +85,7 @@ def test_the_tightest_line_stays_within_its_kind_and_ends_with_its_bounds():
 def test_a_chart_without_a_bound_does_not_claim_one():
     assert lines.GAP.title_for([lines.TEST, lines.LEAVE_ONE_OUT]) == "Measured gap"
     assert lines.RISK.title_for([lines.TEST, lines.TRAINING]) == "Errors"
+    assert lines.GAP.title_for([lines.PROVED]) == "Gap bounds"
 
 
 def test_a_title_cannot_break_a_tag(tmp_path):

@@ -216,6 +216,8 @@ def test_lightnings_default_logger_shows_the_callbacks(board, tmp_path):
             "tightest estimated bound": bounds["gradient_norm"].gap,
         }
     )
+    nats = ends(board.lines(charts["Information in nats"]))
+    assert nats["Pensia et al"] == pytest.approx(bounds["pensia"].information)
     rates = board.lines(charts["Step size η"]).values()
     assert [points[-1][1] for points in rates] == pytest.approx([0.05, 0.2])
     assert board.runs()[-2:] == ["lightning_logs/version_0", "lightning_logs/version_1"]

@@ -21,6 +21,7 @@ _METRICS = {
     "final/tightest_gap/a_priori": "tightest proved gap bound",
     "final/tightest_gap/estimate": "tightest estimated gap bound",
     "final/measured_gap": "measured gap",
+    "final/information/certificate": "the certificate's nats",
     "final/leave_one_out/risk": "leave-one-out risk, no bound",
     **{
         f"final/gap_bound/{name}": f"gap bound: {title_of(name)}"

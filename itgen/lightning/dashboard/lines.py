@@ -1,6 +1,6 @@
 """Which lines each chart has, and what they are made of."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ LINES = (
     FLOOR := "floor",
 )
 _BOUNDS = frozenset([CERTIFICATE, PENSIA, PROVED, ESTIMATED, CMI])
+_FOR_ANY_LOADER = frozenset(record.name for record in RECORDS if record.scope == "all")
 _A_PRIORI = frozenset(record.name for record in RECORDS if record.kind == "a_priori")
 
 
@@ -33,13 +34,16 @@ class Chart:
     name: str
     title: str
     title_without_bounds: str = ""
+    title_without_test: str = ""
 
-    def title_for(self, lines: Iterable[str]) -> str:
-        return (_BOUNDS.isdisjoint(lines) and self.title_without_bounds) or self.title
+    def title_for(self, lines: Collection[str]) -> str:
+        if _BOUNDS.isdisjoint(lines):
+            return self.title_without_bounds or self.title
+        return self.title if TEST in lines else self.title_without_test or self.title
 
 
 RISK = Chart("1 Risk", "Certificate and errors", "Errors")
-GAP = Chart("2 Gap", "Gap bounds and measured gap", "Measured gap")
+GAP = Chart("2 Gap", "Gap bounds and measured gap", "Measured gap", "Gap bounds")
 WITH_PENSIA = Chart("3 Gap, with Pensia's bound", "With the bound of Pensia et al.")
 INFORMATION = Chart("4 Information", "Information in nats")
 RATE = Chart("5 Step size η", "Step size η")
@@ -111,6 +115,8 @@ def lines_of(columns: Columns, bounds: Container[str]) -> dict[tuple[Chart, str]
     other = {*cmi, *CONDITIONAL, "certificate"}  # These are no bounds on I(S;W).
     nats = [name for name in named(columns, "information") if name not in other]
     lines |= {(INFORMATION, line): x for line, x in _tightest(columns, "information", nats).items()}
+    if "pensia" in nats and _FOR_ANY_LOADER.issuperset(nats):  # No tighter bound is flattened.
+        lines[INFORMATION, PENSIA] = columns["information/pensia"]
     if not nats and "information/certificate" in columns:
         lines[INFORMATION, CERTIFICATE] = columns["information/certificate"]
     return lines
