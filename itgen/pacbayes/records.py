@@ -96,8 +96,9 @@ def read_dataset(dataset: Any, collate_fn: Collate) -> tuple[Inputs, Any]:
     examples = Examples(dataset, collate_fn=collate_fn)
     rows = np.arange(len(examples))
     if not examples.in_memory:
-        examples = Examples([examples.row(k) for k in rows], collate_fn=collate_fn)
-    stacked, labels = [], []
+        examples = Examples([examples.row(k) for k in rows.tolist()], collate_fn=collate_fn)
+    stacked: list[Tensor] = []
+    labels: list[Any] = []
     for chunk in np.array_split(rows, math.ceil(len(rows) / _CHUNK_ROWS)):
         inputs, targets = examples.gather(chunk)
         labels += targets.tolist() if isinstance(targets, Tensor) else targets
