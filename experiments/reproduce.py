@@ -20,9 +20,9 @@ import yaml
 from reproduce_tables import LISTED, RECORDS, write_picture, write_tables
 
 from itgen.config.schema import Config
-from itgen.methods import HeldOut, Langevin, PacBayes
+from itgen.methods import HeldOut, Langevin, PacBayes, SteppedMethod
 from itgen.methods.problem import Prepared
-from itgen.runs import folder, load_config
+from itgen.runs import RunFolder, folder, load_config
 from itgen.runs.fit import fit
 from itgen.runs.in_folder import run_method
 from itgen.runs.prepare import prepare
@@ -41,12 +41,15 @@ def settings(path: Path, seed: int, arguments: argparse.Namespace) -> Config:
     return load_config(config, {k: arguments.sst2 / Path(x).name for k, x in files.items() if x})
 
 
-def uncharged(config: Config, prepared: Prepared, out: Path) -> float:
-    """The certificate of the SGLD run in `out`, if its search had cost nothing."""
-    training = Langevin.resuming(config, prepared.problem)
-    training.module.load_state_dict(folder.read_checkpoint(out)["state"])
-    training.accountant.optimizer.release.candidates = 1
-    return training.accountant.bounds()["certificate"].risk
+def uncharged(method: type[SteppedMethod], run: RunFolder, prepared: Prepared) -> float:
+    """The certificate of a finished run, if its search had cost nothing."""
+    training: Any = method.resuming(run.config(), prepared.problem)
+    training.module.load_state_dict(folder.read_checkpoint(run.path)["state"])
+    if method is Langevin:
+        training.accountant.optimizer.release.candidates = 1
+        return training.accountant.bounds()["certificate"].risk
+    training.learner.candidates = 1
+    return training.learner.bounds()["certificate"].risk
 
 
 def held_out(config: Config, prepared: Prepared) -> float:
@@ -67,11 +70,8 @@ def measure(path: Path, seed: int, arguments: argparse.Namespace) -> dict[str, A
         run = run_method(method, config, out, resume=False, prepared=(prepared := prepare(config)))
         result = run.result() | {"seconds": time.process_time() - start}
         result["uncharged"] = result["bounds"]["certificate"]["risk"]
-        if config.candidates > 1 and method is Langevin:
-            result["uncharged"] = uncharged(run.config(), prepared, out)
-        elif config.candidates > 1 and path.stem in RECORDS:
-            free = load_config(config, {"candidates": 1})
-            result["uncharged"] = fit(method, free, prepared).result.certificate.risk
+        if config.candidates > 1 and path.stem in RECORDS:
+            result["uncharged"] = uncharged(method, run, prepared)
         if seed == arguments.seeds[0] and path.stem in RECORDS:
             result["held_out"] = held_out(config, prepared)
         record.write_text(json.dumps(result))

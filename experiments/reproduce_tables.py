@@ -16,7 +16,7 @@ RECORDS = {
     "mnist": ("mnist", "SGLD", "linear, wavelet features"),
     "mnist-pixels": ("mnist", "SGLD", "CNN, learned start"),
     "mnist-scratch": ("mnist", "SGLD", "CNN from scratch"),
-    "mnist-gaussian": ("mnist", "PAC-Bayes", "random prior"),
+    "mnist-gaussian": ("mnist", "PAC-Bayes", "MLP, random prior"),
     "mnist-gaussian-prior": ("mnist", "PAC-Bayes", "CNN, learned prior"),
     "fashion-mnist": ("fashion-mnist", "SGLD", "linear, wavelet features"),
     "fashion-mnist-pixels": ("fashion-mnist", "SGLD", "CNN, learned start"),

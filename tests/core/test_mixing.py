@@ -3,6 +3,7 @@
 import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from itgen import InputError
 from itgen.core.evaluated_loss import ZERO_ONE
 from itgen.core.evaluation import example_losses
 from itgen.core.examples import Examples
+from itgen.core.guards import check_examples_stay_apart
 from itgen.core.ranks import Ranks
 from itgen.sgld.gradients import engine
 from tests.helpers import (
@@ -236,3 +238,10 @@ def test_outputs_may_have_another_form_in_training():
     model = nn.Sequential(mlp(), heads)
     accountant = make_accountant(model, loss_fn=lambda o, t: F.cross_entropy(o[1], t), clip_norm=1)
     assert "certificate" in train(accountant, 1).bounds()
+
+
+@pytest.mark.parametrize("field", ["logits", "prediction"])
+def test_mixing_is_seen_in_a_plain_objects_attributes(field):
+    model = nn.Sequential(mlp(), Apply(lambda x: SimpleNamespace(**{field: x - x.mean(0)})))
+    with pytest.raises(InputError, match="batch"):
+        check_examples_stay_apart(model, Examples(blobs()), next(model.parameters()))

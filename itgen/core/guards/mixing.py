@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, runs_over, tensors_in
+from itgen.core.calling import call_model, eagerly, runs_over, scores, tensors_in
 from itgen.core.examples import Examples, Sample
 from itgen.core.guards.randomness import Pass, Randomness, find_randomness, steadied
 from itgen.core.guards.state import check_state_stays, evaluation_mode, trial_weights
@@ -207,7 +207,13 @@ def _numbers(tensor: Tensor) -> Tensor:
 
 
 def outputs_of(model: nn.Module, sample: Sample) -> Any:
-    return call_model(model, sample.batch()[0])
+    """An object that is no container stands for the tensors in its attributes."""
+    outputs = call_model(model, sample.batch()[0])
+    if tensors_in(outputs):
+        return outputs
+    if tensors_in(logits := scores(outputs)):
+        return logits
+    return tensors_in(getattr(outputs, "__dict__", None)) or outputs
 
 
 @torch.no_grad()
