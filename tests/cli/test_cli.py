@@ -78,7 +78,7 @@ def test_a_refusal_is_one_line_with_status_two(words, cause, capsys, tmp_path, m
 
 
 def test_compare_then_predict_gives_the_original_labels(table, capsys):
-    assert main(["compare", *DATA, "--pacbayes.steps=150"]) == 0
+    assert main(["compare", *DATA, "--compare.parts=[sgld,pacbayes,held-out]"]) == 0
     assert "runs/compare-1/report.html" in capsys.readouterr().out
     results = [RunFolder(f"runs/compare-1/{p}").result() for p in ("sgld", "pacbayes", "held-out")]
     assert len({(str(r["data"]), r["bounds"]["certificate"]["delta"]) for r in results}) == 1

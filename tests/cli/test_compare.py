@@ -1,5 +1,6 @@
 """The five parts of a comparison: their footing, their shares of δ, and what is left out."""
 
+import json
 import shutil
 from decimal import Decimal
 
@@ -205,3 +206,23 @@ def test_a_dense_posterior_takes_the_same_step_in_one_pass_as_in_several(data):
         method.learner.backward()
     assert stacked.model.shift.grad.any()
     torch.testing.assert_close(stacked.model.shift.grad, apart.model.shift.grad)
+
+
+@slow
+@pytest.mark.parametrize(("claim", "count"), [("recall", 5), ("precision", 3)])
+def test_groups_and_claims_reach_every_part_that_can_certify_them(
+    claim, count, tmp_path, capsys, no_report
+):
+    x = np.random.default_rng(0).normal(size=600)
+    lines = [f"{value:.5f},{'ab'[int(value > 0)]},p{k // 2}" for k, value in enumerate(x)]
+    (path := tmp_path / "visits.csv").write_text("\n".join(["x,y,patient", *lines]))
+    data = {"path": str(path), "target": "y", "group": "patient"}
+    (config := tmp_path / "c.yaml").write_text(json.dumps(SHORT | {"data": data}))
+    out = tmp_path / "out"
+    assert main(["compare", f"--config={config}", f"--task.claims={claim}", f"--out={out}"]) == 0
+    results = [RunFolder(out / name).result() for name in read_comparison(out).parts]
+    assert len(results) == count and all(f"{claim}/a" in x["claims"] for x in results)
+    stated = [y for x in results for y in (x["bounds"]["certificate"], *x["claims"].values())]
+    assert sum(x["delta"] for x in stated) <= 0.05 + 1e-12
+    assert len({x["prior_rows"] for x in results if x.get("prior_rows")}) == 1
+    assert ("cannot certify precision for groups" in capsys.readouterr().out) == (count == 3)
