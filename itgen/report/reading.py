@@ -92,16 +92,18 @@ def read_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Finished]:
         raise InputError("a report needs a list of one or more run folders, such as ['runs/a']")
     given = {part.resolve(): part for path in paths for part in _run_folders(Path(path))}
     found = _without_copies({where: _read(RunFolder(path)) for where, path in given.items()})
-    runs = list(found.values())
     counts: Counter[str] = Counter()
     named = []
-    for run, path in zip(runs, found, strict=True):
-        peers = [p for other, p in zip(runs, found, strict=True) if other.slug == run.slug]
-        counts[run.slug] += 1
-        if len(peers) > 1:
-            label = f"{run.label} ({_shortest_name(path, peers)})"
-            run = dataclasses.replace(run, label=label, slug=f"{run.slug}-{counts[run.slug]}")
-        named.append(run)
+    for path, run in found.items():
+        label, slug = run.label, run.slug
+        namesakes = [where for where, other in found.items() if other.label == label]
+        alike = [where for where, other in found.items() if other.slug == slug]
+        if len(peers := namesakes if len(namesakes) > 1 else alike) > 1:
+            label = f"{label} ({_shortest_name(path, peers)})"
+        counts[slug] += 1
+        if len(alike) > 1:
+            slug = f"{slug}-{counts[slug]}"
+        named.append(dataclasses.replace(run, label=label, slug=slug))
     return named
 
 

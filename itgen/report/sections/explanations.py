@@ -37,6 +37,14 @@ def on_estimated_risk(rows: Sequence[BoundRow]) -> list[str]:
     return [text] * any(row.information_kind == "mutual_information" for row in rows)
 
 
+def on_measured_gap(rows: Sequence[BoundRow]) -> list[str]:
+    text = (
+        "The measured gap is above some of these bounds. They limit an average over training sets, "
+        "while this is one run, and its test error has a sampling error of its own."
+    )
+    return [text] * any((row.measured_gap or 0) > (row.expected_gap or 0) for row in rows)
+
+
 def on_cmi(rows: Sequence[BoundRow]) -> list[str]:
     conditional = [row for row in rows if row.information_kind == "cmi"]
     if not conditional:

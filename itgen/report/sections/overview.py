@@ -22,15 +22,16 @@ _CAPTION = (
     "The nats limit the mutual information between the weights and the n examples behind the "
     "certificate; their bars are logarithmic. The gap bound follows from them. It limits by how "
     "much the error on new examples exceeds the training error, on average over runs, and each run "
-    "shows the tightest that it has. Only the certificate is a guarantee for the model at hand. A "
-    "learned start or prior lowers the information, and pays with the rows that it takes out of n."
+    "shows the tightest that it has. One run's measured gap may therefore lie beyond it. Only the "
+    "certificate is a guarantee for the model at hand. A learned start or prior lowers the "
+    "information, and pays with the rows that it takes out of n."
 )
 _ON_SEARCH = (
     " A run that was picked by a search has no gap bound, and shows the divergence behind its "
     "certificate."
 )
 # The share of a panel that its longest bar fills. The rest is for the figure at its end.
-_FILLED = 0.55
+_FILLED = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,8 @@ def overview_figure(runs: Sequence[Trained]) -> Figure:
     _panel(panels[0], "Nats", lengths, [_nats(x) for x in nats], EXPECTED[0])
     shown = [None if x is None else min(x, task.worst) for x in gaps]
     texts = [
-        "–" if x is None else "vacuous" if x == task.worst else error_bound(x, task) for x in shown
+        "–" if x is None else "vacuous" if x == task.worst else f"≤ {error_bound(x, task)}"
+        for x in shown
     ]
     marks = _panel(panels[1], "Gap bound", shown, texts, EXPECTED[0], measured)
     texts = ["none" if x is None else error_bound(x, task) for x in risks]

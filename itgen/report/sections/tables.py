@@ -187,7 +187,11 @@ def _gaps(every: Sequence[BoundRow]) -> Table:
         rows=cells,
         records=[row.record(*keys, "information_nats", "information_kind") for row in rows],
         tone="gaps",
-        notes=[*explanations.on_estimated_risk(rows), *explanations.on_cmi(rows)],
+        notes=[
+            *explanations.on_measured_gap(rows),
+            *explanations.on_estimated_risk(rows),
+            *explanations.on_cmi(rows),
+        ],
     )
 
 
