@@ -14,7 +14,7 @@ from itgen.report.parts import Cell, Column, Table
 from itgen.report.text import as_latex
 
 # Lengths are in em. They describe the small page of the `article` class.
-_LINE, _LINES_ON_A_PAGE, _LETTER = 40, 44, 0.5
+_LINE, _LINES_ON_A_PAGE, _LETTER = 40, 48, 0.5
 _BETWEEN_COLUMNS, _LEAST_FOR_TEXT = 0.9, 7
 _NARROW_LETTERS, _WIDE_LETTERS = " .,:;()ijlft", "%−≤≥mw"
 _WAITING_FLOATS = 8  # LaTeX gives up when it holds too many.
@@ -84,7 +84,7 @@ class _Layout:
             for k, side in enumerate(self._sides)
         ]
         headings = [
-            as_latex(" ".join(words))
+            r"\raggedright " * (k in self._shares) + as_latex(" ".join(words))
             if k in self._shares or len(words) == 1
             else rf"\shortstack[{self._sides[k]}]{{{_stacked(words)}}}"
             for k, words in enumerate(self.headings)
@@ -94,7 +94,7 @@ class _Layout:
             rf"\setlength{{\tabcolsep}}{{{_BETWEEN_COLUMNS / 2}em}}",
             rf"\begin{{tabular*}}{{\linewidth}}{{@{{\extracolsep{{\fill}}}}{''.join(columns)}@{{}}}}",
             r"\toprule",
-            " & ".join(headings) + r" \\",
+            " & ".join(headings) + r" \tabularnewline",
             r"\midrule",
         ]
 
@@ -163,7 +163,7 @@ def _filled(table: Table, layout: _Layout, remarks: Sequence[str]) -> list[_Floa
         last.rows.append(layout.row(line.cells, mark))
         last.group = line.group
         last.vacuous |= any(cell.vacuous for cell in line.cells)
-    for note in (*table.cautions, *table.notes, *remarks):
+    for note in dict.fromkeys([*table.cautions, *table.notes, *remarks]):
         with_room(0.8 * _lines(note)).notes.append(note)
     return floats
 

@@ -36,7 +36,7 @@ def in_the_dark(colour: str) -> str:
     distance = 1 - lightness
     if saturation > 0.25:
         # A dark page would swallow the middle tones, and the lightest would all look white.
-        distance = min(distance**0.75, 0.55 + 0.2 * distance)
+        distance = min(1.25 * distance, 0.55 + 0.2 * distance)
     return to_hex(colorsys.hls_to_rgb(hue, _PAPER + (_INK - _PAPER) * distance, 0.85 * saturation))
 
 

@@ -82,12 +82,15 @@ def _interval(low: float | None, high: float | None) -> str:
 
 def _bounds(run: Finished[GapResult], name: str) -> Table:
     result, gap = run.result, run.result.measured_gap
-    rows = sorted((x for x in rows_of(run) if x.kind), key=lambda row: row.expected_gap or 0)
+    rows = sorted(
+        (x for x in rows_of(run) if x.kind),
+        key=lambda row: (row.kind == "a_priori", row.expected_gap or 0),
+    )
 
     def cells(row: BoundRow) -> list[str | Cell]:
         return [
             Cell(row.title or row.bound, key=row.bound),
-            str(row.kind).replace("_", " "),
+            "A priori bounds" if row.kind == "a_priori" else "Estimates",
             Cell(table_bound(row.expected_gap), vacuous=bool(row.vacuous)),
             _interval(row.expected_gap_low, row.expected_gap_high),
             table_bound(row.bias_floor),
@@ -97,14 +100,14 @@ def _bounds(run: Finished[GapResult], name: str) -> Table:
 
     return Table(
         name=name,
-        title=f"{run.label}: bounds on the expected gap, tightest first",
+        title=f"{run.label}: bounds on the expected gap",
         caption=f"Compare them with the measured gap of {table_figure(gap.mean)} (95% interval "
         f"{_interval(gap.low, gap.high)}). An a priori bound follows from the settings alone, and "
         f"an estimate is averaged over the {result.supersamples * result.splits:,} runs. The bias "
         "floor is the gap that an estimate shows when each run is given another run's coins, so "
         "that there is nothing to find. It is not subtracted.",
         columns=[
-            *(Column("Bound", "name"), Column("Kind", "short")),
+            *(Column("Bound", "name"), Column("Kind", "group")),
             Column("Expected gap, at most", "main", short="Gap ≤"),
             *(Column("95% interval"), Column("Bias floor")),
             *explanations.information_columns(rows),

@@ -72,7 +72,7 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         f"“{x.source}” for {run.label}" for run in trained if (x := figures_of(run.result)).source
     ]
     caption = _CAPTION + _ON_SEARCH * any(run.result.candidates > 1 for run in trained)
-    caption += f" The gap bounds are {'; '.join(sources)}." * bool(sources)
+    caption += f" The gap bound is {'; '.join(sources)}." * bool(sources)
     if len(contenders(runs)) > len(trained):
         caption += f" Only the first {len(trained)} runs are drawn."
     exhibit = Exhibit(plots=[plot], caption=caption)

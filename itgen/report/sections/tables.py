@@ -14,6 +14,7 @@ from itgen.report.rows import NO_BOUND, BoundRow, all_rows, claim_rows
 from itgen.report.sections import explanations
 from itgen.report.sections.verdict import attributed, cautions
 from itgen.report.text import delta_text, in_words, listed, table_bound, table_count, table_figure
+from itgen.runs.result import distinct
 from itgen.theory.bound import ESTIMATE_MEANING, KIND_MEANINGS
 
 _FORMAT = 1
@@ -45,7 +46,7 @@ def sections(runs: Sequence[Finished], others: Sequence[Section] = ()) -> list[S
         "bounds": [dataclasses.asdict(row) for row in rows],
         "claims": [dataclasses.asdict(row) for run in runs for row in claim_rows(run)],
         "candidates": [x for section in others for x in section.context.get("candidates", ())],
-        "notes": [*notes, *warnings],
+        "notes": distinct(notes, warnings),
     }
     files = {
         "bounds.csv": as_csv([dataclasses.asdict(row) for row in rows]),
@@ -60,7 +61,7 @@ def sections(runs: Sequence[Finished], others: Sequence[Section] = ()) -> list[S
             notes=shown,
             files=files,
             offer="All results in one file",
-            cards={"bounds": _card(rows, [*notes, *warnings])},
+            cards={"bounds": _card(rows, distinct(notes, warnings))},
         )
     ]
 

@@ -35,8 +35,13 @@ def attributed(runs: Sequence[Finished], read: Callable[[Finished], Iterable[str
 
 
 def cautions(runs: Sequence[Finished]) -> list[str]:
-    """The warnings, for a table that leaves the page."""
-    return attributed(runs, lambda run: (f"Warning: {text}" for text in run.result.all_warnings))
+    """What must go with a table that leaves the page."""
+    warnings = attributed(runs, lambda run: (f"Warning: {x}" for x in run.result.all_warnings))
+    return [*warnings, *attributed(runs, _caveats)]
+
+
+def _caveats(run: Finished) -> list[str]:
+    return [text for text in CAUTIONS if text in run.result.notes]
 
 
 def sections(runs: Sequence[Finished]) -> list[Section]:
@@ -71,7 +76,7 @@ def sections(runs: Sequence[Finished]) -> list[Section]:
         else None,
         "quotes": quotes[:_MOST_CARDS],
         "warnings": attributed(trained, _warnings),
-        "tuned": attributed(trained, lambda run: [x for x in CAUTIONS if x in run.result.notes]),
+        "tuned": attributed(trained, _caveats),
         "left_out": _left_out(trained),
         "grouped": {run.result.task.grouped for run in trained},
         "capped": any(run.result.task.cap for run in trained),
