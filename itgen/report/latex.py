@@ -13,8 +13,10 @@ from dataclasses import dataclass, field
 from itgen.report.parts import Cell, Column, Table
 from itgen.report.text import as_latex
 
-# Lengths are in em. They describe the small page of the `article` class.
-_LINE, _LINES_ON_A_PAGE, _LETTER = 40, 48, 0.5
+# Lengths are in em, and heights in lines of \footnotesize. They describe the small page of the
+# `article` class: its line, and one of its two columns in each font, with that font's height.
+_LINE, _LINES_ON_A_PAGE = 40, 54
+_NARROW = {"footnotesize": (27, 1), "scriptsize": (28.5, 0.85), "tiny": (33.5, 0.65)}
 _BETWEEN_COLUMNS, _LEAST_FOR_TEXT = 0.9, 7
 _NARROW_LETTERS, _WIDE_LETTERS = " .,:;()ijlft", "%−≤≥mw"
 _WAITING_FLOATS = 8  # LaTeX gives up when it holds too many.
@@ -41,20 +43,28 @@ def _width(text: str) -> float:
     )
 
 
-def _lines(text: str, width: float = _LINE) -> int:
-    return math.ceil(_LETTER * (len(text) + 1) / width)
+def _pieces(word: str) -> list[str]:
+    """A line may break within a long word, such as a path or a setting's key."""
+    if len(word) <= 9 or (word.strip(".,;:()").isalpha() and len(word) <= 16):
+        return [word]
+    return re.findall(r"[^_/.,-]{1,8}[_/.,-]?|[_/.,-]", word)
 
 
 def _wrapping(text: str) -> str:
-    """Text that can break within a long word, such as a path or a setting's key."""
+    words = (r"\allowbreak{}".join(map(as_latex, _pieces(word))) for word in text.split(" "))
+    return " ".join(words)
 
-    def word(letters: str) -> str:
-        if len(letters) <= 12 or (letters.strip(".,;:()").isalpha() and len(letters) <= 16):
-            return as_latex(letters)
-        parts = re.findall(r"[^_/.,-]{1,8}[_/.,-]?|[_/.,-]", letters)
-        return r"\allowbreak{}".join(map(as_latex, parts))
 
-    return " ".join(map(word, text.split(" ")))
+def _lines(text: str, width: float = _NARROW["scriptsize"][0]) -> int:
+    """How many it takes in that width; by default, as a note in one of two columns."""
+    count, filled = 0, math.inf
+    for word in text.split():
+        for length in map(_width, _pieces(word)):
+            count, filled = (
+                (count + 1, length) if filled + length > width else (count, filled + length)
+            )
+        filled += _width(" ")
+    return count
 
 
 class _Layout:
@@ -72,12 +82,13 @@ class _Layout:
             if k not in texts
         )
         # The root leaves a short column some room beside a long one.
-        weights = {k: math.sqrt(max(longest[k], 4)) for k in texts}
+        weights = {k: math.sqrt(min(max(longest[k], 5), 25)) for k in texts}
         self._shares = {k: weight / sum(weights.values()) for k, weight in weights.items()}
+        self._needed = self._fixed + _LEAST_FOR_TEXT * len(texts)
         self._sides = ["l" if column.style == "short" else "r" for column, _ in shown]
 
     def opening(self) -> list[str]:
-        needed = f"{self._fixed + _LEAST_FOR_TEXT * len(self._shares):.1f}em"
+        needed = f"{self._needed:.1f}em"
         rest = rf"\dimexpr\linewidth-{self._fixed:.1f}em\relax"
         columns = [
             f"p{{{math.floor(100 * self._shares[k]) / 100}{rest}}}" if k in self._shares else side
@@ -113,10 +124,16 @@ class _Layout:
         across = rf"\multicolumn{{{len(self.headings)}}}{{@{{}}p{{\linewidth}}@{{}}}}{{{text}}}"
         return rf"\addlinespace[2pt]{across} \tabularnewline"
 
-    def height(self, cells: Sequence[Cell]) -> int:
-        room = max(_LINE - self._fixed, _LEAST_FOR_TEXT)
-        # Ragged lines are not full.
-        return max(_lines(cells[k].text, 0.8 * room * x) for k, x in self._shares.items())
+    def height(self, cells: Sequence[Cell]) -> float:
+        """On the whole line or in one of two columns, whichever is more."""
+
+        def lines(width: float) -> int:
+            room = width - self._fixed
+            return max(1, *(_lines(cells[k].text, room * x) for k, x in self._shares.items()))
+
+        fitting = (size for size in _NARROW.values() if size[0] >= self._needed)
+        width, height = next(fitting, _NARROW["tiny"])
+        return max(lines(_LINE), height * lines(width))
 
 
 def _heading(column: Column, cells: Sequence[Cell]) -> list[str]:
@@ -141,7 +158,7 @@ class _Float:
 
 
 def _filled(table: Table, layout: _Layout, remarks: Sequence[str]) -> list[_Float]:
-    floats = [_Float(lines=4 + 1.6 * _lines(table.title + table.caption))]
+    floats = [_Float(lines=5 + 1.3 * _lines(f"{table.title} {table.caption}", 22))]
 
     def with_room(lines: float) -> _Float:
         if floats[-1].lines + lines > _LINES_ON_A_PAGE and (floats[-1].rows or floats[-1].notes):
@@ -153,7 +170,7 @@ def _filled(table: Table, layout: _Layout, remarks: Sequence[str]) -> list[_Floa
         new_remark = bool(line.remark) and line.remark not in floats[-1].footnotes
         heading = 1.2 * _lines(line.group) * (line.group != floats[-1].group)
         last = with_room(
-            layout.height(line.cells) + heading + 0.7 * _lines(line.remark) * new_remark
+            layout.height(line.cells) + heading + 0.85 * _lines(line.remark) * new_remark
         )
         if line.group != last.group:
             last.rows.append(layout.group(line.group))
@@ -164,7 +181,7 @@ def _filled(table: Table, layout: _Layout, remarks: Sequence[str]) -> list[_Floa
         last.group = line.group
         last.vacuous |= any(cell.vacuous for cell in line.cells)
     for note in dict.fromkeys([*table.cautions, *table.notes, *remarks]):
-        with_room(0.8 * _lines(note)).notes.append(note)
+        with_room(0.85 * _lines(note)).notes.append(note)
     return floats
 
 

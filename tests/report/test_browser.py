@@ -81,9 +81,8 @@ def test_the_page_and_its_figures_follow_the_colour_scheme(page, scheme):
 
 
 def test_every_figure_and_table_can_be_downloaded_from_the_page_alone(page, report):
-    files = {path.name: path for path in report.out.glob("[ft]*/*")} | {
-        path.name: path for path in report.out.glob("bounds.*")
-    }
+    patterns = ("figures/*", "tables/*", "bounds.*")
+    files = {path.name: path for pattern in patterns for path in report.out.glob(pattern)}
     links = dict(
         page.evaluate("[...document.links].filter(a => a.download).map(a => [a.download, a.href])")
     )

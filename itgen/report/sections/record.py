@@ -73,13 +73,12 @@ def _settings(run: Finished, section: str, defaults: Mapping[str, Any]) -> dict[
 
 
 def _settings_table(runs: Sequence[Finished], blocks: Sequence[Block]) -> Table:
-    named = any(who for _, who, _ in blocks)
     return Table(
         name="settings",
         title="Settings",
-        columns=[Column("Key", "name"), Column("Value", "text"), *[Column("Run", "text")] * named],
+        columns=[Column("Key", "name"), Column("Value", "text"), Column("Section", "group")],
         rows=[
-            [f"{name}.{key}".lstrip("."), value, *[who or "all"] * named]
+            [key, value, (name or "general") + f", for {who}" * bool(who)]
             for name, who, values in blocks
             for key, value in values.items()
         ],
