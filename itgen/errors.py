@@ -11,7 +11,15 @@ __all__ = ["InputError"]
 
 
 class InputError(ValueError):
-    """A config, file or call that itgen refuses. The message names the cause and the fix."""
+    """A config, file or call that itgen refuses. The message names the cause and the fix.
+
+    Examples:
+        >>> try:
+        ...     itgen.runs.load_config({"sgld.step": 50})
+        ... except itgen.InputError as error:
+        ...     print(error)
+        unknown config key 'sgld.step'; did you mean sgld.steps?
+    """
 
 
 class ItgenWarning(UserWarning):

@@ -40,6 +40,16 @@ class _Checked:
 
 @dataclass(frozen=True)
 class Constant(_Checked):
+    """The same value at every step.
+
+    Args:
+        value: the value, at least 0.
+
+    Examples:
+        >>> itgen.schedules.Constant(0.1)(7)
+        0.1
+    """
+
     value: float
 
     def __call__(self, step: int) -> float:
@@ -48,7 +58,19 @@ class Constant(_Checked):
 
 @dataclass(frozen=True)
 class Polynomial(_Checked):
-    """max(floor, scale/(t + offset)^power). The defaults give c/t."""
+    """Polynomial decay, max(floor, scale/(t + offset)^power). The defaults give scale/t.
+
+    Args:
+        scale: the numerator.
+        power: the exponent of the decay.
+        offset: is added to the step, which slows the early decay.
+        floor: the least value that the schedule gives.
+
+    Examples:
+        >>> schedule = itgen.schedules.Polynomial(1.0)
+        >>> [schedule(t) for t in (1, 2, 4)]
+        [1.0, 0.5, 0.25]
+    """
 
     scale: float
     power: float = 1.0
@@ -61,7 +83,18 @@ class Polynomial(_Checked):
 
 @dataclass(frozen=True)
 class Exponential(_Checked):
-    """max(floor, start·decay^(t−1))."""
+    """Exponential decay, max(floor, start·decay^(t − 1)).
+
+    Args:
+        start: the value at step 1.
+        decay: the factor from one step to the next, in [0, 1].
+        floor: the least value that the schedule gives.
+
+    Examples:
+        >>> schedule = itgen.schedules.Exponential(1.0, 0.5, floor=0.2)
+        >>> [schedule(t) for t in (1, 2, 3, 4)]
+        [1.0, 0.5, 0.25, 0.2]
+    """
 
     start: float
     decay: float
@@ -73,7 +106,19 @@ class Exponential(_Checked):
 
 @dataclass(frozen=True)
 class Staircase(_Checked):
-    """`start`, multiplied by `decay` after each `every` steps, down to `floor`."""
+    """A value that drops by a fixed factor at regular intervals.
+
+    Args:
+        start: the value at step 1.
+        decay: the factor of each drop, in [0, 1].
+        every: the number of steps between drops.
+        floor: the least value that the schedule gives.
+
+    Examples:
+        >>> schedule = itgen.schedules.Staircase(1.0, 0.5, every=2)
+        >>> [schedule(t) for t in (1, 2, 3, 4, 5)]
+        [1.0, 1.0, 0.5, 0.5, 0.25]
+    """
 
     start: float
     decay: float
@@ -90,7 +135,18 @@ def _half_cosine(start: float, end: float, progress: float) -> float:
 
 @dataclass(frozen=True)
 class Cosine(_Checked):
-    """Half a cosine from `start` at step 1 to `floor`, which holds after `steps` steps."""
+    """A value that falls along half a cosine, and then stays at its floor.
+
+    Args:
+        start: the value at step 1.
+        steps: the length of the fall.
+        floor: the value from step `steps` + 1 on.
+
+    Examples:
+        >>> schedule = itgen.schedules.Cosine(1.0, steps=2)
+        >>> [schedule(t) for t in (1, 2, 3, 4)]
+        [1.0, 0.5, 0.0, 0.0]
+    """
 
     start: float
     steps: int
@@ -102,7 +158,18 @@ class Cosine(_Checked):
 
 @dataclass(frozen=True)
 class Cyclical(_Checked):
-    """Half a cosine from `start` toward `floor`, begun again after each `period` steps."""
+    """A value that falls along half a cosine, and starts again at regular intervals.
+
+    Args:
+        start: the value at the first step of each cycle.
+        period: the number of steps in a cycle.
+        floor: the value that each cycle falls toward.
+
+    Examples:
+        >>> schedule = itgen.schedules.Cyclical(1.0, period=2)
+        >>> [schedule(t) for t in (1, 2, 3, 4)]
+        [1.0, 0.5, 1.0, 0.5]
+    """
 
     start: float
     period: int
@@ -114,7 +181,17 @@ class Cyclical(_Checked):
 
 @dataclass(frozen=True)
 class Piecewise:
-    """values[0] up to and including step boundaries[0], then values[1], and so on."""
+    """A value that changes at given steps, and is constant between them.
+
+    Args:
+        boundaries: the last step of each piece but the final one, in increasing order.
+        values: the value on each piece; one more than there are boundaries.
+
+    Examples:
+        >>> schedule = itgen.schedules.Piecewise([2], [1.0, 0.1])
+        >>> [schedule(t) for t in (1, 2, 3)]
+        [1.0, 1.0, 0.1]
+    """
 
     boundaries: Sequence[int]
     values: Sequence[float]
@@ -137,7 +214,17 @@ class Piecewise:
 
 @dataclass(frozen=True)
 class Warmup(_Checked):
-    """`schedule`, a number or another schedule, multiplied by min(1, t/steps)."""
+    """Another schedule, multiplied by min(1, t/steps).
+
+    Args:
+        schedule: a number, or a schedule.
+        steps: the step at which it reaches its full value.
+
+    Examples:
+        >>> schedule = itgen.schedules.Warmup(1.0, steps=2)
+        >>> [schedule(t) for t in (1, 2, 3)]
+        [0.5, 1.0, 1.0]
+    """
 
     schedule: Rate
     steps: int
@@ -148,7 +235,19 @@ class Warmup(_Checked):
 
 @dataclass(frozen=True)
 class FromLr(_Checked):
-    """For the noise only: σ_t = max(floor, scale·η_t^power). The defaults give σ_t² = η_t."""
+    """Noise that follows the step size, as σ_t = max(floor, scale·η_t^power).
+
+    It serves only as the `noise_std` of `SGLD`, and cannot be called. The defaults give σ_t² = η_t.
+
+    Args:
+        scale: the factor in front.
+        power: the exponent of the step size.
+        floor: the least noise.
+
+    Examples:
+        >>> noise = itgen.schedules.FromLr(scale=0.1)
+        >>> optimizer = itgen.SGLD(nn.Linear(2, 2).parameters(), lr=0.25, noise_std=noise)
+    """
 
     scale: float = 1.0
     power: float = 0.5

@@ -21,7 +21,20 @@ _NO_MEMORY = (
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Run the command line `words`, by default the process's own, and return the exit status."""
+    """Run an `itgen` command from Python.
+
+    Args:
+        words: the command line without `itgen` itself; by default that of the process.
+
+    Returns:
+        The exit status. It is 0 for success, 2 for refused input, 1 for a failed write or a lack of
+        memory, and 128 plus the signal's number for a stop.
+
+    Examples:
+        >>> from itgen.cli import main
+        >>> main(["train", "--delta=2"])
+        2
+    """
     arguments = None
     try:
         arguments = parse_arguments(sys.argv[1:] if words is None else words)

@@ -126,10 +126,21 @@ def _read(path: Path) -> Mapping[str, Any]:
 
 
 def load_config(*sources: "str | os.PathLike[str] | Mapping[str, Any] | Config") -> Config:
-    """The defaults, overridden by each source in turn: a YAML file, a mapping or a `Config`.
+    """Make a config from the defaults, overridden by each source in turn.
 
-    >>> load_config({"sgld.steps": 50, "data": {"name": "breast-cancer"}}).sgld.steps
-    50
+    Args:
+        *sources: paths of YAML files, mappings, or other configs. A mapping's keys may be nested or
+            dotted.
+
+    Returns:
+        The checked config.
+
+    Raises:
+        InputError: if a key is unknown, or a value is not allowed.
+
+    Examples:
+        >>> itgen.runs.load_config({"sgld.steps": 50, "data": {"name": "breast-cancer"}}).sgld.steps
+        50
     """
     settings: dict[str, Any] = {}
     named: set[str] = set()

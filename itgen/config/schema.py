@@ -151,7 +151,23 @@ class Config:
     """Every setting of every command. Make one with `load_config`.
 
     Attributes:
-        named: no setting, but the keys that a file or a mapping gave, even at their defaults.
+        data: which data to load, and how to split it.
+        task: what is predicted, and which claims are certified.
+        features: the map from a row to the network's input.
+        model: the network.
+        sgld: the settings of SGLD.
+        pacbayes: the settings of the PAC-Bayes learner.
+        trainer: where a run executes.
+        compare: the settings of `itgen compare`.
+        gap: the settings of `itgen gap`.
+        plan: the settings of `itgen plan`.
+        sweep: the settings of `itgen sweep`.
+        named: the keys that a file or a mapping gave, even at their defaults. It is not a setting.
+
+    Examples:
+        >>> config = itgen.runs.Config(seed=3)
+        >>> config.delta, config.model.kind
+        (0.05, 'linear')
     """
 
     seed: int = option(0, "of the split, initial weights, folds, batches and noise")

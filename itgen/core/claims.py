@@ -22,18 +22,24 @@ ERROR, RECALL, PRECISION = "error", "recall", "precision"
 class Claim:
     """The mean of a loss among the examples that meet a condition, to be certified.
 
-        Claim("over 65", given=ages > 65)
-        Claim("cost", loss=EvaluatedLoss(lambda out, y: costs[y, out.argmax(1)], low=0, high=5))
-
     Settle on a claim before you look at the certified rows. Whether a row meets the condition must
     follow from that row alone: `ages > 65` does, and `ages > ages.mean()` does not.
 
     Args:
         name: its key in `Report.claims`.
-        given: the condition. Either a function of a batch's (inputs, outputs, targets) that gives
-            a boolean for each example, or an array with a boolean for each certified row. By
-            default every example meets it.
+        given: the condition. Either a function of a batch's (inputs, outputs, targets) that gives a
+            boolean for each example, or an array with a boolean for each certified row. By default
+            every example meets it.
         loss: with a range; by default the loss of the certificate.
+
+    Examples:
+        >>> ages = np.arange(100)
+        >>> older = itgen.Claim("over 65", given=ages > 65)
+        >>> bound = itgen.certify_held_out(
+        ...     lambda x: x[:, 0] > 40, ages[:, None], ages > 50, claims=[older]
+        ... )
+        >>> print(bound.claims["over 65"])
+        at most 0.1029
     """
 
     name: str

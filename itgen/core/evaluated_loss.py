@@ -13,12 +13,22 @@ from itgen.errors import InputError, check_number
 
 @dataclass(frozen=True)
 class EvaluatedLoss:
-    """A loss that lies in [low, high], or is sub-Gaussian with a constant that you vouch for.
+    """The loss that the bounds speak of, with its range or its sub-Gaussian constant.
+
+    The loss that you train on may be any other.
 
     Args:
         function: takes (outputs, targets) of a batch and returns one loss for each example.
-        low, high: the range. It is checked on every example, and the certificate needs it.
-        sub_gaussian: R, valid for every value of the weights; in the place of a range.
+        low: the least value of the loss.
+        high: its largest value. The range is checked on every example, and the certificate needs
+            it.
+        sub_gaussian: R, in the place of a range. It must be valid for every value of the weights,
+            which itgen cannot check.
+
+    Examples:
+        >>> loss = itgen.EvaluatedLoss(lambda out, y: (out - y).abs().clamp(max=2), low=0, high=2)
+        >>> loss.bounded, loss.span, loss.constant
+        (True, 2, 1.0)
     """
 
     function: Callable[[Tensor, Tensor], Tensor]
@@ -37,10 +47,12 @@ class EvaluatedLoss:
 
     @property
     def bounded(self) -> bool:
+        """Whether the loss has a range."""
         return self.low is not None or self.high is not None
 
     @property
     def span(self) -> float:
+        """The width of the range, which is infinite if there is none."""
         return math.inf if self.low is None or self.high is None else self.high - self.low
 
     @property

@@ -28,17 +28,25 @@ from itgen.errors import InputError, check_integer
 def load_split(
     config: DataConfig, *, seed: int, kind: str | None = None, image_size: int | None = None
 ) -> Split:
-    """Read the data, deal its rows at random, and encode them.
+    """Read the data, split its rows at random, and encode them.
 
-    The deal is blind to the rows' content and to their order in the file. For one seed the
-    reserved and test rows don't depend on `train_size`, and a smaller training set is the start
-    of a larger one. With `config.group`, whole groups are dealt, and the sizes count groups.
+    The split is blind to the rows' content and to their order in the file. For one seed the
+    reserved and test rows don't depend on `train_size`, and a smaller training set is the start of
+    a larger one. With `config.group`, each group stays whole, and the sizes count groups.
 
     Args:
         config: the data and the sizes of the parts.
-        seed: fixes the deal.
+        seed: fixes the split.
         kind: `classification` or `regression`; by default it follows from the target.
         image_size: the side to which the images of a folder are resized; by default 32.
+
+    Returns:
+        The training, test and reserved rows, with their encoder.
+
+    Examples:
+        >>> split = itgen.data.load_split(itgen.data.DataConfig(train_size=500), seed=0)
+        >>> split.name, split.train.inputs.shape
+        ('digits', (500, 1, 8, 8))
     """
     check_integer("seed", seed, at_least=0)
     if image_size is not None:

@@ -19,14 +19,19 @@ class Rows:
     """Examples, in uniformly random order.
 
     Attributes:
-        inputs: float32, shaped (N, features), or (N, channels, height, width) within [0, 1].
-            Those of a large npy file stay on disk: index them, or call `np.asarray`.
-            With `data.text` they are objects, and each row ends in its text.
-        targets: positions in `Split.classes`; -1 for any other label, which is always an error.
-            For regression, float64 in the target's units.
+        inputs: float32, shaped (N, features), or (N, channels, height, width) within [0, 1]. Those
+            of a large npy file stay on disk: index them, or call `np.asarray`. With `data.text`
+            they are objects, and each row ends in its text.
+        targets: positions in `Split.classes`; -1 for any other label, which is always an error. For
+            regression, float64 in the target's units.
         ids: an identity of each row that follows from its content, whatever the seed.
-        groups: with `data.group`, a number for each row's group, whatever the seed. The groups
-            are then in uniformly random order, each with its rows together.
+        groups: with `data.group`, a number for each row's group, whatever the seed. The groups are
+            then in uniformly random order, each with its rows together.
+
+    Examples:
+        >>> split = itgen.data.load_split(itgen.data.DataConfig(name="breast-cancer"), seed=0)
+        >>> split.train.take(slice(5)).inputs.shape
+        (5, 30)
     """
 
     inputs: Any
@@ -38,7 +43,14 @@ class Rows:
         return len(self.targets)
 
     def take(self, indices: ArrayLike | slice) -> "Rows":
-        """The rows that `indices` select: positions, a mask or a slice."""
+        """Select some of the rows.
+
+        Args:
+            indices: positions, a boolean mask or a slice.
+
+        Returns:
+            Those rows, with their targets, ids and groups.
+        """
         rows: Any = indices if isinstance(indices, slice) else np.asarray(indices)
         rows = rows if isinstance(rows, slice) or rows.size else rows.astype(np.int64)
         groups = None if self.groups is None else self.groups[rows]
@@ -50,18 +62,29 @@ class Split:
     """Three disjoint sets of rows. Only `reserved` shaped the encoder and the list of classes.
 
     Attributes:
-        test_dealt: whether the test rows were dealt with the others, or are a test file's.
-        classes: the labels as the file spells them; target k stands for `classes[k]`.
-            Empty for regression.
-        kind: `classification` or `regression`.
+        name: the name of the data set or file.
+        train: the rows to train on.
+        test: the rows for the test error.
+        reserved: the rows on which the preprocessing was fitted, which no bound counts.
+        test_dealt: True if the test rows were drawn at random with the others, and False if they
+            come from a test file.
+        classes: the labels as the file spells them; target k stands for `classes[k]`. Empty for
+            regression.
         feature_names: one for each input; empty for images.
+        encoder: the fitted preprocessing, for new rows.
         fingerprint: a SHA-256 of the content, the same for any path, row order and seed.
         summary: what was read, dropped and found suspect, safe to print.
         warnings: the summary's warnings by themselves.
         config: the config with its sizes filled in; with the same seed it gives this split.
+        kind: `classification` or `regression`.
         train_lines: where each training row stands in its file: its row in a table, as a
             spreadsheet numbers it, its index in an array, or the path of its image.
         train_hashes: equal for training rows that are equal in all their columns.
+
+    Examples:
+        >>> split = itgen.data.load_split(itgen.data.DataConfig(name="breast-cancer"), seed=0)
+        >>> len(split.train), len(split.test), len(split.reserved)
+        (406, 113, 50)
     """
 
     name: str

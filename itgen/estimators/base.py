@@ -37,11 +37,14 @@ class CertifiedEstimator(BaseEstimator):
         are trained on, and none is kept for a test.
 
         Args:
-            X: an array or a data frame, as it was collected. It may hold text and missing values.
-                A step that was fitted on these rows, such as a scaler earlier in a `Pipeline`,
-                makes the certificate false.
+            X: an array or a data frame, as it was collected. It may hold text and missing values. A
+                step that was fitted on these rows, such as a scaler earlier in a `Pipeline`, makes
+                the certificate false.
             y: the target of each row.
             groups: each row's group, where rows belong together as a patient's visits do.
+
+        Returns:
+            The estimator itself, now with `certificate_` and `report_`.
         """
         config, inputs = self._config(), _checked(X, at_least=4)
         self._note_columns(inputs, y)

@@ -65,18 +65,14 @@ class _ProbabilityPredictor(Predictor):
 class SGLDClassifier(_Classifier):
     """A classifier trained with SGLD, with the defaults and the certificate of `itgen train`.
 
-        model = SGLDClassifier(claims=["recall"]).fit(frame, labels)
-        model.certificate_                           # its error on new rows is at most this
-        model.report_.claims["recall/yes"].at_least
-
     Args:
         hidden: the widths of hidden layers; by default the model is linear.
         claims: what to certify beside the error, as `task.claims`.
         class_weight: `balanced`, which follows the reserved rows, or a weight for each label.
         classes: the labels, as `data.classes`. Give them if the reserved rows may miss a rare one.
         delta: the chance that the certificate or a claim may fail.
-        candidates: the number of settings that this one is picked from, as in a grid search.
-        random_state: of the reserved rows, the folds and the noise.
+        candidates: the number of settings that this one is chosen from, as in a grid search.
+        random_state: the seed of the reserved rows, the folds and the noise.
         config: any other config keys, as a dict such as `{"sgld.steps": 200}` or a YAML file.
 
     Attributes:
@@ -84,6 +80,15 @@ class SGLDClassifier(_Classifier):
         report_: every bound and claim, with its conditions and any warnings.
         summary_: how each column was read.
         classes_: the labels, sorted.
+
+    Examples:
+        >>> X = np.random.default_rng(0).normal(size=(300, 2))
+        >>> y = np.where(X[:, 0] > 0, "yes", "no")
+        >>> model = itgen.estimators.SGLDClassifier(config={"sgld.steps": 3}).fit(X, y)
+        >>> model.certificate_ < 0.5
+        True
+        >>> model.predict([[2.0, 0.0]]).tolist(), model.predict_proba(X).shape
+        (['yes'], (300, 2))
     """
 
     _method = Langevin
@@ -105,12 +110,26 @@ class SGLDClassifier(_Classifier):
         self.random_state, self.config = random_state, config
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row."""
+        """Predict with the certified model.
+
+        Args:
+            X: an array or a data frame with the columns that `fit` was given.
+
+        Returns:
+            The label of each row.
+        """
         positions = self._predictions(X)
         return self.classes_[self._positions[positions]]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The network's probability of each of `classes_`. Only `predict` is certified."""
+        """The network's probability of each class. Only `predict` is certified.
+
+        Args:
+            X: an array or a data frame with the columns that `fit` was given.
+
+        Returns:
+            An array with a row for each row of `X`, and a column for each of `classes_`.
+        """
         known = self._predictions(X, _ProbabilityPredictor)
         chances = np.zeros((len(known), len(self.classes_)))
         chances[:, self._positions] = known
@@ -124,12 +143,26 @@ class PacBayesClassifier(_Classifier):
     """A PAC-Bayes posterior, with the defaults and the certificate of `itgen pacbayes`.
 
     Each row is predicted by a classifier of its own, drawn from the posterior, since that is what
-    the certificate speaks of. The other arguments and the attributes are those of `SGLDClassifier`.
+    the certificate speaks of. The attributes are those of `SGLDClassifier`.
 
     Args:
         hidden: the widths of the sign layers; `()` is linear, and None is the command's default.
         vote: predict with the posterior's majority vote instead. `certificate_` is then the vote's,
             which is twice as large.
+        claims: what to certify beside the error, as `task.claims`.
+        class_weight: `balanced`, which follows the reserved rows, or a weight for each label.
+        classes: the labels, as `data.classes`. Give them if the reserved rows may miss a rare one.
+        delta: the chance that the certificate or a claim may fail.
+        candidates: the number of settings that this one is chosen from, as in a grid search.
+        random_state: the seed of the split, the prior and the training.
+        config: any other config keys, as a dict such as `{"pacbayes.steps": 200}` or a YAML file.
+
+    Examples:
+        >>> X = np.random.default_rng(0).normal(size=(300, 2))
+        >>> short = {"pacbayes.steps": 3, "pacbayes.prior_steps": 3}
+        >>> model = itgen.estimators.PacBayesClassifier(hidden=(), config=short).fit(X, X[:, 0] > 0)
+        >>> model.certificate_ < 1, model.predict(X).shape
+        (True, (300,))
     """
 
     _method = PacBayes
@@ -152,10 +185,16 @@ class PacBayesClassifier(_Classifier):
         self.candidates, self.random_state, self.config = candidates, random_state, config
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row.
+        """Predict with a classifier drawn afresh for each row, or with the vote.
 
         The same `X` gives the same labels again, unless it has fewer than 16 different rows. Fixed
         draws for so few would add up to one fixed classifier, which is not certified.
+
+        Args:
+            X: an array or a data frame with the columns that `fit` was given.
+
+        Returns:
+            The label of each row.
         """
         rows = self._encoded(X, self._predictor())
         seed = None

@@ -77,7 +77,7 @@ def certify_held_out(
     evaluated_loss: EvaluatedLoss | None = None,
     candidates: int = 1,
 ) -> HeldOutBound:
-    """With probability 1 − `delta`, the predictor's error on new examples is at most `risk`.
+    """Certify a model that was trained in any way, from rows that it never saw.
 
     The rows must be independent draws that had no say in the predictor: not in its training, its
     preprocessing or its settings. itgen cannot check that.
@@ -85,16 +85,26 @@ def certify_held_out(
     Args:
         predictor: a torch module, an object with `predict`, or a function. It gives a label, a
             number, or a score for each class, for each row of `inputs`.
+        inputs: the held-out rows, in the form that the predictor takes.
+        targets: the label or number of each row.
+        delta: the chance that the certificate or a claim may fail.
         groups: each row's group. The predictor must have seen no row of these groups.
         claims: what to certify beside the error: `recall`, `precision`, or any `Claim`.
         classes: the labels, in the order of the scores; by default the predictor's `classes_`.
         cap: for a regression. The error is then the mean of min(|prediction − target|, cap).
         evaluated_loss: any other loss with a range, of (predictions, targets).
-        candidates: the number of predictors that this one is picked from by these rows.
+        candidates: the number of predictors that this one is chosen from by these rows.
 
-    >>> rows = np.linspace(-1, 1, 200)[:, None]
-    >>> round(certify_held_out(lambda x: x[:, 0] > 0, rows, rows[:, 0] > 0).risk, 4)
-    0.0149
+    Returns:
+        A `Bound`. With probability 1 − `delta`, the predictor's error on new examples is at most
+        its `risk`. It also has the measured `error`, the number of examples `n`, the `claims` by
+        name, and `warnings`.
+
+    Examples:
+        >>> rows = np.linspace(-1, 1, 200)[:, None]
+        >>> bound = itgen.certify_held_out(lambda x: x[:, 0] > 0, rows, rows[:, 0] > 0)
+        >>> bound.error, round(bound.risk, 4)
+        (0.0, 0.0149)
     """
     delta, true = check_number("delta", delta, above=0, below=1), as_array(targets)
     count = len(true) if true.ndim else 0

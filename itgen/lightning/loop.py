@@ -123,7 +123,7 @@ class StepHooks(_Module):
 
     @property
     def report(self) -> Report:
-        """The bounds at the current step."""
+        """The `Report` of the bounds at the current step."""
         return self._current_report() or self._new_report(final=True)
 
     def _position(self) -> list[int]:

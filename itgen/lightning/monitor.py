@@ -41,6 +41,23 @@ class Monitor(pl.Callback):
     Args:
         n: the number of training examples; by default the length of the loader's dataset.
         evaluated_loss: the loss that the gap bounds speak of; 0-1 by default.
+
+    Examples:
+        >>> class Classifier(pl.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.network = nn.Linear(2, 2)
+        ...     def training_step(self, batch, index):
+        ...         return F.cross_entropy(self.network(batch[0]), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return itgen.SGLD(self.parameters(), lr=0.1, noise_std=0.1, max_grad_norm=1.0)
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> monitor = itgen.lightning.Monitor()
+        >>> trainer = pl.Trainer(max_epochs=1, callbacks=[monitor], barebones=True)
+        >>> trainer.fit(Classifier(), DataLoader(TensorDataset(x, y), batch_size=100))
+        >>> sorted(monitor.report().bounds)
+        ['gradient_norm', 'pensia']
     """
 
     def __init__(self, *, n: int | None = None, evaluated_loss: EvaluatedLoss = ZERO_ONE) -> None:
@@ -53,7 +70,15 @@ class Monitor(pl.Callback):
         self._steps_before = 0
 
     def report(self, *, train_error: float | None = None) -> Report:
-        """The bounds so far. `train_error` is the frozen model's mean loss on all n examples."""
+        """Compute the bounds for the steps so far.
+
+        Args:
+            train_error: the frozen model's mean loss on all n examples, if you want estimates of
+                the risk too.
+
+        Returns:
+            The bounds that hold, and why the others do not.
+        """
         if self._optimizer is None:
             raise InputError(
                 "the monitor has seen no training in this process; call trainer.fit first"

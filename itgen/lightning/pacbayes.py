@@ -27,16 +27,7 @@ def _test_draws(train: Errors, rows: int, *, final: bool) -> int | None:
 
 
 class PacBayesHooks(StepHooks):
-    """Runs a learner until it has taken `steps` steps in all.
-
-    Give the Trainer `max_epochs=-1` and no loader: `trainer.fit(module)`. The tags under
-    `monitoring/` come from one batch and guarantee nothing.
-
-    Args:
-        learner: holds the model, the optimizer and the training rows.
-        test_set: rows for the test error, in any form that the learner takes.
-        evaluate_every: steps between certificates; by default a twentieth of the run.
-    """
+    """What `PacBayesModule` does, for the `LightningModule` of either Lightning package."""
 
     def __init__(
         self,
@@ -56,6 +47,7 @@ class PacBayesHooks(StepHooks):
 
     @property
     def steps_done(self) -> int:
+        """The number of steps taken so far."""
         return self.learner.steps
 
     def _current_report(self) -> Report | None:
@@ -114,4 +106,26 @@ class PacBayesHooks(StepHooks):
 
 
 class PacBayesModule(PacBayesHooks, pl.LightningModule):
-    """`PacBayesHooks` for the Trainer of `pytorch_lightning`."""
+    """Runs a PAC-Bayes `Learner` under the Trainer of `pytorch_lightning`.
+
+    Give the Trainer `max_epochs=-1` and no loader. `certificate/risk`, `error/train` and the other
+    figures go to the loggers. The tags under `monitoring/` come from one batch and guarantee
+    nothing.
+
+    To predict, give `learner.model` to `itgen.pacbayes.predict`.
+
+    Args:
+        learner: holds the model, the optimizer and the training rows.
+        steps: the step at which to stop, counting those that the learner has already taken.
+        test_set: rows for the test error, in any form that the learner takes.
+        evaluate_every: steps between certificates; by default a twentieth of the run.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> learner = itgen.pacbayes.Learner(itgen.pacbayes.SignNetwork(2), (x, y))
+        >>> module = itgen.lightning.PacBayesModule(learner, steps=2)
+        >>> pl.Trainer(max_epochs=-1, barebones=True).fit(module)
+        >>> module.steps_done, module.report.bounds["certificate"].risk < 1
+        (2, True)
+    """

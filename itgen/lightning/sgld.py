@@ -34,18 +34,7 @@ def tightest_gaps(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
 
 
 class SGLDHooks(StepHooks):
-    """Runs an accountant until it has taken `steps` steps in all.
-
-    Give the Trainer `max_epochs=-1` and no loader: `trainer.fit(module)`. `certificate/risk` and
-    the other figures go to the loggers and to `callback_metrics`, where `EarlyStopping` and
-    `ModelCheckpoint` may follow them.
-
-    Args:
-        accountant: holds the model, the optimizer and the training set.
-        test_set: a dataset for the test error and the measured gap.
-        evaluate_every: steps between certificates; by default a twentieth of the run.
-        test_groups: the group of each row of `test_set`.
-    """
+    """What `SGLDModule` does, for the `LightningModule` of either Lightning package."""
 
     _may_be_followed = True
 
@@ -68,10 +57,18 @@ class SGLDHooks(StepHooks):
 
     @property
     def steps_done(self) -> int:
+        """The number of steps taken so far."""
         return self.accountant.optimizer.steps
 
     def forward(self, inputs: Any) -> Any:
-        """The outputs of the certified predictor, which is the average if one is kept."""
+        """Run the certified predictor, which is the average of the iterates if one is kept.
+
+        Args:
+            inputs: a batch of the model's inputs.
+
+        Returns:
+            The model's outputs.
+        """
         with self.accountant.optimizer.predictor_weights():
             return call_model(self.model, inputs)
 
@@ -157,4 +154,33 @@ class SGLDHooks(StepHooks):
 
 
 class SGLDModule(SGLDHooks, pl.LightningModule):
-    """`SGLDHooks` for the Trainer of `pytorch_lightning`."""
+    """Runs an `Accountant` under the Trainer of `pytorch_lightning`.
+
+    Give the Trainer `max_epochs=-1` and no loader. `certificate/risk` and the other figures go to
+    the loggers and to `callback_metrics`, where `EarlyStopping` and `ModelCheckpoint` may follow
+    them.
+
+    Calling the module on a batch runs the certified predictor.
+
+    Args:
+        accountant: holds the model, the optimizer and the training set.
+        steps: the step at which to stop, counting those that the optimizer has already taken.
+        test_set: a dataset for the test error and the measured gap.
+        evaluate_every: steps between certificates; by default a twentieth of the run.
+        test_groups: the group of each row of `test_set`.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = nn.Linear(2, 2)
+        >>> optimizer = itgen.SGLD(model.parameters(), lr=1.0, noise_std=0.05, seed=0)
+        >>> accountant = itgen.Accountant(
+        ...     model, optimizer, TensorDataset(x, y), loss_fn=F.cross_entropy, clip_norm=1.0
+        ... )
+        >>> module = itgen.lightning.SGLDModule(accountant, steps=2)
+        >>> pl.Trainer(max_epochs=-1, barebones=True).fit(module)
+        >>> module.steps_done, module.report.bounds["certificate"].risk < 1
+        (2, True)
+        >>> module(x).shape
+        torch.Size([200, 2])
+    """

@@ -12,7 +12,12 @@ _LARGEST_SIDE = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The network that SGLD trains."""
+    """The network to train. Its arguments are the `model` keys of a config.
+
+    Examples:
+        >>> itgen.models.ModelConfig(kind="mlp", hidden=[64, 64]).activation
+        'relu'
+    """
 
     kind: str = option("linear", "linear, mlp or cnn")
     hidden: list[int] | None = option(
@@ -95,7 +100,14 @@ def hidden_widths(config: ModelConfig) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class FeaturesConfig:
-    """The map from a row to the network's input. Its stages run in the order of these keys."""
+    """The map from a row to the network's input.
+
+    Its arguments are the `features` keys of a config, and its stages run in their order.
+
+    Examples:
+        >>> itgen.models.FeaturesConfig(kind="wavelets", whiten=100).unit_norm
+        True
+    """
 
     image_size: int | None = option(
         None, "resize images to this side; by default the backbone's own, or 32 for image files"

@@ -36,9 +36,24 @@ class Features(nn.Module):
     It has no trainable parameters and treats each row on its own, so the mapped rows are as
     independent as the rows were. Call it on a batch, or give `transform` a whole data set.
 
+    Args:
+        config: the stages.
+        input_shape: the shape of one row.
+        mean: what to subtract after the fixed stages, if anything.
+        projection: the whitening matrix, if there is one.
+        backbone: the frozen encoder that `config` names, which `fit_features` loads.
+
     Attributes:
         config: the stages, with the revision of any backbone.
-        input_shape, output_shape: of one row, before and after.
+        input_shape: the shape of one row before the map.
+        output_shape: its shape afterwards.
+
+    Examples:
+        >>> rows = np.random.default_rng(0).normal(size=(50, 12))
+        >>> features = itgen.models.fit_features(itgen.models.FeaturesConfig(whiten=10), rows)
+        >>> copy = itgen.models.Features.from_state(features.to_state())
+        >>> copy.transform(rows).shape, copy(torch.randn(3, 12)).shape
+        (torch.Size([50, 10]), torch.Size([3, 10]))
     """
 
     mean: Tensor | None
@@ -72,6 +87,14 @@ class Features(nn.Module):
         self.output_shape = self._fixed_shape if projection is None else (projection.shape[1],)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Map one batch. Calling the module does the same.
+
+        Args:
+            inputs: a tensor of rows, each shaped `input_shape`.
+
+        Returns:
+            Their features, each shaped `output_shape`.
+        """
         self._check_shape(tuple(inputs.shape[1:]))
         if len(inputs) == 0:
             return inputs.new_empty(0, *self.output_shape)
@@ -82,10 +105,16 @@ class Features(nn.Module):
 
     @torch.no_grad()
     def transform(self, inputs: np.ndarray) -> Tensor:
-        """The features of all `inputs`, in float32 on the CPU.
+        """Map a whole data set.
 
-        Beside its result it holds one block of rows at a time. Wavelets and a backbone's
-        embeddings are cached on disk.
+        Beside its result it holds one block of rows at a time. Wavelets and a backbone's embeddings
+        are cached on disk.
+
+        Args:
+            inputs: an array of rows, each shaped `input_shape`.
+
+        Returns:
+            Their features, in float32 on the CPU.
         """
         self._check_shape(tuple(inputs.shape[1:]))
         if self.backbone is not None:
@@ -106,7 +135,11 @@ class Features(nn.Module):
         return outputs
 
     def to_state(self) -> dict[str, Any]:
-        """Plain values and tensors, which `torch.load(weights_only=True)` accepts."""
+        """The map in a form that can be saved.
+
+        Returns:
+            Plain values and tensors, which `torch.load(weights_only=True)` accepts.
+        """
         config = {
             key: value.item() if isinstance(value, np.generic) else value
             for key, value in dataclasses.asdict(self.config).items()
@@ -122,7 +155,14 @@ class Features(nn.Module):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Features":
-        """The map that `to_state` described."""
+        """Rebuild a saved map.
+
+        Args:
+            state: what `to_state` returned.
+
+        Returns:
+            A map that gives the same features.
+        """
         if state.get("format") != _FORMAT:
             raise InputError(
                 f"these features were saved in format {state.get('format')!r}, and this version "
@@ -195,10 +235,19 @@ def fit_features(
 
     Args:
         config: the stages.
-        reserved_inputs: (rows, features) or (rows, channels, height, width). A bound holds only
-            if none of these rows is among the n that it counts. There may be no rows, if `config`
+        reserved_inputs: (rows, features) or (rows, channels, height, width). A bound holds only if
+            none of these rows is among the n that it counts. There may be no rows, if `config`
             neither centres nor whitens. For a text backbone, each row ends in its text.
         progress: show on standard error how far a backbone has got, here and in `transform`.
+
+    Returns:
+        The fitted map.
+
+    Examples:
+        >>> split = itgen.data.load_split(itgen.data.DataConfig(name="breast-cancer"), seed=0)
+        >>> config = itgen.models.FeaturesConfig(whiten=10)
+        >>> itgen.models.fit_features(config, split.reserved.inputs).output_shape
+        (10,)
     """
     shape = tuple(reserved_inputs.shape[1:])
     if not shape or 0 in shape:

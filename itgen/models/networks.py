@@ -31,15 +31,24 @@ def build_network(
 ) -> nn.Module:
     """A network from a batch of rows to `classes` logits.
 
-    The initial weights depend on the arguments alone, and a built-in network's last layer starts
-    at zero. No built-in network has a buffer, or lets one example see another.
+    The initial weights depend on the arguments alone, and a built-in network's last layer starts at
+    zero. No built-in network has a buffer, or lets one example see another.
 
     Args:
         config: the kind of network, or the user's factory.
-        input_shape: of one row; (channels, height, width) for a cnn.
+        input_shape: the shape of one row; (channels, height, width) for a cnn.
         classes: the number of logits, 2 for two classes.
         seed: the run's seed.
         regression: the outputs are numbers to predict, so that there may be a single one.
+
+    Returns:
+        The untrained network.
+
+    Examples:
+        >>> config = itgen.models.ModelConfig(kind="mlp", hidden=[16])
+        >>> network = itgen.models.build_network(config, input_shape=(4,), classes=3, seed=0)
+        >>> network(torch.randn(5, 4)).shape
+        torch.Size([5, 3])
     """
     input_shape = tuple(check_integer("each size in input_shape", size) for size in input_shape)
     classes = check_integer("the number of classes", classes, at_least=1 if regression else 2)

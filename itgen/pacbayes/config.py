@@ -20,7 +20,14 @@ _SIGN_KEYS = (
 
 @dataclass(frozen=True, kw_only=True)
 class PacBayesConfig:
-    """The PAC-Bayes learner. A key left at null follows from the sizes of the data alone."""
+    """The PAC-Bayes learner. Its arguments are the `pacbayes` keys of a config.
+
+    A key that is left at None follows from the sizes of the data alone.
+
+    Examples:
+        >>> itgen.pacbayes.PacBayesConfig(network="model", prior_fraction=0.5).objective
+        'catoni'
+    """
 
     network: str = option("sign", "sign, or model for Gaussian weights in the model section's one")
     prior_scale: float | list[float] | None = option(

@@ -37,36 +37,54 @@ _ALL_GRADIENTS: dict[str, Any] = {"materialize_grads": True}
 class Learner:
     """Trains a posterior, a `SignNetwork` or a `GaussianNetwork`, and certifies it.
 
-        for _ in range(1000):
-            learner.backward()
-            learner.optimizer.step()
-        print(learner.report())
-
     The bound holds for all posteriors at once, so no argument but `delta`, `candidates`, `groups`
     and `claims` affects its validity. Under `torch.distributed` every rank makes the same calls on
     the same rows, and the work is shared out.
 
     Args:
+        model: the posterior to train.
         rows: i.i.d. examples that the prior never saw, as (inputs, labels), (inputs, labels, ids),
             a map-style dataset or `itgen.data.Rows`. With a learned prior they need ids.
-        objective: `catoni` learns C; `linear` is L̂ + KL/`lam`, by default with lam = n.
-        batch_size, lr, decay_steps: Adam's rate falls along a cosine from `lr` to a fiftieth of it
-            over `decay_steps`, and stays there. By default all follow from n.
+        objective: `catoni` minimizes Catoni's bound, and learns its C; `linear` minimizes L̂ +
+            KL/`lam`.
+        lam: λ of the linear objective; by default n.
+        batch_size: the examples in a step; by default from n.
+        lr: Adam's rate at the first step; by default from the kind of network and prior.
+        decay_steps: over these steps the rate falls along a cosine to a fiftieth of `lr`, where it
+            stays; by default from n.
         warmup_steps: the KL's weight rises from 0 over these steps. That keeps a network with a
             random prior from settling on a linear classifier.
         aggregation: how training sums over signs; see `expected_sign`.
         samples: sign vectors or networks for each row, where training samples them.
         delta: the chance that the certificate may fail.
         candidates: the number of priors and architectures, fixed in advance, that this one is
-            picked from. If the model is `sampled`, every run that you compare counts.
+            chosen from. If the model is `sampled`, every run that you compare counts.
         draws: networks for each row, where the certificate samples them.
-        independent_prior: your word that the prior and the feature map saw none of these rows,
-            where itgen cannot rule that out. Rows that it knows they saw are refused regardless.
+        independent_prior: declare that the prior and the feature map saw none of these rows, where
+            itgen cannot rule that out. Rows that it knows they saw are refused regardless.
+        seed: the seed of the batches and of all draws.
         groups: each row's group, unless the rows came from `learn_prior` and know theirs. The group
             is then the example, which n and `batch_size` count.
         claims: `recall` and `precision` for each class, or one class's as in `recall/yes`. They
             divide `delta` equally with the error. With groups there is no precision.
         class_weights: a weight for each class, in training.
+
+    Attributes:
+        optimizer: the Adam that trains the posterior.
+        steps: the number of steps taken so far.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> learner = itgen.pacbayes.Learner(itgen.pacbayes.SignNetwork(2), (x, y)).fit(2)
+        >>> error = learner.backward()  # One more step, by hand.
+        >>> learner.optimizer.step()
+        >>> report, errors = learner.certify()
+        >>> errors.gibbs < learner.bounds()["certificate"].risk < 1
+        True
+        >>> learner.load_state_dict(learner.state_dict())
+        >>> learner.report().steps, learner.record(after=1)["step"]
+        (3, array([2, 3]))
     """
 
     # A split has looked for repeated rows in all of a file's columns, and a run sketches them.
@@ -178,7 +196,11 @@ class Learner:
         return self._given_decay or defaults.default_steps(self.n, **self._kind)
 
     def backward(self) -> Tensor:
-        """Leave the next step's gradients in `.grad`, and return its batch's Gibbs error."""
+        """Draw the next batch, and leave its gradients in `.grad` for `optimizer.step()`.
+
+        Returns:
+            The batch's Gibbs error, as training measures it.
+        """
         ranks, model = self._join_ranks(), self.model
         weights = model.weights
         if self._placement != (weights[0].device, weights[0].dtype):
@@ -202,7 +224,14 @@ class Learner:
         return self._set_gradients(ranks.sum_(sums) / len(examples))
 
     def fit(self, steps: int | None = None) -> "Learner":
-        """Take `steps` more steps, by default those that the rate's decay has left."""
+        """Train the posterior.
+
+        Args:
+            steps: how many more steps to take; by default what is left of `decay_steps`.
+
+        Returns:
+            The learner itself.
+        """
         left = max(0, self._decay_steps - self.steps) if steps is None else steps
         for _ in range(check_integer("steps", left, at_least=0)):
             self.backward()
@@ -210,18 +239,31 @@ class Learner:
         return self
 
     def report(self) -> Report:
-        """The certificates and the information estimate, from one pass with frozen weights."""
+        """Certify the posterior, in one pass over the rows with frozen weights.
+
+        Returns:
+            The certificates and the estimate of the information. The figure to quote is
+            `bounds["certificate"].risk`.
+        """
         return self.certify()[0]
 
     def bounds(self) -> dict[str, Bound]:
-        """The bounds of `report`, by name."""
+        """Compute only the bounds of `report`.
+
+        Returns:
+            Each bound that holds, by name.
+        """
         return dict(self.report().bounds)
 
     def certify(self, *, quick: bool = False) -> tuple[Report, Errors]:
-        """The report, with the Gibbs and vote errors of its pass.
+        """Certify the posterior, and keep the errors that were measured on the way.
 
-        Where the error is sampled, `quick` takes a twentieth of the draws: valid, but looser.
-        It also leaves the claims unstated.
+        Args:
+            quick: leave the claims unstated, and take a twentieth of the draws where the error is
+                sampled. The certificate is then looser, and still valid.
+
+        Returns:
+            The report, and the errors of its pass over the rows.
         """
         self._join_ranks()
         self._independence.check(self.model)
@@ -239,9 +281,14 @@ class Learner:
         return replace(report, warnings=warnings, grouped=grouped), errors
 
     def record(self, after: int = 0) -> dict[str, np.ndarray]:
-        """For each step that follows `after`, its batch's figures, and the KL after it.
+        """The figures of each step, for monitoring. `batch_bound` is no guarantee.
 
-        The batch's figures are for monitoring: `batch_bound` is no guarantee.
+        Args:
+            after: leave out the steps up to and including this one.
+
+        Returns:
+            The columns `step`, `batch_gibbs_error`, `c`, `batch_bound`, and `kl`, which is taken
+            after the step.
         """
         self._flush()
         tail, missing = [], self.steps - after
@@ -253,7 +300,11 @@ class Learner:
         return {"step": np.arange(after + 1, self.steps + 1), **columns}
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs, the model included; `weights_only=True` can load it."""
+        """Save the run.
+
+        Returns:
+            All that a resume needs, the model included. `torch.load(weights_only=True)` accepts it.
+        """
         self._flush()
         self._record = [torch.cat(self._record)]
         return {
@@ -269,6 +320,11 @@ class Learner:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue a saved run. The learner must have the same rows and settings.
+
+        Args:
+            state: what `state_dict` returned.
+        """
         if state.get("format") != _FORMAT:
             raise InputError(
                 f"this state has format {state.get('format')!r}, and a Learner reads format "

@@ -70,11 +70,25 @@ def learn_prior(
     anew at the prior.
 
     Args:
+        model: a `SignNetwork` or a `GaussianNetwork`, which is changed in place.
         rows: (inputs, labels), (inputs, labels, ids), a dataset or `itgen.data.Rows`.
-        steps: by default from the number of rows.
+        fraction: the share of the rows that trains the prior.
+        steps: the steps of that training; by default from the number of rows.
+        seed: the seed of the split and of the training.
         groups: each row's group. The prior then takes whole groups, and the rows that are returned
             know theirs.
         class_weights: a weight for each class.
+
+    Returns:
+        The rows that the prior never saw, to give to a `Learner`.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = itgen.pacbayes.SignNetwork(2)
+        >>> rest = itgen.pacbayes.learn_prior(model, (x, y), fraction=0.25, steps=3)
+        >>> itgen.pacbayes.Learner(model, rest).fit(3).report().n
+        150
     """
     own, rest = split_rows(model, rows, fraction=fraction, seed=seed, groups=groups)
     note_augmentation(model, rows)
@@ -111,6 +125,23 @@ def transfer_prior(
     It counts as seen every row that shaped `source`, its certified ones included. With another
     number of `classes`, the output layer of a `SignNetwork` is random. A `GaussianNetwork` passes
     on its mean, and keeps its number of classes.
+
+    Args:
+        source: a trained posterior. Its rows must have had ids.
+        classes: the new task's number of classes, or its labels; by default those of `source`.
+        seed: the seed of a random output layer.
+
+    Returns:
+        A model of the same type, whose posterior starts at that prior.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> source = itgen.pacbayes.SignNetwork(2)
+        >>> learner = itgen.pacbayes.Learner(source, (x, y, np.arange(200))).fit(3)
+        >>> model = itgen.pacbayes.transfer_prior(source)
+        >>> model.kl().item(), len(model.seen)
+        (0.0, 200)
     """
     if isinstance(source, GaussianNetwork):
         labels = source.classes if classes is None else classes

@@ -85,12 +85,24 @@ def training_weights(
 def evaluate(
     model: Posterior, rows: Data, *, draws: int | None = None, seed: int = 0, groups: Any = None
 ) -> Errors:
-    """The Gibbs error and the vote's error. Under `torch.distributed`, call it on every rank.
+    """Measure a posterior's errors. Under `torch.distributed`, call it on every rank.
 
     Args:
+        model: a `SignNetwork` or a `GaussianNetwork`.
         rows: (inputs, labels), a dataset, or `itgen.data.Rows`.
         draws: networks for each row, if the posterior is sampled; by default from the sizes.
+        seed: the seed of the draws.
         groups: each row's group. Each group then counts the same.
+
+    Returns:
+        The Gibbs error, and the error of the vote.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> errors = itgen.pacbayes.evaluate(itgen.pacbayes.SignNetwork(2), (x, y))
+        >>> round(errors.gibbs, 2)  # An untrained linear posterior guesses.
+        0.5
     """
     return model.measure(embed_rows(model, rows, groups), draws=draws, key=(seed, "evaluate"))
 
@@ -98,10 +110,25 @@ def evaluate(
 def predict(
     model: Posterior, inputs: Any, *, vote: bool = False, seed: int | None = None
 ) -> np.ndarray:
-    """A label for each row, by a network drawn afresh for it: what `certificate` speaks of.
+    """Predict with a network drawn afresh for each row, which is what `certificate` speaks of.
 
-    With `vote`, the most probable label instead; a sampled posterior polls 101 networks a row.
-    Reusing one `seed` for many short calls would make the draws a fixed, uncertified classifier.
+    Args:
+        model: a `SignNetwork` or a `GaussianNetwork`.
+        inputs: the rows, in the form that the model was trained on.
+        vote: give the most probable label instead. A sampled posterior polls 101 networks a row.
+        seed: the seed of the draws; None draws afresh. Reusing one for many short calls would make
+            the draws a fixed classifier, which is not certified.
+
+    Returns:
+        One of the model's `classes` for each row.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = itgen.pacbayes.SignNetwork(2)
+        >>> learner = itgen.pacbayes.Learner(model, (x, y)).fit(3)
+        >>> itgen.pacbayes.predict(model, [[2.0, 0.0], [-2.0, 0.0]], vote=True)
+        array([1, 0])
     """
     generator = np.random.default_rng() if seed is None else stream(seed, "predict")
     positions = model.classify(model.embed(inputs), vote=vote, generator=generator)

@@ -59,10 +59,17 @@ def write_report(
         runs: folders of single runs, comparisons or studies, in any mix.
         out: the folder to write to; it is made if it does not exist.
         factory: the `model.factory` that runs were trained with. Their decision regions are drawn
-            only if it is given, since no code is imported on a folder's word.
+            only if it is given, since itgen never imports code that a run folder names.
 
     Returns:
         The path of `report.html`.
+
+    Examples:
+        >>> short = {"data.name": "breast-cancer", "model.epochs": 1, "compare.parts": ["held-out"]}
+        >>> itgen.runs.run_comparison(itgen.runs.load_config(short), "run")
+        (RunFolder('run/held-out'),)
+        >>> itgen.report.write_report(["run"], "report").name
+        'report.html'
     """
     found, path = read_runs(runs), Path(out)
     output.check_replaceable(path, [PAGE])

@@ -38,8 +38,20 @@ def run_comparison(
     the test rows. `compare.parts` selects among them. One that does not apply, as PAC-Bayes to a
     regression, is left out, and the others share its δ.
 
+    Args:
+        config: the settings, from `load_config`.
+        out: the folder to write to. It must be new or empty, unless `resume` is set.
+        resume: continue the comparison in `out`.
+
     Returns:
-        `sgld`, `pacbayes` and `held-out`, as far as they were run. `RunFolder` opens the others.
+        The folders `sgld`, `pacbayes` and `held-out`, as far as they were run. `RunFolder` opens
+        the others.
+
+    Examples:
+        >>> short = {"data.name": "breast-cancer", "sgld.steps": 2, "model.epochs": 1}
+        >>> config = itgen.runs.load_config(short, {"compare.parts": ["sgld", "held-out"]})
+        >>> [run.path.name for run in itgen.runs.run_comparison(config, "comparison")]
+        ['sgld', 'held-out']
     """
     path, first = Path(out), is_first_rank(config.trainer)
     claim = folder.claim(path, resume=resume) if first else contextlib.nullcontext()

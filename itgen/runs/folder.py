@@ -32,7 +32,19 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class RunFolder:
-    """A run on disk. Reading one never executes code from it."""
+    """A run on disk. Reading one never executes code from it.
+
+    Args:
+        path: the folder that a run wrote to. It is kept as the attribute `path`.
+
+    Examples:
+        >>> config = itgen.runs.load_config({"data.name": "breast-cancer", "sgld.steps": 2})
+        >>> run = itgen.runs.RunFolder(itgen.runs.run_sgld(config, "run").path)
+        >>> run.config().sgld.steps, run.result()["method"]
+        (2, 'sgld')
+        >>> len(run.steps()["step"]), "certificate/risk" in run.evaluations()
+        (2, True)
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -41,7 +53,11 @@ class RunFolder:
         return f"RunFolder({str(self.path)!r})"
 
     def config(self) -> Config:
-        """The settings, with every default filled in."""
+        """Read `config.yaml`.
+
+        Returns:
+            The run's settings, with every default filled in.
+        """
         path = existing(self, CONFIG)
         try:
             return load_config(path)
@@ -49,15 +65,27 @@ class RunFolder:
             raise InputError(f"{path} is damaged ({error}); {_next_step(path)}") from None
 
     def result(self) -> dict[str, Any]:
-        """The contents of `result.json`."""
+        """Read `result.json`, which only a finished run has.
+
+        Returns:
+            Its contents. The certified risk is at `["bounds"]["certificate"]["risk"]`.
+        """
         return read_json(existing(self, RESULT))
 
     def steps(self) -> dict[str, "np.ndarray"]:
-        """Every step in float64: `step`, and a column for each TensorBoard tag."""
+        """Read the figures that were recorded at every step.
+
+        Returns:
+            The column `step`, and a float64 column for each TensorBoard tag.
+        """
         return read_arrays(existing(self, STEPS))
 
     def evaluations(self) -> dict[str, "np.ndarray"]:
-        """Every evaluation, in the same form."""
+        """Read the figures that were recorded at every evaluation, such as the certificate.
+
+        Returns:
+            Columns in the same form as those of `steps`.
+        """
         return read_arrays(existing(self, EVALUATIONS))
 
 

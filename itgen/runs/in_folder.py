@@ -175,16 +175,46 @@ def run_method(
 
 
 def run_sgld(config: Config, out: str | os.PathLike[str], *, resume: bool = False) -> RunFolder:
-    """Train with SGLD, and store the bounds, the certificate and the predictor in `out`.
+    """Train with SGLD, and store the bounds, the certificate and the predictor, as `itgen train`.
 
-    `out` must be new or empty, unless `resume` continues the run that it holds.
+    Args:
+        config: the settings, from `load_config`.
+        out: the folder to write to. It must be new or empty, unless `resume` is set.
+        resume: continue the run in `out`.
+
+    Returns:
+        The folder of the finished run.
+
+    Raises:
+        StoppedError: if Ctrl-C or SIGTERM stopped the run, which was saved first.
+
+    Examples:
+        >>> config = itgen.runs.load_config({"data.name": "breast-cancer", "sgld.steps": 2})
+        >>> run = itgen.runs.run_sgld(config, "run")
+        >>> run.result()["bounds"]["certificate"]["risk"] < 1
+        True
     """
     return run_method(Langevin, config, out, resume=resume)
 
 
 def run_pacbayes(config: Config, out: str | os.PathLike[str], *, resume: bool = False) -> RunFolder:
-    """Learn a prior and a posterior, and store the certificate and the predictor in `out`.
+    """Learn a posterior, and store its certificate and its predictor, as `itgen pacbayes`.
 
-    `out` must be new or empty, unless `resume` continues the run that it holds.
+    Args:
+        config: the settings, from `load_config`.
+        out: the folder to write to. It must be new or empty, unless `resume` is set.
+        resume: continue the run in `out`.
+
+    Returns:
+        The folder of the finished run.
+
+    Raises:
+        StoppedError: if Ctrl-C or SIGTERM stopped the run, which was saved first.
+
+    Examples:
+        >>> short = {"hidden": [], "prior_steps": 2, "steps": 2}
+        >>> config = itgen.runs.load_config({"data.name": "breast-cancer", "pacbayes": short})
+        >>> itgen.runs.run_pacbayes(config, "run").result()["bounds"]["certificate"]["risk"] < 1
+        True
     """
     return run_method(PacBayes, config, out, resume=resume)

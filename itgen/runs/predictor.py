@@ -30,10 +30,24 @@ class Predictor:
         factory: the `model.factory` that the run was trained with, if it had one.
         vote: for PAC-Bayes, predict with the posterior's vote. By default each row gets a fresh
             draw from the posterior, which is the predictor that `certificate` speaks of.
-        seed: of those draws. Reusing one for many short calls would make them a fixed classifier,
-            which the certificate does not cover.
+        seed: the seed of those draws. Reusing one for many short calls would make them a fixed
+            classifier, which the certificate does not cover.
         backbone: the folder with the run's encoder, if that has moved. Its files must be the same.
         progress: show on standard error how far that encoder has got.
+
+    Attributes:
+        classes: the labels, as the training file spells them; empty for a regression.
+        encoder: the run's preprocessing.
+
+    Examples:
+        >>> X = np.random.default_rng(0).normal(size=(300, 2))
+        >>> np.savez("points.npz", x=X, y=(X[:, 0] > 0).astype(int))
+        >>> config = itgen.runs.load_config({"data.path": "points.npz", "sgld.steps": 3})
+        >>> predictor = itgen.runs.Predictor(itgen.runs.run_sgld(config, "run").path)
+        >>> predictor.predict([[2.0, 0.0]]), len(predictor.predict_file("points.npz"))
+        (['1'], 300)
+        >>> predictor.predict_encoded(predictor.encoder.encode([[2.0, 0.0]]))
+        array([1])
     """
 
     def __init__(
@@ -71,13 +85,26 @@ class Predictor:
         return load_task(stored)
 
     def predict(self, rows: Any) -> list[Any]:
-        """The label or number for each row of an array or a data frame, in its original units."""
+        """Predict for rows that are in memory.
+
+        Args:
+            rows: an array or a data frame, in the original units.
+
+        Returns:
+            The label or number for each row. A label is text, as in `classes`.
+        """
         return self._task.original(self.predict_encoded(self.encoder.encode(rows), check=False))
 
     def predict_file(self, path: str | os.PathLike[str]) -> list[Any]:
-        """The label or number for each data row of a table or a file of arrays, in its order.
+        """Predict for every data row of a file.
 
         A folder's images are taken in the order of their paths, with 2.png before 10.png.
+
+        Args:
+            path: a table, a file of arrays, or a folder of images.
+
+        Returns:
+            The label or number for each row, in the file's order.
         """
         return self._task.original(
             self.predict_encoded(self.encoder.encode_file(path), check=False)
@@ -85,10 +112,14 @@ class Predictor:
 
     @torch.no_grad()
     def predict_encoded(self, inputs: np.ndarray, *, check: bool = True) -> np.ndarray:
-        """Positions in `classes`, or a regression's numbers, for rows that `encoder` has produced.
+        """Predict for rows that are already encoded.
 
         Args:
+            inputs: rows that `encoder` has produced.
             check: refuse rows that look as if they were still in their original units.
+
+        Returns:
+            For each row, a position in `classes`, or a regression's number.
         """
         if check:
             check_encoded(self.encoder, inputs)

@@ -15,7 +15,19 @@ _POLL_SECONDS = 0.1
 
 
 class StoppedError(RuntimeError):
-    """A signal stopped the work, which was saved and can be resumed."""
+    """A signal stopped the work, which was saved and can be resumed.
+
+    Args:
+        message: how far the work got.
+        signal_number: the signal, such as `signal.SIGTERM`. It is kept as an attribute.
+
+    Examples:
+        >>> config = itgen.runs.load_config({"data.name": "breast-cancer", "sgld.steps": 2})
+        >>> try:
+        ...     run = itgen.runs.run_sgld(config, "run")
+        ... except itgen.runs.StoppedError:
+        ...     print("Stopped. Call it again with resume=True.")
+    """
 
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)

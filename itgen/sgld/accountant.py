@@ -45,7 +45,24 @@ _STEPS_FOR_EACH_GLANCE = 16
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The examples of one step, by their indices in the training set. It may be empty."""
+    """The examples of one step, as `Accountant.batches` gives them. A batch may be empty.
+
+    Attributes:
+        step: the step that it is for, counted from 1.
+        indices: the positions of its examples in the training set.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = nn.Linear(2, 2)
+        >>> optimizer = itgen.SGLD(model.parameters(), lr=1.0, noise_std=0.05, seed=0)
+        >>> accountant = itgen.Accountant(
+        ...     model, optimizer, TensorDataset(x, y), loss_fn=F.cross_entropy, clip_norm=1.0
+        ... )
+        >>> batch = next(accountant.batches(steps=1))
+        >>> batch.step, len(batch.indices)
+        (1, 200)
+    """
 
     step: int
     indices: np.ndarray
@@ -56,11 +73,6 @@ class Batch:
 
 class Accountant:
     """Draws the batches, clips and sums their gradients, and bounds what the steps reveal.
-
-        for batch in accountant.batches(steps=500):
-            accountant.backward(batch)
-            optimizer.step()
-        print(accountant.report())
 
     Its state lives in the optimizer's `state_dict`. Under `torch.distributed` every rank makes the
     same calls, on the same model and the whole training set, and the work is shared out.
@@ -74,8 +86,8 @@ class Accountant:
         batch_size: b, the divisor of every batch's gradient; left out for full batches.
         clip_norm: clip each example's gradient to this norm.
         folds: K of the certificate. More are tighter and slower; by default 4 to 256, by the sizes.
-        smoothing: β in [0, 1). Each fold contributes a moving average of its gradients, which
-            makes small batches certify well. The bounds that follow single examples are lost.
+        smoothing: β in [0, 1). Each fold contributes a moving average of its gradients, which makes
+            small batches certify well. The bounds that follow single examples are lost.
         planned_steps: the step at which the certificate is tightest; by default the `steps` that
             `batches` is first asked for. Fix it before training. A resumed run keeps its own.
         leave_one_out: whether to measure what the estimate of that name and `memorized` need; by
@@ -84,9 +96,9 @@ class Accountant:
             never trained on, and must have had no say in the settings. A few hundred are enough.
         evaluated_loss: the loss that the bounds speak of; 0-1 by default.
         delta: the chance that the certificate may fail.
-        candidates: the number of configurations, fixed in advance, that this one is picked from.
-        example_norms: whether to measure per-example norms without clipping; by default, where
-            one backward pass gives them.
+        candidates: the number of configurations, fixed in advance, that this one is chosen from.
+        example_norms: whether to measure per-example norms without clipping; by default, where one
+            backward pass gives them.
         chunk_size: examples in memory at a time; by default from the size of the model.
         collate_fn: makes a batch from a list of rows, as in a `DataLoader`.
         groups: each row's group, where rows belong together as a patient's visits do. The group is
@@ -103,6 +115,26 @@ class Accountant:
         precondition: `kfac` whitens each weight matrix's gradients by Kronecker factors that are
             measured on `outside_set`, before they are clipped. That suits networks with hidden
             layers, and costs no information.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = nn.Linear(2, 2)
+        >>> optimizer = itgen.SGLD(model.parameters(), lr=1.0, noise_std=0.05, seed=0)
+        >>> options = dict(loss_fn=F.cross_entropy, clip_norm=1.0, claims=["recall/1"])
+        >>> accountant = itgen.Accountant(model, optimizer, TensorDataset(x, y), **options)
+        >>> for batch in accountant.batches(steps=3):
+        ...     loss = accountant.backward(batch)
+        ...     optimizer.step()
+        >>> accountant.evaluate() < accountant.report().bounds["certificate"].risk < 0.5
+        True
+        >>> "pensia" in accountant.bounds(), accountant.gradient_path
+        (True, 'one_pass')
+        >>> new = torch.randn(50, 2)
+        >>> list(accountant.measure_claims(TensorDataset(new, (new[:, 0] > 0).long())))
+        ['recall/1']
+        >>> accountant.predictor()(new).shape, len(accountant.memorized(5))
+        (torch.Size([50, 2]), 5)
     """
 
     def __init__(
@@ -211,13 +243,25 @@ class Accountant:
 
     @property
     def gradient_path(self) -> str:
-        """`one_pass`; or `vmap`, `loop` or `sums` (no per-example norms), with the reason."""
+        """How each example's gradient is computed.
+
+        It starts with `one_pass`, the fastest way. Otherwise it is `vmap`, `loop` or `sums` (which
+        gives no per-example norms), with the reason.
+        """
         engine = self._engine()
         reason = engine.fallback_reason
         return engine.path_name + (f" (not in one pass: {reason})" if reason else "")
 
     def batches(self, steps: int) -> Iterator[Batch]:
-        """The batches of the next `steps` steps. Each needs its `backward` and its step."""
+        """Draw the batches of the next steps.
+
+        Args:
+            steps: how many steps to take.
+
+        Yields:
+            One batch for each step. Each needs `backward` and `optimizer.step()`, even if it is
+            empty.
+        """
         if check_integer("steps", steps, at_least=0):
             self.optimizer.release.plan(self._planned or int(steps))
         for _ in range(steps):
@@ -233,7 +277,14 @@ class Accountant:
                 )
 
     def backward(self, batch: Batch) -> Tensor:
-        """Set each `.grad` to the batch's clipped sum over b; return the mean training loss."""
+        """Set each `.grad` to the sum of the batch's clipped gradients, divided by the batch size.
+
+        Args:
+            batch: the batch that `batches` gave last.
+
+        Returns:
+            The batch's mean training loss.
+        """
         offered, draw = self._offered or (None, None)
         if draw is None or batch is not offered or batch.step != self.optimizer.steps + 1:
             raise InputError(
@@ -274,14 +325,28 @@ class Accountant:
         return sums.loss.clone()  # The ledger reads its own later.
 
     def evaluate(self, dataset: Any = None, *, groups: Any = None) -> float:
-        """The predictor's mean evaluated loss on `dataset`, by default the training set.
+        """Measure the predictor's error.
 
-        With the `groups` of its rows, each group counts the same, as in the bounds.
+        Args:
+            dataset: the rows to measure it on; by default the training set.
+            groups: the group of each row of `dataset`. Each group then counts the same, as in the
+                bounds.
+
+        Returns:
+            The mean evaluated loss.
         """
         return float(self._table(dataset, groups, claims=False)[:, 0].mean())
 
     def measure_claims(self, dataset: Any, *, groups: Any = None) -> dict[str, float | None]:
-        """Each claim's figure on other rows; None if none is known to meet its condition."""
+        """Measure the figure of each claim on other rows, such as a test set.
+
+        Args:
+            dataset: the rows.
+            groups: the group of each row.
+
+        Returns:
+            Each claim's figure, by name; None if no row is known to meet its condition.
+        """
         columns = self._table(dataset, groups, claims=True)[:, 1:].T
         pairs = zip(self._scoring.claims(), columns, strict=True)
         return {claim.name: measured(claim, losses) for claim, losses in pairs}
@@ -296,7 +361,11 @@ class Accountant:
             return self._scoring.table(dataset, groups, engine.chunk_size, ranks, claims=claims)
 
     def predictor(self) -> nn.Module:
-        """A frozen copy of the model that the bounds speak of: the last iterate or the average."""
+        """The model that the bounds speak of, which is the last iterate or the average.
+
+        Returns:
+            A frozen copy, in evaluation mode.
+        """
         with self.optimizer.predictor_weights():
             frozen = copy.deepcopy(self.model).eval().requires_grad_(False)
         if self.optimizer.steps:
@@ -304,13 +373,25 @@ class Accountant:
         return frozen
 
     def bounds(self, *, evaluate: bool = True) -> dict[str, Bound]:
-        """The bounds of `report`, by name."""
+        """Compute only the bounds of `report`.
+
+        Args:
+            evaluate: as for `report`.
+
+        Returns:
+            Each bound that holds, by name.
+        """
         return dict(self.report(evaluate=evaluate).bounds)
 
     def report(self, *, evaluate: bool = True, claims: bool = True) -> Report:
-        """Every bound at this step. `evaluate` takes the pass over all examples that risks need.
+        """Compute every bound at this step.
 
-        Without `claims`, the time for the further claims is saved. They keep their share of δ.
+        Args:
+            evaluate: take the pass over all examples that the certificate and the risks need.
+            claims: False saves the time for the further claims. They keep their share of δ.
+
+        Returns:
+            The bounds that hold, and why the others do not.
         """
         table, unevaluated = None, "needs the training error; pass evaluate=True"
         try:
@@ -345,11 +426,19 @@ class Accountant:
         return dataclasses.replace(report, notes=tuple(filter(None, notes)), grouped=grouped)
 
     def memorized(self, count: int | None = None) -> list[tuple[int, float]]:
-        """The training examples that the run holds most information about, the most first.
+        """Find the training examples that the run holds most information about.
 
-        Each is (its index in the training set, an estimate of a bound on that information in nats).
-        Mislabelled and unusual examples tend to lead. `count` keeps only so many. A group goes by
-        the index of its first row.
+        Mislabelled and unusual examples tend to lead. A group goes by the index of its first row.
+
+        Args:
+            count: how many to keep; by default all.
+
+        Returns:
+            Pairs of an index in the training set and an estimate of a bound on that information in
+            nats, the largest first.
+
+        Raises:
+            InputError: if the run did not measure what `leave_one_out` needs.
         """
         sums = estimates.example_sums(self.optimizer.release.settle(self.model))
         if isinstance(sums, str):

@@ -196,7 +196,8 @@ def default_settings(
     """The settings that `itgen train` would choose for a linear model, for a loop of your own.
 
     They suit centred rows of norm about 1. The rows given here shape the settings, so **they must
-    not be among the n training examples**: set a few hundred aside at random, or fifty of few.
+    not be among the n training examples**: set a few hundred aside at random, or fifty if you have
+    few.
 
     Args:
         inputs: the rows that were set aside, as the model reads them.
@@ -206,9 +207,14 @@ def default_settings(
         batch_size: left out for full batches.
         smoothing: that of the `Accountant`.
 
-    >>> rows = np.random.default_rng(0).normal(size=(100, 16)) / 4
-    >>> default_settings(rows, (rows[:, 0] > 0).astype(int), n=2000).steps
-    71
+    Returns:
+        A record with `lr`, `noise_std`, `momentum` and `average_power` for `SGLD`, `clip_norm` for
+        the `Accountant`, and `steps` for its `batches`.
+
+    Examples:
+        >>> rows = np.random.default_rng(0).normal(size=(100, 16)) / 4
+        >>> itgen.default_settings(rows, (rows[:, 0] > 0).astype(int), n=2000).steps
+        71
     """
     rows, labels = np.asarray(inputs), np.asarray(targets)
     if not (rows.ndim >= 2 and labels.ndim >= 1 and len(rows) == len(labels) >= _FEWEST_ROWS):

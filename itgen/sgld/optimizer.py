@@ -21,26 +21,48 @@ from itgen.theory import Bound, Report
 
 
 class SGLD(torch.optim.Optimizer):
-    """w ← w − η_t·gradient + N(0, σ_t²·I), with optional momentum and weight decay.
+    """The optimizer of stochastic gradient Langevin dynamics, which records every step.
+
+        w ← w − η_t·gradient + N(0, σ_t²·I)
 
     Alone, in any loop, it gives the `gradient_norm` bound, and `pensia` if the gradient's norm is
     bounded. With an `Accountant` it gives the far tighter ones, and the certificate.
 
     Args:
-        params: parameters or groups. A group may set lr, noise_std, inverse_temperature,
-            momentum and weight_decay.
+        params: parameters or groups. A group may set lr, noise_std, inverse_temperature, momentum
+            and weight_decay.
         lr: η_t: a number, or a schedule or other function of the step t = 1, 2, ….
         noise_std: σ_t, likewise. It is not multiplied by the learning rate.
         inverse_temperature: β, for σ_t² = 2η_t/β; in the place of `noise_std`.
         momentum: applied to the noisy step, which keeps the bounds valid.
         weight_decay: λ; adds λ·w to the gradient.
-        max_grad_norm: clip the batch gradient. This leaves only `pensia` and `gradient_norm`;
-            the accountant's `clip_norm` clips each example instead.
-        gradient_bound: a bound on the gradient's norm that you vouch for, for all data and weights.
-        average_power: predict with the average of the iterates that weights step t by t^power
-            (0 is the plain average); None predicts with the last iterate.
-        independent_start: vouch that weights from an earlier run never saw this run's examples.
-        seed: of the noise, and of the accountant's batches and folds; None draws one.
+        max_grad_norm: clip the batch gradient. This leaves only `pensia` and `gradient_norm`; the
+            accountant's `clip_norm` clips each example instead.
+        gradient_bound: a bound on the gradient's norm that you know to hold for all data and
+            weights.
+        average_power: predict with the average of the iterates that weights step t by t^power (0 is
+            the plain average); None predicts with the last iterate.
+        independent_start: declare that weights from an earlier run never saw this run's examples.
+        seed: the seed of the noise, and of the accountant's batches and folds; None draws one.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = nn.Linear(2, 2)
+        >>> optimizer = itgen.SGLD(
+        ...     [model.weight], lr=0.1, noise_std=0.1, max_grad_norm=1.0, average_power=0, seed=0
+        ... )
+        >>> optimizer.add_param_group({"params": [model.bias], "lr": 0.01})
+        >>> for _ in range(3):
+        ...     optimizer.zero_grad()
+        ...     F.cross_entropy(model(x), y).backward()
+        ...     optimizer.step()
+        >>> with optimizer.predictor_weights():
+        ...     error = (model(x).argmax(1) != y).float().mean().item()
+        >>> report = optimizer.report(n=200, train_error=error)
+        >>> optimizer.load_state_dict(optimizer.state_dict())
+        >>> optimizer.steps, optimizer.seed, sorted(optimizer.bounds(n=200))
+        (3, 0, ['gradient_norm', 'pensia'])
     """
 
     def __init__(
@@ -85,9 +107,16 @@ class SGLD(torch.optim.Optimizer):
 
     @property
     def seed(self) -> int:
+        """The seed in use, whether it was given, drawn or loaded."""
         return self.release.seed
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to train, as with any torch optimizer.
+
+        Args:
+            param_group: `params`, and any of `lr`, `noise_std`, `inverse_temperature`, `momentum`
+                and `weight_decay`.
+        """
         group = dict(param_group)
         if "noise_std" in group or "inverse_temperature" in group:
             group = {"noise_std": None, "inverse_temperature": None} | group
@@ -100,7 +129,15 @@ class SGLD(torch.optim.Optimizer):
         check_distinct(self.release.parameters())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one noisy step, and count it."""
+        """Take one noisy step, and count it.
+
+        Args:
+            closure: a function that computes the gradients and returns the loss. It is called
+                first.
+
+        Returns:
+            What `closure` returned, or None.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
@@ -110,15 +147,32 @@ class SGLD(torch.optim.Optimizer):
     def bounds(
         self, *, n: int, evaluated_loss: EvaluatedLoss = ZERO_ONE, train_error: float | None = None
     ) -> dict[str, Bound]:
-        """The bounds of `report`, by name."""
+        """Compute only the bounds of `report`.
+
+        Args:
+            n: the number of training examples.
+            evaluated_loss: the loss that the bounds speak of; 0-1 by default.
+            train_error: as for `report`.
+
+        Returns:
+            Each bound that holds, by name.
+        """
         return dict(self.report(n=n, evaluated_loss=evaluated_loss, train_error=train_error).bounds)
 
     def report(
         self, *, n: int, evaluated_loss: EvaluatedLoss = ZERO_ONE, train_error: float | None = None
     ) -> Report:
-        """What holds for a training set of `n` examples, whatever loop fed the gradients.
+        """Compute the bounds for the steps so far, whatever loop gave the gradients.
 
-        `train_error` is the mean evaluated loss of the frozen predictor over all n examples.
+        Args:
+            n: the number of training examples.
+            evaluated_loss: the loss that the bounds speak of; 0-1 by default.
+            train_error: the frozen predictor's mean evaluated loss on all n examples, if you want
+                estimates of the risk too.
+
+        Returns:
+            The bounds that hold, and why the others do not. The certificate comes only from
+            `Accountant.report`.
         """
         setup = self.release.settle().setup
         if setup is not None and setup.n != n:
@@ -136,17 +190,31 @@ class SGLD(torch.optim.Optimizer):
 
     @contextmanager
     def predictor_weights(self) -> Iterator[None]:
-        """Inside this block the parameters hold the average, if one is kept."""
+        """Give the model the predictor's weights for the length of a `with` block.
+
+        Yields:
+            Nothing. Inside the block the parameters hold the average, if one is kept.
+        """
         averages = {p: state["average"] for p, state in self.state.items() if "average" in state}
         with self.release.substituted(averages):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        """All that an exact resume needs, but for the schedules, which you pass again."""
+        """Save the run, with the record of its steps.
+
+        Returns:
+            All that an exact resume needs beside the model's weights and the schedules, which you
+            pass again.
+        """
         average = {"average_power": self._average_power, "average_mass": self._average_mass}
         return copy.deepcopy(super().state_dict()) | self.release.state_dict() | average
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue a saved run. The optimizer must have the same `average_power`.
+
+        Args:
+            state_dict: what `state_dict` returned.
+        """
         if "ledger" not in state_dict:
             raise InputError("this state has no ledger; load a state_dict that itgen.SGLD wrote")
         if state_dict["average_power"] != self._average_power:

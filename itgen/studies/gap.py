@@ -186,8 +186,8 @@ def measure_gap(
     """Train many times on resampled rows, and set the measured gap beside its bounds.
 
     A supersample is n pairs of rows. In each run, fair coins choose the member of each pair to
-    train on; the gap is the mean 0-1 loss on the other members, less that on the chosen ones.
-    The rows must be i.i.d., and nothing in `train` may have been fitted on them.
+    train on; the gap is the mean 0-1 loss on the other members, less that on the chosen ones. The
+    rows must be i.i.d., and nothing in `train` may have been fitted on them.
 
     Each run has one thread and global generators seeded from (seed, supersample, split), so the
     result is the same for any number of workers. If a run fails, `RunsFailedError` is raised.
@@ -197,15 +197,31 @@ def measure_gap(
             `Snapshot` at each step of interest; see there for what a predictor is. If it has an
             argument `partners`, that gets the inputs and targets of the pairs' other members, for
             the `partners` of an `Accountant` and for nothing else.
-        inputs, targets: the pool to draw from: arrays, tensors, tables or lists.
+        inputs: the pool of rows to draw from, as an array, a tensor, a table or a list.
+        targets: the label of each row.
         n: rows in a training set; by default the most that keep the supersamples disjoint.
+        supersamples: the number of supersamples, over which the intervals are taken.
         splits: runs on each supersample.
+        seed: the seed of the supersamples, the coins and the runs.
         workers: joblib's processes; None uses every core unless the runs are very short.
         devices: shared out among the runs, and passed to `train` as `device=`.
         out: a new folder that keeps each finished run, the result and TensorBoard events.
         resume: continue the study in `out`, perhaps with more supersamples or splits.
         settings: plain values that describe `train`, which a resume must repeat. Without them a
             resume makes one finished run again, and must get the same predictions.
+        progress: show how many runs have finished.
+
+    Returns:
+        The measured gap with its interval, and the bounds.
+
+    Examples:
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> def train(inputs, targets, seed):
+        ...     return DecisionTreeClassifier(random_state=seed).fit(inputs, targets)
+        >>> X = np.random.default_rng(0).normal(size=(300, 2))
+        >>> study = itgen.studies.measure_gap(train, X, X.sum(1) > 0, splits=4)
+        >>> study.measured_gap.mean > 0
+        True
     """
     check_run_counts(supersamples, splits)
     pool, places = _count_rows(inputs, targets), _check_devices(train, devices)

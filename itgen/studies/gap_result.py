@@ -20,7 +20,18 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True, kw_only=True)
 class Interval:
-    """An estimate, with its 95% interval over the supersamples."""
+    """An estimate, with its 95% interval over the supersamples.
+
+    Attributes:
+        mean: the estimate.
+        low: the lower end of the interval.
+        high: its upper end.
+
+    Examples:
+        >>> gap = itgen.studies.Interval(mean=0.03, low=0.02, high=0.04)
+        >>> gap.low <= gap.mean <= gap.high
+        True
+    """
 
     mean: float
     low: float
@@ -31,16 +42,35 @@ class Interval:
 class GapStudy:
     """The measured gap of a learner beside its bounds, for the 0-1 loss, at the last step.
 
+    `measure_gap` and `run_gap` return one. Print it for a table with explanations.
+
     Attributes:
+        n: the number of rows that each run trains on.
+        steps: the last step.
+        supersamples: the number of supersamples, each of n pairs of rows.
+        splits: the number of runs on each.
         overlapping: whether supersamples share rows, which makes every interval too narrow.
-        train_error, test_error: means over all runs, on the used and the unused members.
+        train_error: the mean error on the rows that were trained on, over all runs.
+        test_error: the mean error on the other members of the pairs.
+        measured_gap: the test error less the training error.
         information_floor: n·kl(train_error ‖ test_error), which estimates a lower limit of I(S;W).
         bounds: the learner's own, with their information averaged over the runs, and the CMI
             estimates, whose `information` is the sum over the pairs and no bound on I(S;W).
-        intervals: of each bound's gap.
+        intervals: the interval of each bound's gap.
         bias_floors: the gap that each CMI estimate shows with permuted coins; never subtracted.
+        unavailable: for each bound that is missing, the reason.
+        notes: remarks that help to read the figures.
         warnings: what may overturn the figures: about the data, and from any of the runs.
         curves: all of these along the steps: `step`, and a column for each TensorBoard tag.
+
+    Examples:
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> X = np.random.default_rng(0).normal(size=(300, 2))
+        >>> study = itgen.studies.measure_gap(
+        ...     lambda x, y, seed: DecisionTreeClassifier().fit(x, y), X, X.sum(1) > 0, splits=4
+        ... )
+        >>> study.train_error, study.to_dict()["supersamples"]
+        (0.0, 5)
     """
 
     n: int
@@ -61,7 +91,11 @@ class GapStudy:
     curves: Mapping[str, np.ndarray] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields of `result.json`: all but the curves."""
+        """The study as plain values.
+
+        Returns:
+            The fields of `result.json`, which are all but the curves.
+        """
         fields = dataclasses.asdict(dataclasses.replace(self, curves={}))
         del fields["curves"]
         bounds = {name: bound.to_dict() for name, bound in self.bounds.items()}

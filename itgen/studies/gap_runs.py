@@ -99,10 +99,23 @@ def _facts(read: DataFacts, design: Design) -> dict[str, Any]:
 
 
 def run_gap(config: Config, out: str | os.PathLike[str], *, resume: bool = False) -> GapStudy:
-    """`measure_gap` for the learner of a config, stored in `out`.
+    """Run `measure_gap` for the learner of a config, and store the study, as `itgen gap`.
 
     Features are fitted once, on the reserved rows. `data.train_size` is each run's number of rows.
-    `out` must be new or empty, unless `resume` continues its study, perhaps with more runs.
+
+    Args:
+        config: the settings, from `load_config`.
+        out: the folder to write to. It must be new or empty, unless `resume` is set.
+        resume: continue the study in `out`, perhaps with more runs.
+
+    Returns:
+        The measured gap with its interval, and the bounds.
+
+    Examples:
+        >>> small = {"supersamples": 2, "splits": 4, "workers": 1}
+        >>> short = {"data.name": "breast-cancer", "sgld.steps": 1}
+        >>> itgen.studies.run_gap(itgen.runs.load_config(short, {"gap": small}), "study").splits
+        4
     """
     path, method = Path(out), STEPPED[config.gap.method]
     devices, workers = devices_and_workers(config.trainer, config.gap.workers)

@@ -25,12 +25,29 @@ Record = dict[str, np.ndarray]
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """A learner after `step` steps. It is used at once, so the model needs no copy.
+    """A learner part of the way through its training, which `measure_gap` then measures.
+
+    It is used at once, so the model needs no copy.
 
     Attributes:
-        predictor: a function, a torch module or an object with `predict`, from a batch of inputs
-            to a label, or a score for each class, for each row.
+        step: the number of steps taken, which must grow from one snapshot to the next.
+        predictor: a function, a torch module or an object with `predict`, from a batch of inputs to
+            a label, or a score for each class, for each row.
         report: the bounds at this step, such as `accountant.report(evaluate=False)`.
+
+    Examples:
+        >>> def train(x, y, seed):
+        ...     model = nn.Linear(2, 2)
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        ...     for step in (1, 2):
+        ...         optimizer.zero_grad()
+        ...         F.cross_entropy(model(x), y).backward()
+        ...         optimizer.step()
+        ...         yield itgen.studies.Snapshot(step=step, predictor=model)
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> itgen.studies.measure_gap(train, x, y, supersamples=2, splits=4).steps
+        2
     """
 
     step: int

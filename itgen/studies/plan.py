@@ -43,10 +43,16 @@ class TrainingPlan:
     """What is known of an SGLD run before its first step.
 
     Attributes:
-        config: with every SGLD setting explicit, so that training it gives these bounds.
+        config: the config with every SGLD setting explicit, so that training it gives these bounds.
+        parameters: the number of weights.
         changes: the settings to add to the given config in order to meet the budget, by key.
         report: the a priori bounds after the last step, and why any is missing.
         convex: the schedule for a convex loss at these sizes, if its constants were given.
+
+    Examples:
+        >>> config = itgen.runs.load_config({"data.name": "breast-cancer", "plan.gap": 0.05})
+        >>> list(itgen.studies.plan_training(config).changes)
+        ['sgld.noise_std']
     """
 
     config: Config
@@ -136,6 +142,19 @@ def plan_training(config: Config) -> TrainingPlan:
 
     With `plan.gap` or `plan.information`, first solve for the least multiple of the noise or, with
     `plan.solve` set to steps, for the most steps that stay within that budget.
+
+    Args:
+        config: the settings, from `load_config`.
+
+    Returns:
+        The bounds, with the settings that give them.
+
+    Examples:
+        >>> sizes = {"data.train_size": 10_000, "plan.parameters": 100, "sgld.steps": 50}
+        >>> config = itgen.runs.load_config(sizes, {"sgld.lr": 0.5, "plan.gap": 0.05})
+        >>> bounds = itgen.studies.plan_training(config).report.bounds
+        >>> round(min(bound.gap for bound in bounds.values()), 3)
+        0.05
     """
     plan, (size, difficulty, parameters) = config.plan, _sizes(config)
     n = size - start_examples(config, size)

@@ -170,11 +170,29 @@ def _conclude(
 
 
 def run_sweep(config: Config, out: str | os.PathLike[str], *, resume: bool = False) -> RunFolder:
-    """Train every candidate of `sweep.grid` into `out/runs/`, and pick the best certificate.
+    """Train every candidate of `sweep.grid`, and choose the best certificate, as `itgen sweep`.
 
-    δ is shared among the candidates, so the pick needs no validation set. `out` gets the pick's
-    model and result, and under `runs` a line for each candidate, failed ones included. It must be
-    new or empty, unless `resume` continues the sweep that it holds, with the same grid.
+    δ is shared among the candidates, so the choice needs no validation set. Each candidate has its
+    own folder in `out/runs/`.
+
+    Args:
+        config: the settings, from `load_config`.
+        out: the folder to write to. It must be new or empty, unless `resume` is set.
+        resume: continue the sweep in `out`, with the same grid.
+
+    Returns:
+        The folder `out`, with the winner's model and result. The result also lists every candidate
+        under `runs`, failed ones included.
+
+    Raises:
+        RunsFailedError: if no candidate has a certificate.
+
+    Examples:
+        >>> sweep = {"grid": {"sgld.noise_std": [0.05, 0.1]}, "workers": 1}
+        >>> short = {"data.name": "breast-cancer", "sgld.steps": 2}
+        >>> run = itgen.studies.run_sweep(itgen.runs.load_config(short, {"sweep": sweep}), "sweep")
+        >>> len(run.result()["runs"])
+        2
     """
     path, method = Path(out), config.sweep.method
     devices, workers = devices_and_workers(config.trainer, config.sweep.workers)

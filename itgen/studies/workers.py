@@ -42,7 +42,21 @@ Job = Callable[[str], Any]
 
 
 class RunsFailedError(ChildProcessError):
-    """Runs of a study failed. `failures` holds the traceback of each, by the run's name."""
+    """Some runs of a study failed, so that it has no result.
+
+    Args:
+        message: how many failed, and why the first one did.
+        failures: the traceback of each, by the run's name. It is kept as an attribute.
+
+    Examples:
+        >>> def train(inputs, targets, seed):
+        ...     raise ValueError("diverged")
+        >>> try:
+        ...     itgen.studies.measure_gap(train, np.eye(100), np.arange(100) % 2)
+        ... except itgen.studies.RunsFailedError as error:
+        ...     print(all("diverged" in text for text in error.failures.values()))
+        True
+    """
 
     def __init__(self, message: str, failures: dict[str, str] | None = None) -> None:
         super().__init__(message)

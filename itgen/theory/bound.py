@@ -26,18 +26,23 @@ _CLAIM_COLUMNS = "{:<18} {:>9} {:>9} {:>9}  {}"
 
 @dataclass(frozen=True, kw_only=True)
 class Bound:
-    """One guarantee. A field that does not apply is None.
+    """One guarantee, as a `Report` holds it. A field that does not apply is None.
 
     Attributes:
         kind: `a_priori`, `estimate` or `certificate`.
         information: the bound on I(S;W) in nats; for a certificate, its complexity term.
         gap: the bound on the expected generalization gap. It is never capped.
-        risk: the bound on the risk. Unless `kind` is `certificate` it is an estimate, since
-            one run's training error stands in for its expectation.
+        risk: the bound on the risk. Unless `kind` is `certificate` it is an estimate, since one
+            run's training error stands in for its expectation.
         delta: the chance that a certificate fails, before any share for other candidates. Where
             there are further claims, it is this one's share of the run's δ.
         vacuous: whether the bound says no more than the range of the loss does.
         conditions: what the bound rests on, in words.
+
+    Examples:
+        >>> bound = itgen.Bound(kind="certificate", risk=0.12, delta=0.05)
+        >>> bound.to_dict()["risk"]
+        0.12
     """
 
     kind: Kind
@@ -49,6 +54,11 @@ class Bound:
     conditions: str = ""
 
     def to_dict(self) -> dict[str, Any]:
+        """The bound as plain values, ready for JSON.
+
+        Returns:
+            The fields that are not None, by name.
+        """
         return {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
 
 
@@ -121,11 +131,29 @@ def no_better_than_constant(certificate: Bound, constant_error: float) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """Every bound that holds after `steps` steps on `n` examples, and why the others don't.
+    """Every bound that holds after some steps of training, and why the others do not.
 
-    `estimates` holds guesses that guarantee nothing; `unavailable` also says why one is withheld.
-    `warnings` names what may overturn the bounds, though it is not certain enough to refuse.
-    `claims` hold together with the certificate. If `grouped`, an example is a group of rows.
+    Print it for a table with explanations. To say how good the trained model is, quote
+    `bounds["certificate"].risk`.
+
+    Attributes:
+        n: the number of examples that the bounds count.
+        steps: the steps taken so far.
+        train_error: the predictor's mean loss on those examples; None if it was not measured.
+        bounds: each `Bound` that holds, by name.
+        unavailable: for each bound or estimate that is missing, the reason.
+        notes: remarks that help to read the figures.
+        warnings: what may overturn the bounds, though it is not certain enough to refuse them.
+        estimates: guesses that guarantee nothing, by name. Each has a `risk` and a `gap`.
+        claims: further certificates, by name, which hold together with that of the error. Recall
+            and precision have `at_least`, and the mean of a loss has `at_most`.
+        grouped: whether an example is a group of rows.
+
+    Examples:
+        >>> bound = itgen.Bound(kind="certificate", risk=0.12, delta=0.05)
+        >>> report = itgen.Report(n=1000, steps=50, bounds={"certificate": bound})
+        >>> report.bounds["certificate"].risk
+        0.12
     """
 
     n: int

@@ -31,17 +31,39 @@ def _divergence(p: float, r: float) -> float:
 
 
 def binary_kl(p: float, r: float) -> float:
-    """kl(p‖r) = p·ln(p/r) + (1−p)·ln((1−p)/(1−r)), in nats."""
+    """The KL divergence between two Bernoulli distributions.
+
+        kl(p‖r) = p·ln(p/r) + (1 − p)·ln((1 − p)/(1 − r))
+
+    Args:
+        p: the mean of the first, in [0, 1].
+        r: the mean of the second, in [0, 1].
+
+    Returns:
+        The divergence in nats. It is infinite if r is 0 or 1 and p differs from it.
+
+    Examples:
+        >>> round(itgen.theory.binary_kl(0.1, 0.2), 6)
+        0.03669
+    """
     return _divergence(
         check_number("p", p, at_least=0, at_most=1), check_number("r", r, at_least=0, at_most=1)
     )
 
 
 def kl_inverse(p: float, c: float) -> float:
-    """The largest r with kl(p‖r) ≤ c, rounded up.
+    """Invert `binary_kl` in its second argument, to turn a divergence into a bound on a risk.
 
-    >>> round(kl_inverse(0.1, 0.005), 6)
-    0.132641
+    Args:
+        p: the observed mean, in [0, 1].
+        c: the divergence that is allowed, in nats.
+
+    Returns:
+        The largest r with kl(p‖r) ≤ c, rounded up.
+
+    Examples:
+        >>> round(itgen.theory.kl_inverse(0.1, 0.005), 6)
+        0.132641
     """
     p = check_number("p", p, at_least=0, at_most=1)
     c = check_number("c", c, at_least=0, finite=False)

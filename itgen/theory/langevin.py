@@ -13,11 +13,27 @@ from itgen.theory.kl import kl_inverse
 def fold_certificate(
     train_error: float, divergence: float, *, n: int, folds: int, step: int, delta: float
 ) -> float:
-    """The risk of the predictor at `step`, with probability 1 − δ for all steps at once.
+    """A simpler and looser form of the certificate, which holds for all steps at once.
 
         risk ≤ kl⁻¹(train_error, [D + K·ln(2·√(n/K)·t(t+1)/δ)]/n)
 
     The loss lies in [0, 1], and D is the `folds` information of K random folds.
+
+    Args:
+        train_error: the predictor's mean loss on the n examples.
+        divergence: D, in nats.
+        n: the number of training examples.
+        folds: K, at least 2.
+        step: t, counted from 1.
+        delta: δ, the chance that the bound may fail at any step.
+
+    Returns:
+        The bound on the risk of the predictor at `step`.
+
+    Examples:
+        >>> risk = itgen.theory.fold_certificate(0.1, 50, n=10_000, folds=4, step=100, delta=0.05)
+        >>> round(risk, 4)
+        0.1521
     """
     n, step = check_integer("n", n), check_integer("step", step)
     if check_integer("folds", folds, at_least=2) > n:
@@ -30,7 +46,20 @@ def fold_certificate(
 
 @dataclass(frozen=True, kw_only=True)
 class ConvexSchedule:
-    """A constant step size and noise, and the expected excess risk that they guarantee."""
+    """A constant step size and noise, and the expected excess risk that they guarantee.
+
+    Attributes:
+        lr: η, the step size.
+        noise_std: σ, the standard deviation of the noise.
+        excess_risk: the value of `convex_excess_risk` for them.
+
+    Examples:
+        >>> schedule = itgen.theory.convex_schedule(
+        ...     radius=1, lipschitz=1, sub_gaussian=0.5, steps=100, parameters=4, n=10_000
+        ... )
+        >>> schedule.noise_std
+        0.05
+    """
 
     lr: float
     noise_std: float
@@ -48,11 +77,33 @@ def convex_excess_risk(
     parameters: int,
     n: int,
 ) -> float:
-    """E L(W) − L(w*) ≤ B²/(2ηT) + (η/2)(ρ² + dσ²/η²) + √(Tη²ρ²R²/(nσ²)).
+    """How far the expected risk of SGLD on a convex loss can lie above that of fixed weights.
 
-    Conditions: the trained loss is the evaluated one; it is convex, ρ-Lipschitz (`lipschitz`) and
-    R-sub-Gaussian at every w; w_0 = 0; uniform batches of one; no momentum, weight decay or active
-    clipping; W is the average of w_0..w_{T−1}; and ‖w*‖ ≤ B (`radius`).
+        E L(W) − L(w*) ≤ B²/(2ηT) + (η/2)(ρ² + dσ²/η²) + √(Tη²ρ²R²/(nσ²))
+
+    The loss that is trained on must be the one evaluated, and be convex, ρ-Lipschitz and
+    R-sub-Gaussian at every w. The weights start at 0, batches are uniform and of one example, and
+    there is no momentum, weight decay or active clipping. W is the average of the iterates 0 to T −
+    1.
+
+    Args:
+        lr: η, the constant step size.
+        noise_std: σ, the constant standard deviation of the noise.
+        radius: B, a bound on the norm of the weights `w*` that W is compared with.
+        lipschitz: ρ, the Lipschitz constant of the loss.
+        sub_gaussian: R, the sub-Gaussian constant of the loss.
+        steps: T, the number of steps.
+        parameters: d, the number of weights.
+        n: the number of training examples.
+
+    Returns:
+        The right-hand side, in the units of the loss.
+
+    Examples:
+        >>> loss = dict(radius=1, lipschitz=1, sub_gaussian=0.5)
+        >>> sizes = dict(steps=100, parameters=4, n=10_000)
+        >>> round(itgen.theory.convex_excess_risk(lr=0.1, noise_std=0.05, **loss, **sizes), 4)
+        0.25
     """
     _check_positive(lr=lr, noise_std=noise_std, radius=radius, lipschitz=lipschitz)
     _check_positive(sub_gaussian=sub_gaussian, steps=steps, parameters=parameters, n=n)
@@ -65,7 +116,29 @@ def convex_excess_risk(
 def convex_schedule(
     *, radius: float, lipschitz: float, sub_gaussian: float, steps: int, parameters: int, n: int
 ) -> ConvexSchedule:
-    """σ = B/√(dT) and the η that minimizes `convex_excess_risk` for it; of order (d/n)^¼."""
+    """A step size and a noise for a convex loss, under the conditions of `convex_excess_risk`.
+
+    It takes σ = B/√(dT), and the η that minimizes the bound for that σ. With enough steps, the
+    excess risk is of order (d/n)^¼.
+
+    Args:
+        radius: B, a bound on the norm of the weights to compete with.
+        lipschitz: ρ, the Lipschitz constant of the loss.
+        sub_gaussian: R, the sub-Gaussian constant of the loss.
+        steps: T, the number of steps.
+        parameters: d, the number of weights.
+        n: the number of training examples.
+
+    Returns:
+        The step size, the noise, and the excess risk that they guarantee.
+
+    Examples:
+        >>> schedule = itgen.theory.convex_schedule(
+        ...     radius=1, lipschitz=1, sub_gaussian=0.5, steps=100, parameters=4, n=10_000
+        ... )
+        >>> round(schedule.lr, 4), round(schedule.excess_risk, 4)
+        (0.0816, 0.2449)
+    """
     _check_positive(radius=radius, lipschitz=lipschitz, sub_gaussian=sub_gaussian)
     _check_positive(steps=steps, parameters=parameters, n=n)
     noise_std = radius / math.sqrt(parameters * steps)
@@ -86,7 +159,16 @@ def convex_schedule(
 
 @dataclass(frozen=True, kw_only=True)
 class GaussianCase:
-    """The exact information, in nats, and the exact expected gap."""
+    """The exact answers that `gaussian_case` gives.
+
+    Attributes:
+        information: the mutual information I(S;W), in nats.
+        gap: the expected generalization gap.
+
+    Examples:
+        >>> itgen.theory.gaussian_case([1.0], 0.1, n=100, parameters=2).gap
+        0.02
+    """
 
     information: float
     gap: float
@@ -95,10 +177,27 @@ class GaussianCase:
 def gaussian_case(
     lr: ArrayLike, noise_std: ArrayLike, *, n: int, parameters: int, data_std: float = 1.0
 ) -> GaussianCase:
-    """The known answer for Z ~ N(0, τ²I), the loss ½‖w − z‖², full batches and w_0 = 0.
+    """The exact information and gap of SGLD when it estimates the mean of a Gaussian.
 
-    The last iterate is α·mean(Z) + N(0, vI), so I(S;W) = (d/2)·ln(1 + α²τ²/(nv)) and the gap is
-    α·d·τ²/n. `lr` and `noise_std` hold a value for each step; one of them may be a number.
+    The examples are Z ~ N(0, τ²I), the loss is ½‖w − z‖², batches are full, and the weights start
+    at 0. The last iterate is then α·mean(Z) + N(0, vI), where α and v follow from the steps, so
+    that
+
+        I(S;W) = (d/2)·ln(1 + α²τ²/(nv)),   gap = α·d·τ²/n
+
+    Args:
+        lr: the step size of each step.
+        noise_std: the noise of each step. Either this or `lr` may be a single number.
+        n: the number of training examples.
+        parameters: d, the dimension.
+        data_std: τ, the standard deviation of each coordinate of an example.
+
+    Returns:
+        The information and the expected gap of the last iterate.
+
+    Examples:
+        >>> round(itgen.theory.gaussian_case([0.5] * 10, 0.1, n=100, parameters=2).information, 4)
+        0.5588
     """
     _check_positive(n=n, parameters=parameters, data_std=data_std)
     pull = variance = 0.0

@@ -16,10 +16,20 @@ _SERIES = np.array([(-1) ** k / (k * (k - 1)) for k in range(15, 1, -1)] + [0, 0
 
 
 def subsampled_kl(q: float, mu: float) -> float:
-    """k(q, μ) = KL((1−q)·N(0,1) + q·N(μ,1) ‖ N(0,1)), rounded up.
+    """What a noisy step reveals about one example, if it is not known to be in the batch.
 
-    >>> round(subsampled_kl(0.37, 1.3), 6)
-    0.147786
+        k(q, μ) = KL((1 − q)·N(0, 1) + q·N(μ, 1) ‖ N(0, 1))
+
+    Args:
+        q: the chance that the example is in the batch.
+        mu: μ, how far the example shifts the step, in standard deviations of the noise.
+
+    Returns:
+        The divergence in nats, rounded up.
+
+    Examples:
+        >>> round(itgen.theory.subsampled_kl(0.37, 1.3), 6)
+        0.147786
     """
     return _subsampled_kl(
         check_number("q", q, at_least=0, at_most=1), abs(check_number("mu", mu, finite=False))

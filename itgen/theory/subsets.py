@@ -53,8 +53,10 @@ def subset_certificate(
     Returns:
         The certified risk, rounded up. It is 1 if Γ or r is not finite.
 
-    >>> round(subset_certificate(np.zeros((16, 16)), [0] * 16, [0] * 16, [100] * 16, delta=0.05), 6)
-    0.00494
+    Examples:
+        >>> gram, zeros, sizes = np.zeros((16, 16)), [0] * 16, [100] * 16
+        >>> round(itgen.theory.subset_certificate(gram, zeros, zeros, sizes, delta=0.05), 6)
+        0.00494
     """
     generator = np.random.default_rng(check_integer("seed", seed, at_least=0))
     delta = check_number("delta", delta, above=0, below=1)

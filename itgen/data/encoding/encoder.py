@@ -26,8 +26,32 @@ _BLOCK_VALUES = 2**22
 class Encoder:
     """Turns rows in their original units into a model's inputs.
 
-    Use `input_shape`, `feature_names`, `encode`, `encode_file`, `axes`, `original_units`,
-    `to_dict` and `from_dict`. The fields are the stored form, and may change with its format.
+    Take one from `Split.encoder` or `Predictor.encoder`, and use its methods and properties. The
+    fields are the stored form, and may change with its format.
+
+    Attributes:
+        features: how each column of a table is encoded.
+        text: the column of free text, if there is one.
+        image_shape: (channels, height, width) for images, and otherwise empty.
+        resized: whether the images were resized to that shape.
+        darkest: the pixel value that becomes 0.
+        brightest: the pixel value that becomes 1.
+        layout: the file's columns, in order.
+        target: the name of the target column.
+        reading: the options with which the table was read.
+
+    Examples:
+        >>> rows = [f"{age},{age * 7 % 31},{age > 50}" for age in range(100)]
+        >>> with open("people.csv", "w") as file:
+        ...     print("age,dose,ill", *rows, sep="\\n", file=file)
+        >>> config = itgen.data.DataConfig(path="people.csv", target="ill", classes="all")
+        >>> encoder = itgen.data.load_split(config, seed=0).encoder
+        >>> encoder.feature_names, encoder.axes, encoder.input_shape
+        (('age', 'dose'), ('age', 'dose'), (2,))
+        >>> encoder.original_units(encoder.encode([[40, 12]])).round().tolist()
+        [[40.0, 12.0]]
+        >>> itgen.data.Encoder.from_dict(encoder.to_dict()).encode_file("people.csv").shape
+        (100, 2)
     """
 
     features: tuple[Feature, ...] = ()
@@ -42,6 +66,7 @@ class Encoder:
 
     @property
     def feature_names(self) -> tuple[str, ...]:
+        """The name of each input; empty for images."""
         names = tuple(name for feature in self.features for name in feature.names)
         return names if self.text is None else (*names, self.text)
 
@@ -59,7 +84,14 @@ class Encoder:
         return None
 
     def original_units(self, inputs: ArrayLike) -> NDArray[np.float64]:
-        """Encoded points, shaped (..., 2), in the units of the columns that `axes` names."""
+        """Undo the encoding of two numeric columns, as for the axes of a plot.
+
+        Args:
+            inputs: encoded points, shaped (..., 2).
+
+        Returns:
+            The same points in the units of the columns that `axes` names.
+        """
         points = np.asarray(inputs, np.float64)
         if self.axes is None or points.shape[-1:] != (2,):
             raise InputError("original_units needs exactly two numeric features, shaped (..., 2)")
@@ -67,11 +99,18 @@ class Encoder:
         return np.stack([f.original(points[..., i]) for i, f in enumerate(numeric)], axis=-1)
 
     def encode_file(self, path: str | os.PathLike[str]) -> Any:
-        """The inputs for every data row of a file, in the file's order.
+        """Encode every data row of a file.
 
         Columns are matched by name in any order, or by position if there is no header. The target
         may be absent. Images come from a folder, an image file, an npz file, or a table with one
-        pixel a column. Very many rows stay on disk: index the result, or call `np.asarray`.
+        pixel a column.
+
+        Args:
+            path: the file, or the folder of images.
+
+        Returns:
+            The inputs, in the file's order. Very many rows stay on disk, so index the result, or
+            call `np.asarray` on it.
         """
         from itgen.data.encoding.new_rows import on_disk  # Arrow is slow to import
         from itgen.data.images.folders import image_files, read_new_images
@@ -87,10 +126,16 @@ class Encoder:
         return rows.map(self._encode if self.image_shape else MatrixEncoder(self))
 
     def encode(self, rows: Any) -> NDArray[np.float32]:
-        """The inputs for the rows of an array or a data frame, in their original units.
+        """Encode rows that are in memory.
 
         A data frame's columns are matched by name, and an array's by position, without the target.
         Where text is the only input, a list of texts will do.
+
+        Args:
+            rows: an array or a data frame, in the original units.
+
+        Returns:
+            The inputs, shaped (rows, `*input_shape`).
         """
         from itgen.data.readers.memory import as_rows, is_list_of_texts
 
@@ -108,11 +153,23 @@ class Encoder:
         return encode_columns(self, columns, np.arange(len(next(iter(columns.values())).numbers)))
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON, which `from_dict` reads back."""
+        """The encoder as plain values.
+
+        Returns:
+            A dict that is strict JSON, and that `from_dict` reads back.
+        """
         return {"format": _FORMAT, **json.loads(json.dumps(asdict(self)))}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """Rebuild a stored encoder.
+
+        Args:
+            stored: what `to_dict` returned.
+
+        Returns:
+            An encoder that gives the same inputs.
+        """
         if not isinstance(stored, Mapping) or stored.get("format") != _FORMAT:
             raise InputError(
                 f"the stored encoder is not in format {_FORMAT}: use the version of itgen that "

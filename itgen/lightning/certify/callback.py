@@ -44,23 +44,54 @@ _NO_END = "the noise depends on the run's length; set max_epochs or max_steps, o
 class Certify(pl.Callback):
     """Certifies the error of your own module, with its own training step, optimizer and loader.
 
-        certify = itgen.lightning.Certify(seed=0)
-        trainer = Trainer(max_epochs=8, callbacks=[certify])
-        trainer.fit(module, certify.loader(train_loader), val_loader)
-        print(certify.report())
-
-    It works with the Trainers of `pytorch_lightning` and `lightning.pytorch`. An epoch is still
-    one pass, and the optimizer steps once for each round of the folds. Validation, checkpoints and
-    the module after the fit all have the certified weights. `certificate/risk`, `error/train` and
+    It works with the Trainers of `pytorch_lightning` and `lightning.pytorch`. An epoch is still one
+    pass, and the optimizer steps once for each round of the folds. Validation, checkpoints and the
+    module after the fit all have the certified weights. `certificate/risk`, `error/train` and
     `information/certificate` go to `callback_metrics` and to the loggers.
 
     Args:
+        seed: the seed of the folds, the batches, the noise and all random draws within a batch;
+            None draws one.
+        noise: a factor on the noise. More noise costs accuracy, and brings the certificate closer
+            to the error.
+        losses: a function of (module, batch) that gives each row's loss in [0, 1]. By default it is
+            the 0-1 loss, of (input, target) pairs or of dicts with `labels`.
+        eval_set: the loader's rows in the same order, without augmentation.
+        independent_start: declare that the initial weights never saw these rows, as is usual for a
+            pretrained model.
+        folds: the batches for each step; by default 16, or fewer for a small dataset.
+        smoothing: the share of its earlier gradients that each fold keeps; by default from the
+            sizes.
+        average_power: predict with the average of the iterates that weights step t by t^power; None
+            predicts with the last iterate.
+        delta: the chance that the certificate may fail.
+        candidates: the number of configurations, fixed in advance, that this one is chosen from.
+        groups: the group of each row, as for `itgen.Certifier`.
+        claims: what to certify beside the error: `recall`, `precision`, or any `Claim`.
         steps: the planned steps of the optimizer, for which the noise is chosen; by default those
             of `max_epochs` or `max_steps`. Give it if you expect to stop much earlier.
         evaluate_every: epochs between certificates, each of which costs a pass over the rows.
-        seed, noise, losses, eval_set, independent_start, folds, smoothing, average_power, delta,
-            candidates, groups, claims: as for `itgen.Certifier`. The model that `losses` gets is
-            the module.
+
+    Examples:
+        >>> class Classifier(pl.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.network = nn.Linear(2, 2)
+        ...     def forward(self, x):
+        ...         return self.network(x)
+        ...     def training_step(self, batch, index):
+        ...         return F.cross_entropy(self(batch[0]), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.5)
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> loader = DataLoader(TensorDataset(x, y), batch_size=50)
+        >>> certify = itgen.lightning.Certify(seed=0)
+        >>> trainer = pl.Trainer(max_epochs=2, callbacks=[certify], barebones=True)
+        >>> trainer.fit(Classifier(), certify.loader(loader))
+        itgen takes one optimizer step for every 4 batches, one from each fold ...
+        >>> certify.report().bounds["certificate"].risk < 1, certify.predictor()(x).shape
+        (True, torch.Size([200, 2]))
     """
 
     def __init__(
@@ -106,19 +137,46 @@ class Certify(pl.Callback):
         self._estimated = self._failed = False
 
     def loader(self, loader: DataLoader) -> CertifiedLoader:
-        """The training loader with only its sampler replaced, for `trainer.fit`."""
+        """Wrap the training loader, so that each batch comes from one fold.
+
+        Args:
+            loader: an ordinary `DataLoader` of i.i.d. rows. Only its sampler is replaced.
+
+        Returns:
+            The loader to give to `trainer.fit`.
+        """
         return CertifiedLoader(loader, Source(self._epoch_length, self._epoch))
 
     def datamodule(self, datamodule: Any) -> Any:
-        """The same data module with its training loader wrapped, for `trainer.fit`."""
+        """Wrap a data module's training loader, as `loader` does.
+
+        Args:
+            datamodule: a `LightningDataModule` with one training loader.
+
+        Returns:
+            The data module to give to `trainer.fit`.
+
+        Examples:
+            >>> rows = TensorDataset(torch.randn(200, 2), torch.randint(2, (200,)))
+            >>> certify = itgen.lightning.Certify(seed=0)
+            >>> data = certify.datamodule(pl.LightningDataModule.from_datasets(rows, batch_size=50))
+        """
         return certified_datamodule(datamodule, Source(self._epoch_length, self._epoch))
 
     def report(self) -> Report:
-        """The certificate of `predictor()`. During a fit, every rank must ask for it."""
+        """Certify `predictor()`, during a fit or after it. During a fit, every rank must call it.
+
+        Returns:
+            The report. The figure to quote is its `bounds["certificate"].risk`.
+        """
         return self._fit[1].report() if self._fit else self._checkpoints.report(self._finished())
 
     def predictor(self) -> nn.Module:
-        """A frozen copy of the module that the certificate speaks of, in evaluation mode."""
+        """The module that the certificate speaks of.
+
+        Returns:
+            A frozen copy, in evaluation mode.
+        """
         if self._fit is None:
             return self._finished().predictor()
         with self._fit[0].holding(predictor=False):

@@ -46,12 +46,20 @@ class Errors:
     """A posterior's errors on `n` examples: rows, or groups if they have a grouping.
 
     Attributes:
+        n: the number of examples.
         gibbs: the error of a network drawn afresh for each row.
         vote: the error of the class that such networks predict most often.
         draws: the networks drawn for each row, or None if nothing was sampled.
         tolerance: a bound on the numerical error of each row's chance of being wrong.
-        networks: their number in all, if too few were drawn for every row to get one. Each then
-            met one row, which was picked at random.
+        networks: their number in all, if too few were drawn for every row to get one. Each then met
+            one row, which was chosen at random.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> errors = itgen.pacbayes.evaluate(itgen.pacbayes.SignNetwork(2), (x, y))
+        >>> errors.n, errors.draws
+        (200, None)
     """
 
     n: int
@@ -220,7 +228,17 @@ class Posterior(nn.Module, ABC):
         return as_inputs(inputs)
 
     def exclude(self, ids: Any) -> None:
-        """Record that the prior or the feature map saw the rows with these ids."""
+        """Record that the prior or the feature map saw some rows, so that a `Learner` refuses them.
+
+        Args:
+            ids: the ids of those rows, as whole numbers.
+
+        Examples:
+            >>> model = itgen.pacbayes.SignNetwork(2)
+            >>> model.exclude([3, 5])
+            >>> model.seen
+            array([3, 5])
+        """
         self.seen, self.origin.told = np.union1d(self.seen, as_ids(ids)), True
         self.origin.other_groups = []
 

@@ -24,12 +24,6 @@ from itgen.theory import Report
 class Certifier:
     """Certifies the error of a model that you train with your own loss, optimizer and loader.
 
-        certifier = itgen.Certifier(model, optimizer, loader, steps=300, seed=0)
-        for x, y in certifier.batches():
-            F.cross_entropy(model(x), y).backward()
-            certifier.step()
-        print(certifier.report())
-
     The rows are divided at random into folds, and each batch comes from one of them. The optimizer
     steps once for each round of the folds, on the noisy mean of their normalized gradients. Under
     `torch.distributed` every rank makes the same calls on the whole dataset, and they share the
@@ -39,30 +33,48 @@ class Certifier:
         model: any module. Its rows may interact in training mode, as with batch norm.
         optimizer: any torch optimizer that reads only the gradients, such as AdamW.
         loader: an ordinary `DataLoader` of i.i.d. rows. Only its sampler is replaced.
-        steps: the planned steps of the optimizer. The noise is chosen for them, and the
-            certificate is tightest at the last; it holds at every step.
-        seed: of the folds, the batches, the noise and all random draws within a batch; None draws
-            one.
+        steps: the planned steps of the optimizer. The noise is chosen for them, and the certificate
+            is tightest at the last; it holds at every step.
+        seed: the seed of the folds, the batches, the noise and all random draws within a batch;
+            None draws one.
         noise: a factor on the noise. More noise costs accuracy, and brings the certificate closer
             to the error.
         losses: a function of (model, batch) that gives each row's loss in [0, 1]. By default it is
             the 0-1 loss, of (input, target) pairs or of dicts with `labels`.
         eval_set: the loader's rows in the same order, without augmentation; a dataset, or a
             `DataLoader` if they need another `collate_fn`.
-        independent_start: vouch that the initial weights never saw these rows, as is usual for a
+        independent_start: declare that the initial weights never saw these rows, as is usual for a
             pretrained model.
         folds: the batches for each step; by default 16, or fewer for a small dataset.
         smoothing: the share of its earlier gradients that each fold keeps; by default from the
             sizes.
-        average_power: predict with the average of the iterates that weights step t by t^power;
-            None predicts with the last iterate.
+        average_power: predict with the average of the iterates that weights step t by t^power; None
+            predicts with the last iterate.
         delta: the chance that the certificate may fail.
-        candidates: the number of configurations, fixed in advance, that this one is picked from.
+        candidates: the number of configurations, fixed in advance, that this one is chosen from.
         groups: the group of each row of the loader's dataset, where rows belong together as a
             patient's visits do. The group is then the example: folds hold whole groups, a pass
             reads one random row of each, and the certificate is about a row of a new group.
             Validation rows must be of other groups.
         claims: what to certify beside the error, as for `Accountant`.
+
+    Examples:
+        >>> x = torch.randn(500, 2)
+        >>> rows = TensorDataset(x, (x[:, 0] > 0).long())
+        >>> train_set, validation_set = torch.utils.data.random_split(rows, [400, 100])
+        >>> model = nn.Linear(2, 2)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        >>> loader = DataLoader(train_set, batch_size=50)
+        >>> certifier = itgen.Certifier(model, optimizer, loader, steps=3, seed=0)
+        >>> for inputs, labels in certifier.batches():
+        ...     F.cross_entropy(model(inputs), labels).backward()
+        ...     stepped = certifier.step()
+        itgen takes one optimizer step for every 4 batches, one from each fold ...
+        >>> certifier.evaluate(validation_set) < certifier.report().bounds["certificate"].risk
+        True
+        >>> certifier.load_state_dict(certifier.state_dict())
+        >>> certifier.steps, certifier.predictor()(x).shape
+        (3, torch.Size([500, 2]))
     """
 
     def __init__(
@@ -113,7 +125,14 @@ class Certifier:
         return self._setting.release.steps
 
     def batches(self, steps: int | None = None) -> Iterator[Any]:
-        """The batches of all remaining planned steps, or of the next `steps`. Each needs `step`."""
+        """Draw the training batches, in the place of the loader. The first call prints the plan.
+
+        Args:
+            steps: how many steps of the optimizer to take; by default the planned ones that remain.
+
+        Yields:
+            Batches in the loader's form, each from one fold. Each needs a call of `step`.
+        """
         last_step = self._last_step
         if steps is not None:
             last_step = self.steps + check_integer("steps", steps, at_least=0)
@@ -140,17 +159,29 @@ class Certifier:
         return run.step()
 
     def report(self) -> Report:
-        """The certificate of `predictor()` at this step. It takes one pass over the rows."""
+        """Certify `predictor()` at this step. It takes one pass over the rows.
+
+        Returns:
+            The report. The figure to quote is its `bounds["certificate"].risk`.
+        """
         return self._current()[1].report()
 
     def predictor(self) -> nn.Module:
-        """A frozen copy of the model that the certificate speaks of, in evaluation mode."""
+        """The model that the certificate speaks of.
+
+        Returns:
+            A frozen copy, in evaluation mode.
+        """
         return self._current()[1].predictor()
 
     def evaluate(self, validation_set: Any) -> float:
-        """The predictor's mean loss on a dataset or loader of rows that it does not train on.
+        """Measure the predictor's error on rows that it does not train on.
 
-        `ReduceLROnPlateau` may follow the value that this returns.
+        Args:
+            validation_set: a dataset or a loader.
+
+        Returns:
+            The mean loss. `ReduceLROnPlateau` may follow this value.
         """
         results = self._current()[1]
         if self._outside is None or self._outside[0] is not validation_set:
@@ -161,12 +192,21 @@ class Certifier:
         return value
 
     def state_dict(self) -> dict[str, Any]:
-        """All that an exact resume needs, the optimizer too; not the model or a scheduler."""
+        """Save the run.
+
+        Returns:
+            All that an exact resume needs, with the optimizer's state. Save the model and any
+            scheduler yourself.
+        """
         optimizer = copy.deepcopy(self._setting.optimizer.state_dict())
         return save_run(self._current()[0]) | {"optimizer": optimizer}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take up a saved run. The noise and the planned step stay those that it began with."""
+        """Continue a saved run. The noise and the planned step stay those that it began with.
+
+        Args:
+            state_dict: what `state_dict` returned.
+        """
         check_state(self._setting, state_dict)
         if self._begun is not None:
             self._begun[0].stop()

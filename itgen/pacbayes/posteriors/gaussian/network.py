@@ -48,14 +48,27 @@ class GaussianNetwork(Posterior):
             two classes one logit will do. A copy is kept, so `network` itself never changes.
         classes: their number, for the labels 0, 1, …; or the labels, such as (-1, 1).
         prior_scale: s_0, as a multiple of the root mean square of θ_0 in each layer. From a list,
-            training picks one, and the KL grows by the logarithm of the list's length. By default
+            training chooses one, and the KL grows by the logarithm of the list's length. By default
             a list from 1/64 to 4, and a small number once the prior has been learned.
         collate_fn: makes a batch from a list of a dataset's rows, as in a `DataLoader`.
 
     Attributes:
         network: the copy, whose weights are θ_0.
-        shift, log_ratio: (θ − θ_0)/s_0 and ln(s/s_0), for all drawn weights in a row.
         built_from: the section of a config that built the network, if one did.
+        shift: (θ − θ_0)/s_0, for all drawn weights in one vector.
+        log_ratio: ln(s/s_0), likewise.
+
+    Examples:
+        >>> x = torch.randn(200, 2)
+        >>> y = (x[:, 0] > 0).long()
+        >>> model = itgen.pacbayes.GaussianNetwork(nn.Linear(2, 2), prior_scale=0.5)
+        >>> learner = itgen.pacbayes.Learner(model, (x, y), draws=2).fit(3)
+        >>> learner.report().bounds["certificate"].risk < 1
+        True
+        >>> model.describe()
+        'Gaussian posterior over the 6 weights of a network, with a prior of scale 0.5'
+        >>> model.prior_scale, model.sampled, model.kl().item() > 0, model.mean_network()(x).shape
+        (0.5, True, True, torch.Size([200, 2]))
     """
 
     sizes: Tensor
@@ -102,6 +115,7 @@ class GaussianNetwork(Posterior):
 
     @property
     def sampled(self) -> bool:
+        """Whether the Gibbs error has to be sampled, which for this posterior it always has."""
         return True
 
     @property
@@ -110,10 +124,15 @@ class GaussianNetwork(Posterior):
 
     @property
     def prior_scale(self) -> float:
-        """The one that is in use."""
+        """The scale of the prior that is in use."""
         return float(self._scale(searching=False).detach())
 
     def describe(self) -> str:
+        """Describe the posterior in words.
+
+        Returns:
+            A phrase with the number of weights and the prior's scale.
+        """
         words = f"Gaussian posterior over the {self.shift.numel():,} weights of a network"
         words += f", with a prior of scale {self.prior_scale:.3g}"
         if (count := len(self._scales)) > 1:
@@ -128,6 +147,12 @@ class GaussianNetwork(Posterior):
         """KL(Q‖P) for the scale in use, plus the logarithm of the number of scales.
 
         That sum bounds the KL from the equal mixture of their priors, which is fixed in advance.
+
+        Args:
+            dtype: the precision in which to compute it.
+
+        Returns:
+            A differentiable scalar, in nats.
         """
         shift, logs = self.shift.to(dtype), 2 * self.log_ratio.to(dtype)
         spread = (logs.expm1() - logs).sum()
@@ -154,7 +179,11 @@ class GaussianNetwork(Posterior):
         return wanted.exp() if searching else grid[(logs - wanted).abs().argmin()]
 
     def mean_network(self) -> nn.Module:
-        """An ordinary network with the weights θ, in evaluation mode. It has no certificate."""
+        """The network at the posterior's mean θ. It has no certificate.
+
+        Returns:
+            An ordinary copy of the network, in evaluation mode.
+        """
         network = self.network_with({name: x.mean for name, x in self.gaussians().items()})
         provenance.mark_trained(network.parameters())
         return network.eval()

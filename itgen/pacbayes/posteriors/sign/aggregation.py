@@ -159,18 +159,20 @@ def expected_sign(
 
     Args:
         means: (batch, h), the signs' means, in [−1, 1].
-        weight: (units, h).
+        weight: (units, h), the means of the units' weights.
         bias: (units,), a Gaussian weight on a constant input; with None, h + 1 becomes h.
         method: `quadrature` (within 6e-12 in float64, linear in h), `enumeration` (2^h terms),
             `auto` for the faster of those, or `sampling` (unbiased).
-        samples, seed: for `sampling`, the sign vectors for each row, and their stream.
+        samples: for `sampling`, the number of sign vectors for each row.
+        seed: the seed of those vectors.
 
     Returns:
-        (batch, units), in at least float32.
+        F for each row and unit, shaped (batch, units), in at least float32.
 
-    >>> m, w = torch.tensor([[0.3, -0.8, 0.5]]), torch.tensor([[2, -1, 0.5]])
-    >>> round(expected_sign(m, w, torch.tensor([0.25])).item(), 5)
-    0.48088
+    Examples:
+        >>> m, w = torch.tensor([[0.3, -0.8, 0.5]]), torch.tensor([[2, -1, 0.5]])
+        >>> round(itgen.pacbayes.expected_sign(m, w, torch.tensor([0.25])).item(), 5)
+        0.48088
     """
     check_choice("method", method, AGGREGATIONS)
     _check_shapes(means, weight, bias)

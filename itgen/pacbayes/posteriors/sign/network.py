@@ -37,8 +37,17 @@ class SignNetwork(Posterior):
             gives each unit private copies of all below it (Letarte et al., 2019).
         feature_map: φ, which must treat each row on its own; a frozen copy is kept. If it was
             trained, tell `exclude` on which rows, or give the learner `independent_prior=True`.
+        bias: whether each unit has a bias.
         input_scale: multiplies φ(x). The bias adds the noise of one input of size 1.
-        weight_scale: the deviation of θ_0's entries after the first layer.
+        weight_scale: the standard deviation of θ_0's entries after the first layer.
+        seed: the seed of θ_0.
+
+    Examples:
+        >>> model = itgen.pacbayes.SignNetwork(2, hidden=[4], classes=("no", "yes"))
+        >>> model.describe()
+        'shared Gaussian posterior over a sign network of width 4'
+        >>> model.kl().item(), model.sampled
+        (0.0, False)
     """
 
     def __init__(
@@ -91,9 +100,15 @@ class SignNetwork(Posterior):
 
     @property
     def sampled(self) -> bool:
+        """Whether the Gibbs error has to be sampled, because it cannot be computed exactly."""
         return self._signs.sampled
 
     def describe(self) -> str:
+        """Describe the posterior in words.
+
+        Returns:
+            A phrase with its kind and its widths.
+        """
         if not self.hidden:
             return "Gaussian posterior over a linear classifier"
         widths = "-".join(map(str, self.hidden))
@@ -115,6 +130,12 @@ class SignNetwork(Posterior):
 
         In a tree, a layer has one copy for each path from it to the output. Several outputs read
         the same signs, so they count as one.
+
+        Args:
+            dtype: the precision in which to compute it.
+
+        Returns:
+            A differentiable scalar, in nats.
         """
         terms = [
             (layer.mean.to(dtype) - layer.prior.to(dtype)).square().sum()
