@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test quick format
+.PHONY: run test quick format docs
 
 # Both methods on the bundled digits, then the report. ARGS="--data.path=my.csv ..." uses your data.
 run: .venv/.run
@@ -23,6 +23,10 @@ format: .venv/.test
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# The manual and the API reference, in site/. A broken link or anchor fails the build.
+docs: .venv/.docs
+	$(BIN)/mkdocs build
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -32,4 +36,8 @@ $(BIN)/pip:
 
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@ .venv/.run
+
+.venv/.docs: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[docs]"
 	touch $@ .venv/.run
