@@ -146,7 +146,7 @@ class Monitor(pl.Callback):
     def _settings(self) -> dict[str, Any]:
         assert self._optimizer is not None
         optimizer = self._optimizer
-        own = {"n": self._n, "steps": optimizer.steps, **optimizer.defaults}
+        own: dict[str, Any] = {"n": self._n, "steps": optimizer.steps, **optimizer.defaults}
         own["gradient_bound"] = optimizer.release.declared_bound
         return {f"itgen/{name}": value for name, value in own.items()}
 

@@ -80,7 +80,8 @@ def tables_of(report: Report, test_error: float | None = None) -> dict[str, Rows
         [name, str(x), f"{x.delta:g}", format_measure(x.measured)]
         for name, x in report.claims.items()
     ]
-    figures = {"Training error": (report.train_error, None)}
+    figures: dict[str, tuple[float | None, float | None]] = {}
+    figures["Training error"] = (report.train_error, None)
     if test_error is not None and report.train_error is not None:
         figures["Test error"] = (test_error, test_error - report.train_error)
     figures |= {title_of(name): (x.risk, x.gap) for name, x in report.estimates.items()}

@@ -19,6 +19,8 @@ from itgen.lightning.dashboard.lines import Chart, Columns
 from itgen.lightning.dashboard.placement import Placement
 from itgen.sgld.bounds.records import title_of
 
+Point = tuple[int, str, float]  # a step, a tag and a value
+
 # Runs take their colours in the order in which they started. So lines claim a start long before
 # any real run, and the real runs, being next to each other, still differ in colour too.
 _HEAD_START = 1e9
@@ -69,7 +71,7 @@ def _band(title: str, tag: str) -> layout_pb2.Chart:
     return layout_pb2.Chart(title=title, margin=layout_pb2.MarginChartContent(series=[series]))
 
 
-def _summaries(points: Iterable[tuple[int, str, float]]) -> list[tuple[int, Summary]]:
+def _summaries(points: Iterable[Point]) -> list[tuple[int, Summary]]:
     by_step: dict[int, Summary] = defaultdict(Summary)
     for step, tag, value in points:
         by_step[step].value.add(tag=tag, simple_value=value)
@@ -111,7 +113,8 @@ class Charts:
 
     def _extend(self, columns: Columns, every: int) -> list[tuple[int, Summary]]:
         steps, found = columns["step"].astype(int).tolist(), lines.named(self._tags, "gap_bound")
-        points, compared = defaultdict(list), []
+        points: dict[str, list[Point]] = defaultdict(list)
+        compared: list[Point] = []
         sparse, dense = self._kept(steps, every), self._kept(steps, max(1, every // 5))
         for key, values in lines.lines_of(columns, found).items() if sparse or dense else ():
             chart, line = key
@@ -143,9 +146,7 @@ class Charts:
         )
         return step // spacing > self._drawn.get(key, -1) // spacing
 
-    def _by_percent(
-        self, key: tuple[Chart, str], step: int, value: float
-    ) -> list[tuple[int, str, float]]:
+    def _by_percent(self, key: tuple[Chart, str], step: int, value: float) -> list[Point]:
         """An evaluation stands until the next, or a line with few would fall off the scale.
 
         The first does not, since the error of an untrained model would flatten all others.

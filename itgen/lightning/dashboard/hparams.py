@@ -38,7 +38,7 @@ def plain(settings: Mapping[str, Any], keep: Iterable[str] = ()) -> dict[str, An
 
 def numbers_in(settings: Mapping[str, Any]) -> dict[str, float]:
     """Those inside settings such as schedules, under keys such as `sgld.lr.start`."""
-    numbers = {}
+    numbers: dict[str, float] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
             inner = {f"{key}.{name}": x for name, x in value.items()}
@@ -99,7 +99,7 @@ def row(
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Under the names that Lightning logs them by."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         nested = isinstance(value, Mapping)
         flat |= _flattened(value, f"{prefix}{key}/") if nested else {f"{prefix}{key}": value}
