@@ -44,6 +44,7 @@ def main() -> None:
 
     result, sgld = run.result(), run.config().sgld
     train, test = result["train_error"], result["test_error"]
+    ratios = [result["bounds"][name]["gap"] / x for name, (_, x, _) in BOUNDS.items() if x]
     study_output.write(
         options.out,
         "haghifam",
@@ -61,7 +62,9 @@ def main() -> None:
             f"error of {test:.3f}, so the measured gap is {test - train:.3f}. Each figure in the "
             "table estimates a bound on the expected gap; the last two rest on "
             f"{sgld.partners:,} pairs of a training and a test image. The published values are "
-            "second-hand: both were read from a figure of Haghifam et al. (2020)."
+            "second-hand: both were read from a figure of Haghifam et al. (2020). "
+            f"Ours are {ratios[0]:.2f} and {ratios[1]:.2f} times as large. We have not traced the "
+            "difference; the initial weights may not be the paper's."
         ),
         figure=draw(run),
     )

@@ -45,9 +45,8 @@ def doubtful(rows, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr(
-        "matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(b"0" * 24)
-    )
+    blank = b'<svg viewBox="0 0 100 100"></svg>'
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write(blank))
 
 
 def command(name, settings, out, capsys):
