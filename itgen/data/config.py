@@ -54,7 +54,7 @@ class DataConfig:
     )
     classes: list[str | int | float] | str | None = option(
         None,
-        "the labels as a list, or `all` to vouch that the file's labels are the task's known "
+        "the labels as a list, or `all` to declare that the file's labels are the task's known "
         "ones; by default those of the reserved rows",
     )
     header: bool | None = option(None, "whether the table has column names; by default detected")

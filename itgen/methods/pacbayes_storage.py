@@ -106,7 +106,7 @@ def read_transfer(
         raise InputError(
             f"the run in {run} saw {shared:,} of these {len(ids):,} rows, and did not pick them at "
             "random from this data, so leaving them out would bias the rest: use a run on "
-            "separate rows, or one that dealt its training rows from all of these"
+            "separate rows, or one that drew its training rows from all of these"
         )
     if split.train.groups is not None and (shared or not independent):
         raise InputError(

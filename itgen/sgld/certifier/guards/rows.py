@@ -42,7 +42,7 @@ def check_same_rows(trained: Any, evaluated: Any) -> list[str]:
                 row = next(row for row, x, y in zip(rows, a, c, strict=True) if x != y)
                 raise InputError(f"{_SAME_ORDER}, but its row {row:,} has another label")
             compared = True
-    return [] if compared else [f"The rows have no labels to compare, so you vouch: {_SAME_ORDER}."]
+    return [] if compared else [f"The rows have no labels to compare, so make sure: {_SAME_ORDER}."]
 
 
 def _scalars(row: Any) -> dict[Any, float]:
