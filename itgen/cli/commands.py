@@ -145,3 +145,4 @@ def _predict(arguments: argparse.Namespace) -> None:
     writer.writerow(columns)
     writer.writerows(zip(*columns.values(), strict=True))
     sys.stdout.flush()
+    printing.note_predictions(runs.RunFolder(path), vote=arguments.vote)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from itgen.errors import collected_warnings
-from itgen.runs.folder import MEMORIZED, RunFolder
+from itgen.runs.folder import MEMORIZED, RESULT, RunFolder
 
 if TYPE_CHECKING:
     from itgen.runs.compared import Comparison
@@ -133,6 +133,25 @@ def note(text: str) -> None:
         print(f"Note: {text}", file=sys.stderr)
 
 
+def note_predictions(run: RunFolder, *, vote: bool) -> None:
+    """Which certificate covers what `predict` wrote."""
+    from itgen.theory.bound import format_bound
+
+    result = run.result()
+    bounds = result.get("bounds", {})
+    if (bound := bounds.get("vote" if vote else "certificate")) is None:
+        return note("this run has no certificate for these predictions.")
+    drawn = "each row gets a classifier of its own, drawn from the posterior (see --vote); "
+    warned = result.get("warnings") or result.get("data", {}).get("warnings")
+    note(
+        f"{drawn * ('vote' in bounds and not vote)}on rows from the source of the training rows, "
+        f"the risk of {'the vote' if vote else 'these predictions'} is certified to be at most "
+        f"{format_bound(bound['risk'])}, at δ = {bound['delta']:g}."
+        + f" The warnings in {run.path / RESULT} may overturn that."
+        * bool(warned)
+    )
+
+
 def _print_claims(results: Mapping[str, "RunResult"]) -> None:
     from itgen.data.text import printable
 
@@ -156,15 +175,18 @@ def _print_table(results: Mapping[str, "RunResult"]) -> None:
         print(row(label, f"{result.certified_rows:,}", *errors, risk))
 
 
-def _best(results: Mapping[str, "RunResult"], delta: float) -> str:
-    """The verdict on the smallest certificate, at the `delta` of all of them together."""
+def _tightest(results: Mapping[str, "RunResult"]) -> str | None:
     bounds = {label: x.certificate for label, x in results.items() if x.certificate}
     risks = {label: x.risk for label, x in bounds.items() if x.risk is not None and not x.vacuous}
-    if not risks:
+    return min(risks, key=lambda label: risks[label], default=None)
+
+
+def _best(results: Mapping[str, "RunResult"], delta: float) -> str:
+    """The verdict on the smallest certificate, at the `delta` of all of them together."""
+    if (label := _tightest(results)) is None:
         return "Nothing is certified: every certificate is vacuous or missing."
     if delta >= 1:
         return "No winner can be named: the δ of these runs add up to 1 or more."
-    label = min(risks, key=lambda label: risks[label])
     sentence = verdict(dataclasses.replace(results[label], delta=delta))
     return f"Tightest: {label}. " * (len(results) > 1) + sentence
 
@@ -211,4 +233,6 @@ def print_comparison(out: Path, page: Path) -> None:
     for weakness, labels in weak.items():
         say(f"{'; '.join(labels)}: {weakness}")
     print_cautions(*results.values())
+    for name in (name for name, x in comparison.parts.items() if x == _tightest(results)):
+        print(f"Predict with the tightest: itgen predict {shlex.quote(str(out / name))} NEW_ROWS")
     print(f"Report: {page}\nCurves: tensorboard --logdir {shlex.quote(str(page.parent))}")

@@ -33,7 +33,7 @@ def describe(
     lines = [
         f"Data: {source.name}, {counted(len(targets), 'row')}: {sizes[0]:,} to train on, "
         f"{sizes[1]:,} to test{' (from the test file)' if source.held_out else ''}, "
-        f"{sizes[2]:,} reserved{f', {unused:,} unused' if unused else ''}",
+        f"{sizes[2]:,} reserved for preprocessing{f', {unused:,} unused' if unused else ''}",
         f"Target: {printable(source.target)}, {_target(classes, targets)}",
     ]
     if source.groups is not None:

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from itgen import InputError
-from tests.certifier.problems import make, train, why_void
+from itgen.theory.bound import format_bound
+from tests.certifier.problems import make, normed, train, why_void
 from tests.helpers import blobs, mlp
 
 
@@ -59,3 +60,11 @@ def test_independent_start_does_not_excuse_a_run_on_the_same_rows():
     train(model, first, 2)
     with pytest.warns(UserWarning, match="very rows"):
         assert "very rows" in why_void(train(model, make(model)[2], 2))
+
+
+def test_the_report_ends_with_the_verdict_and_advice_for_a_poor_model():
+    model = normed()
+    idle = torch.optim.SGD(model.parameters(), 1e-9)
+    report = train(model, make(model, optimizer=idle, steps=1)[2]).report()
+    assert format_bound(report.bounds["certificate"].risk) in report.notes[-2]
+    assert "ten times the learning rate" in report.notes[-1]

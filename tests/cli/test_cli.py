@@ -7,6 +7,7 @@ import pytest
 
 from itgen.cli import main
 from itgen.runs import Predictor, RunFolder
+from itgen.theory.bound import format_bound
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.slow
@@ -79,13 +80,17 @@ def test_a_refusal_is_one_line_with_status_two(words, cause, capsys, tmp_path, m
 
 def test_compare_then_predict_gives_the_original_labels(table, capsys):
     assert main(["compare", *DATA, "--compare.parts=[sgld,pacbayes,held-out]"]) == 0
-    assert "runs/compare-1/report.html" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "runs/compare-1/report.html" in shown and "itgen predict runs/compare-1/" in shown
     results = [RunFolder(f"runs/compare-1/{p}").result() for p in ("sgld", "pacbayes", "held-out")]
     assert len({(str(r["data"]), r["bounds"]["certificate"]["delta"]) for r in results}) == 1
     expected = [["'=1+1", *LABELS[1:]][k] for k in table]
     for part in (["sgld"], ["held-out"], ["pacbayes", "--seed=0"], ["pacbayes", "--vote"]):
         assert main(["predict", f"runs/compare-1/{part[0]}", "table.csv", *part[1:]]) == 0
-        header, *rows = csv.reader(io.StringIO(capsys.readouterr().out))
+        out, err = capsys.readouterr()
+        bounds = RunFolder(f"runs/compare-1/{part[0]}").result()["bounds"]
+        assert format_bound(bounds["vote" if "--vote" in part else "certificate"]["risk"]) in err
+        header, *rows = csv.reader(io.StringIO(out))
         assert header == ["prediction"]
         assert np.mean([row == [label] for row, label in zip(rows, expected, strict=True)]) > 0.85
     gibbs = Predictor("runs/compare-1/pacbayes", seed=0)

@@ -133,9 +133,9 @@ def describe(sizes: Sizes, levels: Levels, steps: int, unit: str = "rows") -> st
     reserved = f", with {sizes.reserved:,} more reserved for batch norm" * bool(sizes.reserved)
     return (
         f"itgen takes one optimizer step for every {sizes.folds} batches, one from each fold "
-        f"({steps:,} steps planned), scales each batch's gradient to norm 1, smooths it by "
-        f"{levels.smoothing:.2f}, adds noise of {levels.noise:.2g}, and certifies on "
-        f"{sizes.n:,} {unit}{reserved}."
+        f"({steps:,} steps planned). It scales each batch's gradient to norm 1, keeps a moving "
+        f"average of those with decay {levels.smoothing:.2f}, adds noise of {levels.noise:.2g}, "
+        f"and certifies on {sizes.n:,} {unit}{reserved}."
     )
 
 

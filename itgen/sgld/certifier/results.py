@@ -21,7 +21,8 @@ from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.guards.hidden import HiddenState
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.precision import full_precision
-from itgen.theory import Report
+from itgen.theory import Bound, Report
+from itgen.theory.bound import format_bound
 
 _CONDITIONS = (
     "The certificate is about predictor(). It assumes i.i.d. rows; initial weights, settings and "
@@ -32,6 +33,20 @@ _NO_TWIN = (
     "a copy of the model is not the function that was certified, since {}; reach layers and "
     "weights only through self, in methods, and let losses= use the model that it is given"
 )
+_LEARNS_LITTLE = (
+    "The training error is high. If the model does better without itgen, try ten times the "
+    "learning rate, since the optimizer takes fewer steps; then more epochs, or less noise. Try "
+    "settings on other rows, or list them beforehand and give their number as candidates."
+)
+_HIGH_ERROR = 0.3
+
+
+def _verdict(certificate: Bound, delta: float, train_error: float) -> tuple[str, ...]:
+    verdict = (
+        f"Certified: with probability {100 * (1 - delta):.10g}%, the risk of predictor() on new "
+        f"examples from the same source is at most {format_bound(certificate.risk)}."
+    )
+    return (verdict, _LEARNS_LITTLE) if train_error > _HIGH_ERROR else (verdict,)
 
 
 class Results:
@@ -167,6 +182,8 @@ class Results:
             del bounds[FOLDS.name]
             unavailable[FOLDS.name] = PICKED_STEP
         notes = (setting.summary(), *setting.view.notes, _CONDITIONS)
+        if (certificate := bounds.get("certificate")) is not None:
+            notes += _verdict(certificate, setting.options.delta, float(losses.mean()))
         return dataclasses.replace(
             report,
             bounds=bounds,
