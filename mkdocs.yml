@@ -61,7 +61,7 @@ nav:
 theme:
   name: material
   font: false  # The pages ask no other site for anything.
-  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+  features: [navigation.footer, navigation.sections, toc.follow]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
