@@ -75,7 +75,7 @@ def test_users_text_stays_text(hostile):
     assert "SGLD ([$_&%#{)" in hostile.text and "SGLD (b)" in hostile.text
     assert "'" + shown in [row["conditions"] for row in csv_rows(hostile.files["bounds.csv"])]
     assert NASTY in [r["conditions"] for r in json.loads(hostile.files["bounds.json"])["bounds"]]
-    card = hostile.cards["bounds"]
+    card = re.sub("</?(pre|strong)>", "", hostile.cards["bounds"])
     assert shown in html.unescape(card) and not set("<*[]$\\_") & set(card)
     tex = hostile.files["bounds.tex"].decode("ascii")
     assert tex.count("\\end{table}") == tex.count("\\begin{table}")
