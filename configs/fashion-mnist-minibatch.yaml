@@ -1,5 +1,5 @@
 # Fashion-MNIST: an MLP on shuffled batches of 640, which smoothing lets certify.
-# Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
+# Chosen from the grid in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
 candidates: 1350

@@ -1,5 +1,5 @@
 # Fashion-MNIST: a CNN on centred pixels, from a start that is learned on a fifth of the rows.
-# Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
+# Chosen from the grid in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
 candidates: 1264146186240

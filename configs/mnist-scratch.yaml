@@ -1,5 +1,5 @@
 # MNIST: a CNN on centred pixels, trained by noisy steps alone.
-# Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
+# Chosen from the grid in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
 candidates: 1264146186240

@@ -1,5 +1,5 @@
 # MNIST: a linear model on fixed scattering features of the aligned digits.
-# Picked from the lattice in docs/features.md; `candidates` is its size, and pays for the search.
+# Chosen from the grid in docs/features.md; `candidates` is its size, and pays for the search.
 seed: 0
 delta: 0.05
 candidates: 59719680000

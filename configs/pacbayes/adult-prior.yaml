@@ -1,5 +1,5 @@
 # Adult: a sign network whose prior is learned on half of the rows.
-candidates: 384  # the lattice in docs/pacbayes.md
+candidates: 384  # the grid in docs/pacbayes.md
 data:
   name: adult
 features:

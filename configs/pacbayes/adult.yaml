@@ -1,5 +1,5 @@
 # Adult: a sign network with a random prior.
-candidates: 288  # the lattice in docs/pacbayes.md
+candidates: 288  # the grid in docs/pacbayes.md
 data:
   name: adult
 pacbayes:

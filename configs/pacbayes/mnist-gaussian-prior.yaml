@@ -1,5 +1,5 @@
 # MNIST, ten classes: Gaussian weights in a CNN on pixels, with a prior learned on part of the rows.
-candidates: 32  # the lattice in docs/pacbayes.md
+candidates: 32  # the grid in docs/pacbayes.md
 data:
   name: mnist
   reserved: 200

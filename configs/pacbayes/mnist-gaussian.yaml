@@ -1,5 +1,5 @@
 # MNIST, ten classes: Gaussian weights in an MLP on pixels, with a random prior.
-candidates: 32  # the lattice in docs/pacbayes.md
+candidates: 32  # the grid in docs/pacbayes.md
 data:
   name: mnist
   reserved: 200

@@ -1,5 +1,5 @@
 # MNIST, 0-4 against 5-9: a linear classifier with a prior at zero.
-candidates: 288  # the lattice in docs/pacbayes.md
+candidates: 288  # the grid in docs/pacbayes.md
 data:
   name: mnist-low-high
 features:

@@ -1,5 +1,5 @@
 # MNIST, 0-4 against 5-9: a sign network with a random prior.
-candidates: 288  # the lattice in docs/pacbayes.md
+candidates: 288  # the grid in docs/pacbayes.md
 data:
   name: mnist-low-high
 features:

@@ -1,5 +1,5 @@
 # MNIST, 1 against 7: a linear classifier with a prior at zero.
-candidates: 288  # the lattice in docs/pacbayes.md
+candidates: 288  # the grid in docs/pacbayes.md
 data:
   name: mnist17
 features:

@@ -1,5 +1,5 @@
 # MNIST, 4 against 9: a CNN feature map and a prior, both learned on half of the rows.
-candidates: 384  # the lattice in docs/pacbayes.md
+candidates: 384  # the grid in docs/pacbayes.md
 data:
   name: mnist49
 features:

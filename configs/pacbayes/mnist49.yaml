@@ -1,5 +1,5 @@
 # MNIST, 4 against 9: a sign network with a random prior.
-candidates: 288  # the lattice in docs/pacbayes.md
+candidates: 288  # the grid in docs/pacbayes.md
 data:
   name: mnist49
 features:
