@@ -26,7 +26,14 @@ _FILE_OPTIONS = ("test_path", "target", "classes", "header", *_SPELLING, "sheet"
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """Which data to load, how to read it, and how to split it."""
+    """Which data to load, how to read it, and how to split it.
+
+    Its arguments are the `data` keys of a config.
+
+    Examples:
+        >>> itgen.data.DataConfig(path="patients.csv", target="diagnosis").target
+        'diagnosis'
+    """
 
     name: str | None = option(
         None, f"a built-in set: {', '.join(BUILT_IN)}; digits unless a path is given"
