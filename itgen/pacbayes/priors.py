@@ -154,7 +154,7 @@ def transfer_prior(
                 "task needs as many"
             )
         model.built_from = source.built_from
-        return continue_from(source, model)
+        return continue_from(source, model)  # type: ignore[return-value]
     settings = source.settings()
     if classes is not None:
         settings["classes"] = classes

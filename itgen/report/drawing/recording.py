@@ -112,7 +112,7 @@ class _Replay(Artist):
                 pen.set_clip_rectangle(box.transformed(scale))
             path, place = kept.get_clip_path()
             if path is not None and place is not None:
-                pen.set_clip_path(TransformedPath(path, place + scale))
+                pen.set_clip_path(TransformedPath(path, place + scale))  # type: ignore[arg-type]
             stroke(target, pen)
             pen.restore()
 

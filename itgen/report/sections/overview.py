@@ -46,7 +46,7 @@ class Figures:
 
 def figures_of(result: RunResult) -> Figures:
     certificate = result.certificate
-    risk = certificate and certificate.risk
+    risk = certificate.risk if certificate else None
     # Conditional information is no bound on I(S;W), so it cannot stand beside the others.
     gaps = [
         (bound.gap, name, bound.information)
@@ -54,7 +54,7 @@ def figures_of(result: RunResult) -> Figures:
         if bound.kind != "certificate" and name not in CONDITIONAL and bound.gap is not None
     ]
     if not gaps:
-        return Figures(information=certificate and certificate.information, risk=risk)
+        return Figures(information=certificate.information if certificate else None, risk=risk)
     gap, name, information = min(gaps)
     return Figures(information=information, gap=gap, source=title_of(name), risk=risk)
 

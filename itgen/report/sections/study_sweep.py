@@ -99,7 +99,7 @@ def _record(run: Finished[SweepResult], entry: Entry) -> dict[str, Any]:
 def _table(run: Finished[SweepResult], records: Sequence[dict[str, Any]]) -> Table:
     result = run.result
     pairs = sorted(zip(result.runs, records, strict=True), key=lambda x: x[1]["rank"] or math.inf)
-    rows = [
+    rows: list[list[str | Cell]] = [
         [
             f"{record['rank']}. {entry.folder}" if record["rank"] else entry.folder,
             "; ".join(f"{key} = {text}" for key, text in _texts(entry).items()),

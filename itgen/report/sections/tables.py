@@ -103,7 +103,7 @@ def _certificates(every: Sequence[BoundRow], ranking: Ranking) -> Table:
         further = f", {(row.title or '').lower()}" * (row.bound != "certificate")
         return f"{row.rank}. " * (len(rows) > 1) + row.run + further
 
-    cells = [
+    cells: list[list[str | Cell]] = [
         [
             name(row),
             Cell(table_bound(row.certified_risk), vacuous=bool(row.vacuous)),
@@ -164,7 +164,7 @@ def _gaps(every: Sequence[BoundRow]) -> Table:
         *explanations.information_columns(rows),
         Column("Conditions", "remark"),
     ]
-    cells = [
+    cells: list[list[str | Cell]] = [
         [
             Cell(row.title or row.bound, key=row.bound),
             *[row.run] * named,
@@ -226,7 +226,7 @@ def _few(labels: Sequence[str]) -> str:
 def _card(every: Sequence[BoundRow], notes: Sequence[str]) -> str:
     rows = [row for row in every if row.kind is not None]
     header = ["run", "bound", "kind", "certified risk", "δ", "expected gap", "measured gap", "nats"]
-    cells = [
+    cells: list[list[str | Cell]] = [
         [
             *(row.run, row.bound, str(row.kind) + " (vacuous)" * bool(row.vacuous)),
             table_bound(row.certified_risk),

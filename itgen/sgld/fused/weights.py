@@ -23,7 +23,7 @@ def _checksum(address: int, start: int, count: int) -> int:
     for k in range(len(words)):
         total += words[k]
     for byte in carray(pointer(address + 4 * (start + count - 1)), 4 * (count % 2), np.uint8):
-        total += np.int64(byte)
+        total += np.int64(byte)  # type: ignore[assignment]
     return total
 
 

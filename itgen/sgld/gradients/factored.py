@@ -91,7 +91,8 @@ def measure(chunks: Sequence[Held], target: Target, passes: "Passes | None") -> 
         grads, inputs = gradient.grads.flatten(0, 1), gradient.inputs.flatten(0, 1)
         if (positions := gradient.inputs.shape[1]) != 1:
             factors, edges = factors.repeat_interleave(positions), edges * positions
-    if _pairs_are_cheaper(*grads.shape, inputs.shape[1], len(edges) - 1, passes is not None):
+    (count, outputs), folds = grads.shape, len(edges) - 1
+    if _pairs_are_cheaper(count, outputs, inputs.shape[1], folds, passes is not None):
         _by_pairs(grads * factors[:, None], inputs, edges, target)
     elif passes is not None:
         passes.of_outer((grads, inputs, factors), edges, *target)

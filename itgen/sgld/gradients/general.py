@@ -65,7 +65,7 @@ class Vectorized:
         self._model, self._loss = model, loss
         wanted = set(parameters)
         self._named = {name: p for name, p in model.named_parameters() if p in wanted}
-        first_name = {p: name for name, p in self._named.items()}
+        first_name: dict[Tensor, str] = {p: name for name, p in self._named.items()}
         self._slots = {slot: first_name[p] for slot, p in slots_of(model, wanted).items()}
 
     def _loss_of_one(self, weights: dict[str, Tensor], tensors: list[Tensor], batch: Any) -> Tensor:

@@ -163,7 +163,7 @@ def _observe(
 
 
 def _axes(call: Call, small: _Shapes, large: _Shapes, count: int) -> Axes:
-    sizes = set()
+    sizes: set[int] = set()
 
     def axis(a: torch.Size, b: torch.Size) -> int | None:
         grown = [k for k, pair in enumerate(zip(a, b, strict=False)) if pair[0] != pair[1]]
