@@ -183,14 +183,6 @@ def compare_rows(
     return compared, ruled_out
 
 
-def groups_are_unseen(model: Posterior, rows: Any, ids: np.ndarray | None) -> bool:
-    """Whether the prior saw no rows, or these are whole groups that `learn_prior` kept from it."""
-    if not model.seen.size:
-        return True
-    as_divided = isinstance(rows, Rows) and rows.groups is not None and ids is not None
-    return as_divided and bool(np.isin(ids, model.origin.other_groups).all())  # type: ignore[arg-type]
-
-
 def check_unseen(model: Posterior, ids: np.ndarray | None) -> None:
     """Refuse rows that the prior or the feature map saw, or may have seen."""
     if not model.seen.size:

@@ -19,7 +19,8 @@ from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
 from itgen.pacbayes.claims import ClassErrors, class_claims
-from itgen.pacbayes.independence import Independence, check_unseen, groups_are_unseen
+from itgen.pacbayes.groups import check_groups
+from itgen.pacbayes.independence import Independence, check_unseen
 from itgen.pacbayes.objective import Objective
 from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
@@ -123,13 +124,6 @@ class Learner:
         note_augmentation(model, rows)
         self._embedded: tuple[object, Embedded] | None = None
         self._grouping = grouping = grouping_of(rows, len(self._targets), groups)
-        checked = grouping is None or independent_prior or self._from_split
-        if not (checked or groups_are_unseen(model, rows, self._ids)):
-            raise InputError(
-                "the prior was learned, perhaps on other rows of these groups: start from a new "
-                "model, and give groups to learn_prior instead; or, if it saw none of them, pass "
-                "independent_prior=True"
-            )
         self._weights = training_weights(model, self._targets, grouping, class_weights)
         self.claims = class_claims(claims, model, grouped=grouping is not None)
         self.n = n = len(self._targets if grouping is None else grouping)
@@ -173,8 +167,14 @@ class Learner:
         self._independence.ids_follow_content = isinstance(rows, Rows)
         if not self._from_split:
             self._independence.check_repeats(model, rows, grouping)
-        self._independence.check(model)
+        self._check_independence()
         self._note_rows()
+
+    def _check_independence(self) -> None:
+        """Also before each report, since another prior may have been loaded into the model."""
+        if not self._from_split:
+            check_groups(self.model, self._ids, self._grouping, vouched=self._independence.vouched)
+        self._independence.check(self.model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy of a torch optimizer has no hooks.
@@ -266,7 +266,7 @@ class Learner:
             The report, and the errors of its pass over the rows.
         """
         self._join_ranks()
-        self._independence.check(self.model)
+        self._check_independence()
         key = (self.seed, "quick certificate" if quick else "certificate", self.steps)
         rows, model = self._embed(), self.model
         errors = model.measure(rows, draws=self._draws, key=key, quick=quick)

@@ -11,7 +11,8 @@ from itgen.core.samplers import set_aside
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
-from itgen.pacbayes.independence import dataset_repeats, groups_are_unseen, note_prior_rows
+from itgen.pacbayes.groups import groups_are_unseen, note_groups
+from itgen.pacbayes.independence import dataset_repeats, note_prior_rows
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.trials import check_before_learning
@@ -94,13 +95,16 @@ def learn_prior(
     note_augmentation(model, rows)
     check_before_learning(model, rest or own)
     repeats = dataset_repeats(model, rows, grouping_of(rows, len(own) + len(rest), groups))
-    apart = own.groups is not None and groups_are_unseen(model, rows, np.append(own.ids, rest.ids))
+    ids = np.append(own.ids, rest.ids)
+    owners = (
+        None if own.groups is None or rest.groups is None else np.append(own.groups, rest.groups)
+    )
+    unseen = groups_are_unseen(model, ids, owners)
     fit_prior(model, own, steps=steps, seed=seed, class_weights=class_weights)
-    model.origin.other_groups = rest.ids.tolist() if apart else []
+    note_groups(model, rest, unseen=unseen)
     tables = [table_of(model.read(part.inputs)) for part in (own, rest) if part]
     note_prior_rows(model, tables[0], own.targets, repeats)
     values = Values([table.numpy() for table in tables])
-    ids = np.append(own.ids, rest.ids)
     model.sketches = [*model.sketches, Sketch.of(values, seen=slice(len(own)), cleared=ids)]
     return rest
 
@@ -191,4 +195,4 @@ def _inherit_past(source: Posterior, model: Posterior) -> None:
     model.sketches = [*source.sketches, *(source.origin.fitted or ids_only)]
     by_hand = set_by_hand(source) or (not source.fitted.size and source.moved)
     sums = [] if by_hand else prior_sums(model)
-    model.origin = replace(source.origin, prior_sums=sums, fitted=[], other_groups=[])
+    model.origin = replace(source.origin, prior_sums=sums, fitted=[], groups_unseen=False)

@@ -1,8 +1,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from tests.certifier.problems import make, normed, train
+from tests.helpers import blobs
 
 
 @pytest.mark.parametrize("learns", [False, True])
@@ -19,3 +21,12 @@ def test_a_tensor_outside_the_model_that_learns_is_warned_of(learns, recwarn):
     warnings = train(model, certifier, 1).report().warnings
     assert ["THE CERTIFICATE DOES NOT HOLD" in text for text in warnings] == [True] * learns
     assert len(recwarn) == learns
+
+
+def test_a_start_that_cannot_be_checked_is_warned_of():
+    def losses(model, batch):
+        return (model(batch[0]).argmax(1) != batch[1]).double()
+
+    triples = TensorDataset(*blobs(120).tensors, torch.ones(120))
+    with pytest.warns(UserWarning, match="finds no target"):
+        next(iter(make(data=triples, losses=losses, independent_start=False)[2].batches()))

@@ -42,3 +42,25 @@ def test_later_rows_of_the_sources_groups_are_refused():
     with pytest.raises(InputError, match="other rows of these groups"):
         Learner(model, rest)
     assert Learner(model, rest, independent_prior=True).n == 15
+
+
+def test_rows_keep_their_groups_in_any_form():
+    rest = divide(model := new(), (X, Y), groups=GROUPS)
+    plain = (2 * rest.inputs, rest.targets, rest.ids)
+    assert Learner(model, plain, groups=[f"p{k}" for k in rest.groups]).n == 15
+    for finer in (None, rest.ids // 2):
+        with pytest.raises(InputError, match="come in groups"):
+            Learner(model, plain, groups=finer, independent_prior=True)
+    with pytest.raises(InputError, match="come in groups"):
+        divide(model, plain)
+    with pytest.raises(InputError, match="other rows of these groups"):
+        Learner(model, plain, groups=rest.ids // 16)
+
+
+def test_a_prior_that_is_loaded_later_is_checked_too():
+    early = IDS % 4 < 2
+    divide(source := new(), (X[early], Y[early], IDS[early]), groups=GROUPS[early])
+    learner = Learner(model := new(), (X[~early], Y[~early], IDS[~early]), groups=GROUPS[~early])
+    model.load_state_dict(source.state_dict())
+    with pytest.raises(InputError, match="other rows of these groups"):
+        learner.report()

@@ -114,7 +114,8 @@ class Origin:
         augmented: the rows came from a dataset that changes them at random.
         marks: a hash of each row that `learn_prior` trained on, by which its copies are known.
         repeats: warnings of copies in the datasets that `learn_prior` divided.
-        other_groups: the ids of rows whose groups are known to have no row that the prior saw.
+        grouped_ids, groups: the rows that `learn_prior` left in groups, and the group of each.
+        groups_unseen: the prior is known to have seen no row of those groups.
     """
 
     trained_map: bool = False
@@ -127,7 +128,9 @@ class Origin:
     augmented: bool = False
     marks: list[int] = field(default_factory=list)
     repeats: list[str] = field(default_factory=list)
-    other_groups: list[int] = field(default_factory=list)
+    grouped_ids: list[int] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)
+    groups_unseen: bool = False
 
 
 def prior_sums(model: "Posterior") -> list[int]:
@@ -240,7 +243,7 @@ class Posterior(nn.Module, ABC):
             array([3, 5])
         """
         self.seen, self.origin.told = np.union1d(self.seen, as_ids(ids)), True
-        self.origin.other_groups = []
+        self.origin.groups_unseen = False
 
     @torch.no_grad()
     def embed(self, inputs: Any) -> Tensor:

@@ -226,7 +226,7 @@ def _few(labels: Sequence[str]) -> str:
 def _card(every: Sequence[BoundRow], notes: Sequence[str]) -> str:
     rows = [row for row in every if row.kind is not None]
     header = ["run", "bound", "kind", "certified risk", "δ", "expected gap", "measured gap", "nats"]
-    cells: list[list[str | Cell]] = [
+    cells = [
         [
             *(row.run, row.bound, str(row.kind) + " (vacuous)" * bool(row.vacuous)),
             table_bound(row.certified_risk),

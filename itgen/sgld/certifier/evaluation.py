@@ -37,6 +37,11 @@ _ROWS_ALONE = 64
 _LOSSES = "pass losses=, a function of (model, batch) that gives each row's loss in [0, 1]"
 _AS_LOADED = "The certificate speaks of the rows as the training loader's dataset returns them."
 _FROM_EVAL_SET = "The certificate speaks of the rows as eval_set gives them."
+_UNCHECKED_START = (
+    "itgen finds no target in these batches, so it cannot tell whether the initial weights already "
+    "know the rows. If they were trained or chosen on any of them, THE CERTIFICATE DOES NOT HOLD. "
+    "If they are random, or come from other data, say so with independent_start=True."
+)
 _REORDERED = (
     "A collate_fn that sorts or mixes the rows has the same effect; then pass as eval_set a "
     "DataLoader of the same rows whose collate_fn keeps them apart and in order"
@@ -152,7 +157,7 @@ class EvaluatedView:
             batch = self._collate_fn([pairs.row(0)])
             inputs, _ = split_batch(batch)
         except InputError:
-            return []  # With no target to swap, there is no measure of chance.
+            return [_UNCHECKED_START]  # With no target to swap, there is no measure of chance.
         key = next(iter(set(batch) - set(inputs))) if isinstance(inputs, Keywords) else None
 
         def loss(inputs: Any, targets: Any) -> Tensor:

@@ -24,11 +24,14 @@ def outside_units(train: Units, dataset: Any, groups: Any) -> Units:
             "train_set and outside_set, and only their names can show that"
         )
     grouping = Grouping.of(groups, len(rows))
-    if grouping and train.grouping and (both := set(grouping.names) & set(train.grouping.names)):
-        raise InputError(
-            f"{len(both):,} groups have rows in both train_set and outside_set, such as "
-            f"{next(x for x in grouping.names if x in both)!r}; set whole groups aside"
-        )
+    if grouping and train.grouping:
+        # As text, since one table may give a patient's number as 17, and another as "17".
+        names = {str(name).removesuffix(".0") for name in train.grouping.names}
+        if both := [name for name in grouping.names if str(name).removesuffix(".0") in names]:
+            raise InputError(
+                f"{len(both):,} groups have rows in both train_set and outside_set, such as "
+                f"{both[0]!r}; set whole groups aside"
+            )
     return Units(rows, grouping, train.class_weights)
 
 
