@@ -1,5 +1,6 @@
 """One exact pass over a dataset with frozen weights."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -279,6 +280,20 @@ def fit_claims(
     return spelled_out(claims, [str(k) for k in range(max(2, outputs[0].numel()))], errors)
 
 
+@contextlib.contextmanager
+def _with_a_graph(model: nn.Module) -> Iterator[None]:
+    """A frozen model records no operations, and so would hide a last sigmoid."""
+    weights = [p for p in model.parameters() if p.is_floating_point() and not p.is_inference()]
+    thawed = [] if any(p.requires_grad for p in weights) else weights
+    try:
+        for p in thawed:
+            p.requires_grad_(True)
+        yield
+    finally:
+        for p in thawed:
+            p.requires_grad_(False)
+
+
 def fit_zero_one(
     model: nn.Module, examples: Examples, loss: ExampleLoss
 ) -> tuple[EvaluatedLoss, str]:
@@ -292,6 +307,7 @@ def fit_zero_one(
         eagerly(),
         evaluation_mode(model),
         seeded_globals(0, "trial", device=like.device),
+        _with_a_graph(model),
     ):
         inputs, targets = examples.gather(examples.drawn_rows(8), like)
         whole = call_model(model, inputs)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from itgen.core import guards
-from itgen.core.calling import scores
+from itgen.core.calling import call_model, scores
 from itgen.core.claims import (
     Claim,
     check_claims,
@@ -20,7 +21,7 @@ from itgen.core.claims import (
 )
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
-from itgen.core.examples import Examples
+from itgen.core.examples import Examples, row_hash
 from itgen.core.groups import Grouping, by_example
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
@@ -40,6 +41,10 @@ from itgen.estimators.predictions import (
 from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
+_PROBABILITY = (
+    "But the outputs lie between 0 and 1. If they are probabilities, THE BOUND IS ABOUT ANOTHER "
+    "PREDICTOR: pass a function that gives the labels, such as lambda x: model(x) > 0.5."
+)
 _UNSTEADY = (
     "The predictor gave other predictions when it was asked for some of the rows again. If it "
     "draws afresh for each row, the bound holds. If one draw serves a whole call, or it takes "
@@ -114,7 +119,8 @@ def certify_held_out(
     loss = _loss(cap, evaluated_loss)
     warnings = _repeated_rows(inputs, true, grouping)
     if isinstance(predictor, nn.Module) and any(True for _ in predictor.parameters()):
-        table, spelled = _module_table(predictor, inputs, true, loss, listed, classes)
+        table, spelled, unclear = _module_table(predictor, inputs, true, loss, listed, classes)
+        warnings += unclear
     else:
         call = getattr(predictor, "predict", predictor)
         if not callable(call):
@@ -170,16 +176,23 @@ def _module_table(
     loss: EvaluatedLoss | None,
     listed: Sequence[Claim | str],
     classes: Any,
-) -> tuple[np.ndarray, tuple[Claim, ...]]:
+) -> tuple[np.ndarray, tuple[Claim, ...], list[str]]:
     """Through the checks of every other evaluation, which refuse a model that mixes its rows."""
     labels = None if classes is None else label_keys(np.asarray(classes))
     if labels is not None:
-        true = positions(label_keys(true), labels)
+        given, true = true, positions(label_keys(true), labels)
+        # Of two classes, -1 would be read as the first, and not as a label that is never predicted.
+        if (unlisted := true < 0).all() or (unlisted.any() and len(labels) == 2):
+            raise InputError(
+                f"the target {given[unlisted].tolist()[0]!r} is none of classes; list the labels "
+                "as the targets spell them, in the order of the scores"
+            )
     rows = inputs if isinstance(inputs, Tensor) else as_tensor(as_array(inputs))
     if not all(isinstance(x, Tensor) for x in (rows, as_tensor(true))):
         raise InputError("a torch module needs numbers; for labels that are text, pass classes")
     examples = Examples(TensorDataset(rows.cpu(), as_tensor(true)))
     unknown = ExampleLoss(lambda outputs, _: scores(outputs).sum())  # Its training loss is.
+    reads_classes = loss is None or any(isinstance(claim, str) for claim in listed)
     if loss is None:
         if true.dtype.kind == "f" and (true % 1).any():
             raise InputError(NEEDS_A_CAP)
@@ -192,7 +205,19 @@ def _module_table(
     if claims:
         try_claims(model, examples, loss, claims)
     with seeded_torch(0, "held-out evaluation", device=next(model.parameters()).device):
-        return loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks()), claims
+        table = loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks())
+        return table, claims, _unclear_output(model, examples, unknown) if reads_classes else []
+
+
+def _unclear_output(model: nn.Module, examples: Examples, loss: ExampleLoss) -> list[str]:
+    """A probability that came from no sigmoid would be read as a logit, and so always as 1."""
+    errors, note = fit_zero_one(model, examples, loss)
+    if not note or getattr(errors.function, "keywords", {}).get("threshold"):
+        return []
+    inputs = examples.gather(examples.drawn_rows(_CHUNK_ROWS), next(model.parameters()))[0]
+    with torch.no_grad(), guards.evaluation_mode(model):
+        outputs = scores(call_model(model, inputs))
+    return [f"{note} {_PROBABILITY}"] * bool(((outputs >= 0) & (outputs <= 1)).all())
 
 
 def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
@@ -208,6 +233,8 @@ def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> 
         texts = isinstance(inputs, list) and isinstance(inputs[0], str)
         rows = np.array(inputs, object) if texts else as_array(inputs)
     except (ValueError, TypeError):  # Arrays of different shapes, for one.
-        return []
+        rows = np.array([row_hash(row) for row in inputs] if isinstance(inputs, Sequence) else [])
+        if len(rows) != len(true):
+            return []
     found = guards.check_repeats(Examples(TensorDataset(numbers(rows), numbers(true))), grouping)
     return [text.replace("training rows", "held-out rows") for text in found]

@@ -157,7 +157,7 @@ def transfer_prior(
                 f"the source's network has outputs for {len(source.classes)} classes, so the new "
                 "task needs as many"
             )
-        model.built_from = source.built_from
+        model.built_from, model.first_weights = source.built_from, source.first_weights
         return continue_from(source, model)  # type: ignore[return-value]
     settings = source.settings()
     if classes is not None:

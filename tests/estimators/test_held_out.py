@@ -115,3 +115,28 @@ def test_what_may_overturn_the_bound_is_warned_of(predictor, rows, message):
 def test_refusals(predictor, targets, options, message):
     with pytest.raises(itgen.InputError, match=message):
         itgen.certify_held_out(predictor, ROWS, targets, **options)
+
+
+def test_targets_that_are_none_of_two_classes_are_refused():
+    inputs, coins = torch.randn(40, 3), torch.arange(40) % 2
+    for classes in (["healthy", "ill"], [1, 2]):
+        with pytest.raises(itgen.InputError, match="none of classes"):
+            itgen.certify_held_out(nn.Linear(3, 1), inputs, coins, classes=classes)
+
+
+def test_a_frozen_model_that_gives_probabilities_is_read_at_one_half():
+    torch.manual_seed(0)
+    inputs, ones = torch.randn(200, 3), torch.ones(200).long()
+    model = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()).requires_grad_(False)
+    expected = float((model(inputs) <= 0.5).double().mean())
+    assert itgen.certify_held_out(model, inputs, ones).error == expected > 0.2
+    assert not any(p.requires_grad for p in model.parameters())
+    model[1] = nn.Hardsigmoid()
+    with pytest.warns(UserWarning, match="ANOTHER PREDICTOR"):
+        itgen.certify_held_out(model, inputs, ones)
+
+
+def test_copies_among_rows_of_unequal_length_are_warned_of():
+    rows = [np.arange(20 + k) for k in range(6)] * 10
+    with pytest.warns(UserWarning, match="54 of the 60"):
+        itgen.certify_held_out(lambda x: np.zeros(len(x)), rows, np.zeros(60))

@@ -225,3 +225,12 @@ def test_copies_in_a_dataset_are_found_behind_their_index(learned):
     rows = learn_prior(model, rows, steps=1) if learned else rows
     with pytest.warns(ItgenWarning, match="40 of the 60"):
         Learner(model, rows)
+
+
+@pytest.mark.slow
+def test_a_detour_through_other_rows_does_not_hide_a_trained_start():
+    (x, y), (other_x, other_y) = coins(), coins(40, seed=1)
+    model = GaussianNetwork(by_adam(nn.Linear(200, 2), x, y), prior_scale=0.03)
+    learn_prior(model, (other_x, other_y, np.arange(1000, 1040)), fraction=1, steps=1)
+    with pytest.warns(ItgenWarning, match="already beat chance"):
+        Learner(transfer_prior(model), (x, y, np.arange(200)))

@@ -87,6 +87,8 @@ class GaussianNetwork(Posterior):
         self.origin.trained_start = provenance.was_trained([*network.parameters()])
         self.origin.users_start = True
         self.network = copy_of(network).requires_grad_(False)
+        # A learned prior hides what the user's weights knew, so later rows are tried on these.
+        self.first_weights = {name: p.detach().cpu().clone() for name, p in drawn.items()}
         self.collate_fn = collate_fn
         self.built_from: ModelConfig | None = None
         self._shapes = {name: p.shape for name, p in drawn.items()}

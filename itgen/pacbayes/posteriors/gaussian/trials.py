@@ -63,17 +63,16 @@ def _trial_copy(model: GaussianNetwork) -> nn.Module:
 
 
 def check_start(model: GaussianNetwork, rows: Embedded) -> None:
-    """Note whether the user's weights know these rows. Once a prior is learned, nobody can tell."""
+    """Note whether the user's weights know these rows."""
     origin = model.origin
-    if model.seen.size:
-        return
-    if isinstance(rows.features, Tensor):
+    if isinstance(rows.features, Tensor) and not model.seen.size:
         weights, whole = [*model.network.parameters()], _examples(rows.features, rows.targets)
         if origin.trained_start and provenance.was_trained_on(weights, whole.fingerprint()):
             raise InputError(_SAME_ROWS)
     # The rows of one group would make one piece of luck count many times.
     rows = rows if rows.grouping is None else rows.take(rows.grouping.one_row_each())
-    logits = Logits(model.network_with({}), len(model.classes), rows.features).eval()
+    network = model.network_with(model.first_weights if model.seen.size else {})
+    logits = Logits(network, len(model.classes), rows.features).eval()
     examples = Examples(TensorDataset(logits.inputs, rows.targets))
     if not origin.told and len(examples) > 1:
         found = guards.check_start(logits, examples, ExampleLoss(cross_entropy), _BATCH_SIZE)
