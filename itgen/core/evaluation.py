@@ -35,6 +35,7 @@ from itgen.errors import InputError
 _CHUNKS_FOR_EACH_CHECK = 32
 _SORTED_ROWS = 512
 _DRAWS_AT_A_TIME = 2**23
+_ROUNDED_ROWS = 32
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 _TRIED_ROWS = 48
 _Wanted = tuple[EvaluatedLoss, Sequence[Claim]]
@@ -63,8 +64,24 @@ def loss_table(
 
     A claim's loss is NaN for an example that misses a condition which is a function.
     """
+    _check_targets_keep(examples, next(model.parameters()).dtype)
     shares = _shared_out(model, examples, (loss, claims), chunk_size, ranks)
     return np.concatenate([chunk for share in shares for chunk in share])
+
+
+def _check_targets_keep(examples: Examples, dtype: torch.dtype) -> None:
+    """Targets are scored in the model's dtype, which must not round their differences away."""
+    with seeded_globals(0, "targets"):
+        targets = examples.gather(examples.drawn_rows(_ROUNDED_ROWS))[1]
+    for exact in (t for t in leaves(targets) if isinstance(t, Tensor) and t.is_floating_point()):
+        lost = (exact.to(dtype).double() - exact.double()).nan_to_num(0).abs()
+        finite = exact.double()[exact.isfinite()]
+        if len(finite.unique()) > 1 and lost.max() > 1e-3 * finite.std():
+            raise InputError(
+                f"the model's {dtype} would round the targets by up to {lost.max():.3g}, so its "
+                "errors would be measured against other targets; subtract a round number from "
+                "them, or use a model with more bits, as model.double() gives"
+            )
 
 
 def mean_loss(

@@ -42,7 +42,7 @@ from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
 _PROBABILITY = (
-    "But the outputs lie between 0 and 1. If they are probabilities, THE BOUND IS ABOUT ANOTHER "
+    "But the outputs lie about 0 to 1. If they are probabilities, THE BOUND IS ABOUT ANOTHER "
     "PREDICTOR: pass a function that gives the labels, such as lambda x: model(x) > 0.5."
 )
 _UNSTEADY = (
@@ -117,10 +117,10 @@ def certify_held_out(
         raise InputError("inputs and targets must have the same number of rows, at least 1")
     grouping, listed = Grouping.of(groups, count), check_claims(claims, count)
     loss = _loss(cap, evaluated_loss)
-    warnings = _repeated_rows(inputs, true, grouping)
+    warnings, reading = _repeated_rows(inputs, true, grouping), list[str]()
     if isinstance(predictor, nn.Module) and any(True for _ in predictor.parameters()):
-        table, spelled, unclear = _module_table(predictor, inputs, true, loss, listed, classes)
-        warnings += unclear
+        table, spelled, reading = _module_table(predictor, inputs, true, loss, listed, classes)
+        warnings += reading[1:]
     else:
         call = getattr(predictor, "predict", predictor)
         if not callable(call):
@@ -141,7 +141,7 @@ def certify_held_out(
     )
     losses = by_example(table[:, 0], grouping)
     return HeldOutBound(
-        **vars(certificate),
+        **vars(certificate) | {"conditions": ". ".join([certificate.conditions, *reading[:1]])},
         error=float(losses.mean()),
         n=len(losses),
         claims=stated,
@@ -206,18 +206,19 @@ def _module_table(
         try_claims(model, examples, loss, claims)
     with seeded_torch(0, "held-out evaluation", device=next(model.parameters()).device):
         table = loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks())
-        return table, claims, _unclear_output(model, examples, unknown) if reads_classes else []
+        return table, claims, _reading(model, examples, unknown) if reads_classes else []
 
 
-def _unclear_output(model: nn.Module, examples: Examples, loss: ExampleLoss) -> list[str]:
-    """A probability that came from no sigmoid would be read as a logit, and so always as 1."""
+def _reading(model: nn.Module, examples: Examples, loss: ExampleLoss) -> list[str]:
+    """How a single output is read; then a warning, if it looks like a probability and no logit."""
     errors, note = fit_zero_one(model, examples, loss)
     if not note or getattr(errors.function, "keywords", {}).get("threshold"):
-        return []
+        return [note] * bool(note)
     inputs = examples.gather(examples.drawn_rows(_CHUNK_ROWS), next(model.parameters()))[0]
     with torch.no_grad(), guards.evaluation_mode(model):
         outputs = scores(call_model(model, inputs))
-    return [f"{note} {_PROBABILITY}"] * bool(((outputs >= 0) & (outputs <= 1)).all())
+    near = ((outputs > -0.25) & (outputs < 1.25)).double().mean() > 0.95
+    return [note, *[f"{note} {_PROBABILITY}"] * bool(near)]
 
 
 def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:

@@ -22,7 +22,7 @@ from itgen.core.evaluated_loss import EvaluatedLoss, checked_losses
 from itgen.core.streams import stream
 from itgen.errors import InputError
 
-_ASKED_ALONE, _ASKED_TOGETHER = 4, 128
+_ASKED_ALONE, _SCORED_ALONE, _ASKED_TOGETHER = 4, 64, 128
 NEEDS_A_CAP = (
     "these are numbers, not class labels. For a regression pass cap=, a limit on each absolute "
     "error that you did not take from these rows; for probabilities, predict the labels"
@@ -70,7 +70,39 @@ def table_of(
     listed: Sequence[Claim | str],
     classes: Any,
 ) -> tuple[np.ndarray, tuple[Claim, ...]]:
-    """A `loss_table`, from predictions of any type."""
+    """A `loss_table`, from predictions of any type. Each row's line must be its own."""
+    (inputs, outputs, true), (table, claims) = batch, _table(batch, loss, listed, classes)
+    if loss is None and not any(isinstance(claim, Claim) for claim in listed):
+        return table, claims
+    for rows in _trial_parts(len(table), _SCORED_ALONE):
+        again = _table((_rows_of(inputs, rows), outputs[rows], true[rows]), loss, listed, classes)[
+            0
+        ]
+        if not np.allclose(again, table[rows], 1e-4, 1e-6 * np.nanmax(abs(table)), equal_nan=True):
+            raise InputError(
+                "evaluated_loss, or a claim, gives a row another value in other company, but the "
+                "bound needs each row's value to depend on that row alone. Take no statistics over "
+                "the rows, and check that predictions and targets have the same shape"
+            )
+    return table, claims
+
+
+def _trial_parts(count: int, alone: int) -> list[np.ndarray]:
+    order = stream(0, "asked again").permutation(count)
+    return [*order[:alone, None], order[: max(1, min(_ASKED_TOGETHER, count // 2))]]
+
+
+def _rows_of(inputs: Any, rows: np.ndarray) -> Any:
+    inputs = inputs.tocsr() if hasattr(inputs, "tocsr") else inputs
+    return inputs[rows] if isinstance(inputs, Tensor) else _safe_indexing(inputs, rows)
+
+
+def _table(
+    batch: tuple[Any, np.ndarray, np.ndarray],
+    loss: EvaluatedLoss | None,
+    listed: Sequence[Claim | str],
+    classes: Any,
+) -> tuple[np.ndarray, tuple[Claim, ...]]:
     (inputs, outputs, true), count = batch, len(batch[1])
     scored = outputs.ndim == 2 and outputs.shape[1] > 1
     if classes is None and scored:
@@ -125,11 +157,8 @@ def _labels(
 
 def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) -> bool:
     """Whether some rows get other predictions alone, or in other company."""
-    order = stream(0, "asked again").permutation(len(outputs))
-    parts = [*order[:_ASKED_ALONE, None], order[: max(1, min(_ASKED_TOGETHER, len(order) // 2))]]
-    inputs = inputs.tocsr() if hasattr(inputs, "tocsr") else inputs
-    for rows in parts:
-        part = inputs[rows] if isinstance(inputs, Tensor) else _safe_indexing(inputs, rows)
+    for rows in _trial_parts(len(outputs), _ASKED_ALONE):
+        part = _rows_of(inputs, rows)
         with torch.no_grad():
             again, before = as_array(call(part)).ravel(), outputs[rows].ravel()
         if outputs.dtype.kind == "f" and again.shape == before.shape:

@@ -140,3 +140,36 @@ def test_copies_among_rows_of_unequal_length_are_warned_of():
     rows = [np.arange(20 + k) for k in range(6)] * 10
     with pytest.warns(UserWarning, match="54 of the 60"):
         itgen.certify_held_out(lambda x: np.zeros(len(x)), rows, np.zeros(60))
+
+
+def test_a_single_outputs_threshold_is_among_the_conditions():
+    torch.manual_seed(0)
+    bound = itgen.certify_held_out(nn.Linear(3, 1), 9 * torch.randn(40, 3), torch.arange(40) % 2)
+    assert "above 0" in bound.conditions and not bound.warnings
+
+
+def test_targets_that_the_models_dtype_would_round_are_refused():
+    times = 1.7e9 + np.random.default_rng(0).normal(size=40) * 50
+    with pytest.raises(itgen.InputError, match="would round the targets"):
+        itgen.certify_held_out(nn.Linear(3, 1), torch.randn(40, 3), times, cap=100)
+    assert (
+        itgen.certify_held_out(nn.Linear(3, 1).double(), torch.randn(40, 3), times, cap=9).error
+        == 9
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "evaluated_loss": itgen.EvaluatedLoss(
+                lambda o, y: ~((o > 0) == y).any(-1), low=0, high=1
+            )
+        },
+        {"claims": [itgen.Claim("top", given=lambda x, o, y: o[:, 0] > o.median())], "cap": 1},
+    ],
+)
+def test_a_loss_or_claim_that_mixes_a_functions_rows_is_refused(options):
+    inputs = np.random.default_rng(0).normal(size=(100, 1))
+    with pytest.raises(itgen.InputError, match="in other company"):
+        itgen.certify_held_out(lambda x: x, inputs, np.arange(100) % 2, **options)
