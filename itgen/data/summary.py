@@ -11,11 +11,13 @@ from itgen.data.config import DataConfig
 from itgen.data.encoding.encoder import Encoder
 from itgen.data.encoding.features import CategoryFeature, Feature, merged_spellings
 from itgen.data.encoding.fitting import Fitted, pixel_range
-from itgen.data.identity import example_hashes, word_hashes
+from itgen.data.identity import example_hashes, table_hashes, word_hashes
 from itgen.data.source import Column, Indices, Source
 from itgen.data.text import counted, listed, printable, quoted
 
 _MOST_LINES = 40
+# Columns are rarely independent, so chance gets a wide margin.
+_LOG_ODDS = 10
 _NOTABLE_SHARE, _NOTABLE_IN_A_CLASS, _FEWEST_COPIES = 0.05, 0.25, 10
 
 
@@ -184,6 +186,17 @@ def _tells_rows_apart(column: Column, rows: Indices, *, free_text: bool) -> bool
     return len(np.unique(numbers[~np.isnan(numbers)])) > 0.9 * len(rows)
 
 
+def _too_fine_for_chance(used: Sequence[Column], distinct: Indices, count: int) -> bool:
+    """Whether many coarse columns together leave no two of `count` rows equal by chance."""
+    log_chance = 0.0
+    for column in used:
+        counts = np.unique(
+            table_hashes([column], len(column.numbers))[distinct], return_counts=True
+        )[1]
+        log_chance += np.log(np.square(counts / len(distinct)).sum())
+    return log_chance + 2 * np.log(count) < -_LOG_ODDS
+
+
 def _copies(source: Source, hashes: NDArray[np.uint64], rows: Indices, noun: str) -> str | None:
     """So many of so many `rows`, if they repeat notably: in all, or in one class.
 
@@ -220,9 +233,12 @@ def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
         distinct = rows[np.unique(hashes[rows], return_index=True)[1]]
         if whole := _copies(source, example_hashes(source), rows, noun):
             warnings.append(f"{whole} repeat {other}. {advice}")
-        elif len(distinct) >= 30 and any(
-            _tells_rows_apart(column, distinct, free_text=column.name == source.text)
-            for column in used
+        elif _too_fine_for_chance(used, distinct, len(rows)) or (
+            len(distinct) >= 30
+            and any(
+                _tells_rows_apart(column, distinct, free_text=column.name == source.text)
+                for column in used
+            )
         ):
             warnings.append(
                 f"{alike} equal {other} but for the columns that were left out, and in values too "

@@ -1,7 +1,9 @@
 """Classifiers that certify themselves as they are fitted."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor
 
 from itgen.data.readers.memory import original_labels
-from itgen.errors import InputError
+from itgen.data.text import value_key
+from itgen.errors import InputError, warn
 from itgen.estimators.base import CertifiedEstimator, network_settings
 from itgen.methods import Langevin, PacBayes
 from itgen.methods.problem import Prepared
@@ -50,6 +53,16 @@ class _Classifier(ClassifierMixin, CertifiedEstimator):
         except TypeError:
             raise InputError("y mixes text and numbers: make all its labels of one type") from None
         self._positions = np.searchsorted(self.classes_, known)
+        spellings = Counter(value_key(str(label)) for label in self.classes_.tolist())
+        others = np.setdiff1d(self.classes_, known).tolist()
+        merged = [label for label in others if spellings[value_key(str(label))] > 1]
+        if merged:
+            message = (
+                f"The labels {merged[:5]} differ from others only in their spelling, and were read "
+                "as those. The certificate takes them for one class, and `predict(X) != y` does "
+                "not. Spell them alike, or list each in classes."
+            )
+            self.report_ = replace(self.report_, warnings=(*self.report_.warnings, warn(message)))
 
 
 class _Probabilities(Classification):

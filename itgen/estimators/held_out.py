@@ -88,7 +88,7 @@ def certify_held_out(
     preprocessing or its settings. itgen cannot check that.
 
     Args:
-        predictor: a torch module, an object with `predict`, or a function. It gives a label, a
+        predictor: an object with `predict`, else a torch module or a function. It gives a label, a
             number, or a score for each class, for each row of `inputs`.
         inputs: the held-out rows, in the form that the predictor takes.
         targets: the label or number of each row.
@@ -118,7 +118,9 @@ def certify_held_out(
     grouping, listed = Grouping.of(groups, count), check_claims(claims, count)
     loss = _loss(cap, evaluated_loss)
     warnings, reading = _repeated_rows(inputs, true, grouping), list[str]()
-    if isinstance(predictor, nn.Module) and any(True for _ in predictor.parameters()):
+    classes = getattr(predictor, "classes_", None) if classes is None else classes
+    plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
+    if plain_module and any(True for _ in predictor.parameters()):
         table, spelled, reading = _module_table(predictor, inputs, true, loss, listed, classes)
         warnings += reading[1:]
     else:
@@ -126,7 +128,6 @@ def certify_held_out(
         if not callable(call):
             raise InputError("the predictor must be a function, or have a predict method")
         outputs = predictions_of(call, inputs, count)
-        classes = getattr(predictor, "classes_", None) if classes is None else classes
         table, spelled = table_of((inputs, outputs, true), loss, listed, classes)
         warnings += [_UNSTEADY] * is_unsteady(call, inputs, outputs)
     table = with_masks(table, spelled)

@@ -70,3 +70,18 @@ def test_single_rows_get_fresh_draws_and_the_vote_its_own_certificate():
     assert voting.certificate_ == voting.report_.bounds["vote"].risk > model.certificate_
     with pytest.raises(InputError, match="not of the vote"):
         voting.set_params(claims=["recall"]).fit(inputs, labels)
+
+
+def test_labels_that_are_read_as_one_class_are_warned_of():
+    inputs = np.random.default_rng(0).normal(size=(200, 2))
+    labels = np.where(inputs[:, 0] > 0, "B", np.where(inputs[:, 1] > 0, "A", "A."))
+    with pytest.warns(UserWarning, match="only in their spelling"):
+        assert SGLDClassifier(config={"sgld.steps": 1}).fit(inputs, labels).report_.warnings
+
+
+@pytest.mark.parametrize(("columns", "warned"), [(40, True), (3, False)])
+def test_a_dropped_id_hides_no_copies_among_many_coarse_columns(columns, warned):
+    answers = np.random.default_rng(0).integers(5, size=(30, columns)).repeat(10, 0)
+    table = pd.DataFrame(answers).add_prefix("q").assign(id=np.arange(300))
+    split = prepare_arrays(load_config({"data.drop": ["id"]}), table, answers[:, 0] > 1).split
+    assert any("too fine to agree by chance" in text for text in split.warnings) == warned

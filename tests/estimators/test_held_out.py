@@ -173,3 +173,12 @@ def test_a_loss_or_claim_that_mixes_a_functions_rows_is_refused(options):
     inputs = np.random.default_rng(0).normal(size=(100, 1))
     with pytest.raises(itgen.InputError, match="in other company"):
         itgen.certify_held_out(lambda x: x, inputs, np.arange(100) % 2, **options)
+
+
+def test_a_module_is_certified_as_it_predicts():
+    model, inputs = nn.Linear(1, 2), torch.randn(50, 1)
+    outputs = model(inputs).argmax(1)
+    model.classes_ = np.array([1, 0])
+    assert itgen.certify_held_out(model, inputs, outputs).error == 1
+    model.predict = lambda rows: model(rows).argmax(1)
+    assert itgen.certify_held_out(model, inputs, outputs).error == 0
