@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test quick format docs
+.PHONY: run test test-long quick format docs
 
 # Both methods on the bundled digits, then the report. ARGS="--data.path=my.csv ..." uses your data.
 run: .venv/.run
@@ -13,11 +13,15 @@ test: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q itgen  # once, for the many processes that the tests start
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not long"
+
+# The tests that would take `make test` past ten minutes. Most start several processes.
+test-long: .venv/.test
+	$(BIN)/pytest -q -n 2 --dist loadfile -m long
 
 # The tests that are not marked slow.
 quick: .venv/.test
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow and not long"
 
 format: .venv/.test
 	$(BIN)/ruff format .

@@ -25,7 +25,7 @@ from itgen.core.examples import Examples, Sample
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, MixingError, check_apart
 from itgen.core.guards.randomness import find_randomness, generator_states
-from itgen.core.guards.state import evaluation_mode
+from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals, seeded_python
@@ -311,6 +311,19 @@ def _with_a_graph(model: nn.Module) -> Iterator[None]:
             p.requires_grad_(False)
 
 
+@torch.no_grad()
+def _stays_a_probability(model: nn.Module, inputs: Any) -> bool:
+    """Whether the output varies within [0, 1] alone, however far the weights are shaken."""
+    weights, found = [p for p in model.parameters() if p.is_floating_point()], []
+    for shake in (0, 3, -3, 30, -30):
+        with trial_weights(model, weights, shake=shake):
+            outputs = scores(call_model(model, inputs)).flatten()
+        if ((outputs < 0) | (outputs > 1)).any():
+            return False
+        found += outputs[outputs.isfinite()].tolist()
+    return bool(found) and min(found) < 0.5 < max(found)
+
+
 def fit_zero_one(
     model: nn.Module, examples: Examples, loss: ExampleLoss
 ) -> tuple[EvaluatedLoss, str]:
@@ -340,6 +353,7 @@ def fit_zero_one(
             producer = producer.next_functions[0][0]
         sigmoid = producer is not None and producer.name().startswith("Sigmoid")
         consumers = {node.name() for node in graph_nodes(loss(whole, targets))}
-    threshold = 0.5 if sigmoid or "BinaryCrossEntropyBackward0" in consumers else 0.0
+        probability = sigmoid or "BinaryCrossEntropyBackward0" in consumers
+        threshold = 0.5 if probability or _stays_a_probability(model, inputs) else 0.0
     note = f"The errors are those of predicting class 1 where the output is above {threshold:g}."
     return EvaluatedLoss(functools.partial(zero_one, threshold=threshold), low=0, high=1), note

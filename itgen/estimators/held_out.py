@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -141,8 +141,9 @@ def certify_held_out(
         candidates=check_integer("candidates", candidates),
     )
     losses = by_example(table[:, 0], grouping)
+    conditions = ". ".join([certificate.conditions, *reading[:1]])
     return HeldOutBound(
-        **vars(certificate) | {"conditions": ". ".join([certificate.conditions, *reading[:1]])},
+        **vars(replace(certificate, conditions=conditions)),
         error=float(losses.mean()),
         n=len(losses),
         claims=stated,

@@ -241,9 +241,13 @@ class Release:
     @contextmanager
     def showing(self, steps: int) -> Iterator[None]:
         """Hold still any schedule that a model or a loss computes from `optimizer.steps`."""
+        # Twice, since Ctrl-C may also come just as the first `finally` begins.
         try:
-            self.shown_steps = steps
-            yield
+            try:
+                self.shown_steps = steps
+                yield
+            finally:
+                self.shown_steps = None
         finally:
             self.shown_steps = None
 

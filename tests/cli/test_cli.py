@@ -78,6 +78,7 @@ def test_a_refusal_is_one_line_with_status_two(words, cause, capsys, tmp_path, m
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.long
 def test_compare_then_predict_gives_the_original_labels(table, capsys):
     assert main(["compare", *DATA, "--compare.parts=[sgld,pacbayes,held-out]"]) == 0
     shown = capsys.readouterr().out

@@ -122,6 +122,7 @@ def test_a_file_of_labels_may_move_between_a_run_and_its_resume():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_never_holds_the_whole_array(npy, on_disk, tmp_path):
     x = RANDOM.standard_normal((100_000, 200), np.float32)
     settings = {"data.path": npy(x), "data.target": npy(x[:, :20].sum(1) > 0, "y.npy")}

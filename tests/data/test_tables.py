@@ -87,6 +87,7 @@ FORMS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["label", "-1"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.long
 def test_a_file_saved_another_way_gives_the_same_split(
     form, target, table, as_text, load, save, assert_same
 ):

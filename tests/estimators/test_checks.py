@@ -13,7 +13,8 @@ SGLD = {"sgld": {"steps": 8, "folds": 2, "leave_one_out": False}}
 PAC_BAYES = {"pacbayes": {"steps": 2, "prior_steps": 40}}
 ESTIMATORS = [
     SGLDClassifier(config=SGLD),
-    SGLDRegressor(config=SGLD),
+    # The checks compare predictions to 1e-7, which is finer than float32.
+    SGLDRegressor(config=SGLD | {"trainer.precision": 64}),
     PacBayesClassifier(hidden=(), config=PAC_BAYES),
 ]
 
@@ -54,5 +55,6 @@ def cases():
 
 @pytest.mark.filterwarnings("ignore::itgen.errors.ItgenWarning")  # The checks' rows repeat.
 @pytest.mark.parametrize(("estimator", "check"), list(cases()))
+@pytest.mark.long
 def test_check(estimator, check):
     check(estimator)

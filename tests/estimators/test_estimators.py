@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, GroupKFold
 
 from itgen import InputError
 from itgen.config.loading import load_config
@@ -85,3 +86,12 @@ def test_a_dropped_id_hides_no_copies_among_many_coarse_columns(columns, warned)
     table = pd.DataFrame(answers).add_prefix("q").assign(id=np.arange(300))
     split = prepare_arrays(load_config({"data.drop": ["id"]}), table, answers[:, 0] > 1).split
     assert any("too fine to agree by chance" in text for text in split.warnings) == warned
+
+
+@pytest.mark.slow
+def test_groups_that_a_search_keeps_to_itself_are_warned_of():
+    inputs = np.random.default_rng(0).normal(size=(200, 2))
+    search = GridSearchCV(SGLDClassifier(config={"sgld.steps": 1}), {}, cv=GroupKFold(2))
+    with pytest.warns(UserWarning, match="only to its splitter"):
+        search.fit(inputs, inputs[:, 0] > 0, groups=np.arange(200) // 5)
+    assert search.best_estimator_.report_.warnings

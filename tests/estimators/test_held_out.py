@@ -132,6 +132,9 @@ def test_a_frozen_model_that_gives_probabilities_is_read_at_one_half():
     assert itgen.certify_held_out(model, inputs, ones).error == expected > 0.2
     assert not any(p.requires_grad for p in model.parameters())
     model[1] = nn.Hardsigmoid()
+    assert itgen.certify_held_out(model, inputs, ones).error == expected
+    model = model[0]
+    model.weight.mul_(0.1), model.bias.fill_(0.5)
     with pytest.warns(UserWarning, match="ANOTHER PREDICTOR"):
         itgen.certify_held_out(model, inputs, ones)
 

@@ -226,6 +226,7 @@ def test_other_trainer_settings(tmp_path, options, steps):
     assert "certificate" in certify.report().bounds
 
 
+@pytest.mark.long
 def test_several_processes_give_the_result_of_one(tmp_path):
     shared, alone = run_python("-m", "tests.lightning.certify_on_ranks", tmp_path).split()[-2:]
     assert float(shared) == pytest.approx(float(alone))

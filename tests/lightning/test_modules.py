@@ -156,6 +156,7 @@ def test_sharded_strategies_are_refused():
         check_replicated(SimpleNamespace(strategy=FSDPStrategy()))
 
 
+@pytest.mark.long
 def test_spawned_ranks_continue_a_run_and_hand_its_ledger_back(tmp_path):
     spawned, alone = run_python(Path(__file__).with_name("spawned.py"), tmp_path).split("=====")
     assert "12 steps" in alone

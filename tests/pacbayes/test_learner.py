@@ -202,6 +202,7 @@ def test_weights_that_are_not_finite_get_no_certificate():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and names the loopback interface")
+@pytest.mark.long
 def test_two_and_three_processes_equal_one(tmp_path):
     script = Path(__file__).with_name("ranks_script.py")
     subprocess.run([sys.executable, script, tmp_path], check=True, timeout=300)

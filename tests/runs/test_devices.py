@@ -46,6 +46,7 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("devices", "launcher"), [(2, "torchrun"), (3, "lightning")])
+@pytest.mark.long
 def test_several_processes_give_the_run_of_one(devices, launcher, alone, tmp_path):
     run_sgld(load_config(CASES["resumed"], {"sgld.steps": 7}), tmp_path / "resumed")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -72,6 +72,7 @@ def limited(setup, *words):
 
 
 @on_linux
+@pytest.mark.long
 def test_lack_of_memory_is_one_line(tmp_path):
     setup = (
         "size = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()\n"
@@ -83,6 +84,7 @@ def test_lack_of_memory_is_one_line(tmp_path):
 
 
 @on_linux
+@pytest.mark.long
 def test_a_full_disk_under_tensorboard_is_one_line_and_the_run_goes_on_later(tmp_path):
     setup = "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
     words = ["train", "--sgld.steps=200", "--trainer.checkpoint_seconds=1e9", f"--out={tmp_path}"]
@@ -144,6 +146,7 @@ def test_a_run_gives_the_signals_back(tmp_path):
 
 
 @on_linux
+@pytest.mark.long
 def test_sigterm_while_the_ranks_start_leaves_none_running(tmp_path):
     words = ["train", *SMALL, "--trainer.devices=2", "--sgld.steps=100000", f"--out={tmp_path}"]
     process = subprocess.Popen(

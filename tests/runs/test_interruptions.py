@@ -36,6 +36,7 @@ PACBAYES = [
     [[*SGLD, "--sgld.steps=400"], [*PACBAYES, "--pacbayes.steps=400"]],
     ids=["sgld", "pacbayes"],
 )
+@pytest.mark.long
 def test_a_run_killed_twenty_times_ends_bit_identical(words, tmp_path):
     words, killed, whole = [*words, *COMMON], tmp_path / "killed", tmp_path / "whole"
     script = Path(__file__).with_name("killed_often.py")
@@ -67,6 +68,7 @@ def child_of(parent):
 
 
 @pytest.mark.parametrize(("devices", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
+@pytest.mark.long
 def test_a_signal_to_the_last_rank_saves_and_says_how_to_go_on(devices, number, tmp_path):
     out = tmp_path / "my run"
     words = ["train", *COMMON, "--sgld.steps=1000000", "--sgld.noise_std=0.1", f"--out={out}"]

@@ -140,6 +140,22 @@ def test_each_config_lies_in_the_lattice_that_it_pays_for(path):
             "pacbayes.extractor": [None, [16, 32], [16, 32, 64], [32, 64]],
             "pacbayes.extractor_epochs": [5, 10, 20, 40],
         }
+    if path.stem == "mnist-gaussian":
+        lattice = {"features.power": [0.5, 1], "model.kind": ["mlp"], "model.hidden": [[32], [100]]}
+        lattice |= {"pacbayes.prior_fraction": [0], "pacbayes.prior_scale": [None, 1]}
+        lattice |= {"pacbayes.steps": [1000, 2000], "pacbayes.lr": [0.05, 0.2]}
+    elif path.stem == "mnist-gaussian-prior":
+        ways_to_train = 1
+        lattice = {"model.kind": ["cnn"], "model.hidden": [[16, 32], [32, 64]]}
+        lattice |= {"model.max_pool": [None, [True, True]], "model.epochs": [5, 10]}
+        lattice |= {"pacbayes.prior_fraction": [0.5, 0.7], "pacbayes.prior_scale": [0.01, 0.03]}
+        lattice |= {"features.center": [False], "model.shift": [1], "pacbayes.draws": [6]}
+    if "gaussian" in path.stem:
+        lattice |= {"data.reserved": [200], "pacbayes.network": ["model"]}
+        lattice = {
+            "pacbayes.draws": [10],
+            "pacbayes.evaluate_every": [config.pacbayes.evaluate_every],
+        } | lattice
     assert config.candidates == ways_to_train * np.prod([len(axis) for axis in lattice.values()])
     free = {"data.name", "candidates"}
     free |= {

@@ -67,6 +67,7 @@ def architectures(draw):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @settings(max_examples=120)
 @given(architectures(), st.sampled_from([None, 1, 3]))
+@pytest.mark.long
 def test_one_pass_equals_a_plain_loop(case, chunk_size):
     check_against_loop(*case, "one_pass", chunk_size=chunk_size)
 

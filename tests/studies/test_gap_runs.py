@@ -114,7 +114,7 @@ def test_a_learned_prior_stays_out_of_every_supersample(tmp_path, monkeypatch):
     [
         ("--gap.supersamples=1", "too few for an interval"),
         ("--data.train_size=1000", "needs 2,000 rows, and the data has 1,746"),
-        ("--trainer.num_nodes=2", "joblib"),
+        ("--trainer.num_nodes=2", "Dask cluster"),
     ],
 )
 def test_a_refused_study_writes_nothing(tmp_path, capsys, option, message):

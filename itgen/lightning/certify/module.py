@@ -11,7 +11,13 @@ from torch import Tensor
 
 from itgen.core.calling import call_model, scores, split_batch
 from itgen.core.evaluated_loss import zero_one
+from itgen.errors import InputError
 
+_ONE_OUTPUT = (
+    "behind a batch transfer hook, itgen cannot tell whether a single output is a logit or a "
+    "probability; give Certify the rule, as in losses=lambda module, batch: "
+    "(module(batch[0]).flatten() > 0.5) != batch[1].flatten()"
+)
 _BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
@@ -50,7 +56,10 @@ def with_batch_hooks(trainer: Any, losses: Any) -> Any:
         if losses is not None:
             return losses(model, batch)
         inputs, targets = split_batch(batch)
-        return zero_one(scores(call_model(model, inputs)), targets)
+        outputs = scores(call_model(model, inputs))
+        if isinstance(outputs, Tensor) and outputs.numel() == len(outputs):
+            raise InputError(_ONE_OUTPUT)
+        return zero_one(outputs, targets)
 
     return hooked
 

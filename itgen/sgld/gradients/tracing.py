@@ -74,7 +74,9 @@ class Tracing:
         """For the batch of the coming step, if there is anything to trace."""
         setup, partners, seed = release.recorder.ledger.setup, self._partners, release.seed
         assert setup is not None
-        if setup.smoothing or engine.path_name == "sums" or not (self._examples or partners):
+        # One rank may have fallen back to sums alone, and must still meet the others in `finish`.
+        untraced = engine.path_name == "sums" and ranks.size == 1
+        if setup.smoothing or untraced or not (self._examples or partners):
             return None
         if partners is not None and seed not in self._dealt:
             self._dealt[seed] = deal_partners(setup.n, len(partners), seed=seed)
