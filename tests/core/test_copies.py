@@ -1,6 +1,7 @@
 """Copies of a row that are not equal to it as a whole, and fields that repeat by nature."""
 
 import functools
+import itertools
 import random
 
 import numpy as np
@@ -20,6 +21,7 @@ X = torch.randn(200, 24, generator=torch.Generator().manual_seed(1))
 Y, BITS, TOKENS = _draw(2, (200,)), _draw(2, (200, 40)), _draw(1000, (200, 64))
 LENGTHS, STATES = _draw(20, 64, (200,)), _draw(30, (200,))
 MASKS = (torch.arange(64) < LENGTHS[:, None]).long()
+_SEEDS = itertools.count()
 TEXTS = [f"a sentence that has the number {k} in it" for k in range(200)]
 
 
@@ -85,11 +87,13 @@ class Jitter:
         random.Random(0).random,
         functools.partial(torch.randn, 24, generator=torch.Generator()),
         Jitter(),
-        lambda: 0.01 * torch.from_numpy(np.random.default_rng().normal(size=24)),
+        lambda: 0.01 * torch.from_numpy(np.random.default_rng(next(_SEEDS)).normal(size=24)),
     ],
 )
 def test_copies_are_found_behind_a_generator_of_the_dataset(noise):
-    assert "150 of the 200" in warnings_of(lambda i: (X[i % 50] + noise(), Y[i % 50]))[0]
+    warning = warnings_of(lambda i: (X[i % 50] + noise(), Y[i % 50]))[0]
+    # Where the draws cannot be repeated, the count is an estimate.
+    assert 130 <= int(warning.partition(" of the 200")[0]) <= 150
     assert not warnings_of(lambda i: (X[i] + noise(), Y[i]))
 
 

@@ -117,6 +117,6 @@ def _is_spectral(model: nn.Module, name: str) -> bool:
     """Whether the buffer is that of either of torch's two `spectral_norm`s."""
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
-    hooks = module._forward_pre_hooks.values()
-    kinds = {type(part).__name__.lstrip("_") for part in (module, *hooks)}
-    return "SpectralNorm" in kinds and attribute.endswith(("_u", "_v"))
+    # The older one keeps `weight_orig` beside `weight_u` and `weight_v`.
+    known = type(module).__name__ == "_SpectralNorm" or hasattr(module, f"{attribute[:-2]}_orig")
+    return known and attribute.endswith(("_u", "_v"))

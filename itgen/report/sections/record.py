@@ -101,7 +101,7 @@ def _runs_table(runs: Sequence[Trained]) -> Table:
             [
                 *(run.label, str(x.seed), table_count(x.steps), table_count(x.parameters)),
                 *(error(x.train_error, x.task), error(x.test_error, x.task)),
-                f"{x.model_sha256[:12]}…" if x.model_sha256 else "–",
+                f"{x.model_sha256[:8]}…" if x.model_sha256 else "–",
             ]
             for run in runs
             for x in [run.result]
