@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: run test test-long quick format docs
 
-# Both methods on the bundled digits, then the report. ARGS="--data.path=my.csv ..." uses your data.
+# Every method on the bundled digits, then the report. ARGS="--data.path=my.csv ..." uses your data.
 run: .venv/.run
 	$(BIN)/itgen compare $(ARGS)
 

@@ -81,19 +81,19 @@ class Jitter:
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "noise",
+    ("noise", "slack"),
     [
-        np.random.default_rng(0).normal,
-        random.Random(0).random,
-        functools.partial(torch.randn, 24, generator=torch.Generator()),
-        Jitter(),
-        lambda: 0.01 * torch.from_numpy(np.random.default_rng(next(_SEEDS)).normal(size=24)),
+        (np.random.default_rng(0).normal, 0),
+        (random.Random(0).random, 0),
+        (functools.partial(torch.randn, 24, generator=torch.Generator()), 0),
+        (Jitter(), 0),
+        # Where the draws cannot be repeated, the count is an estimate.
+        (lambda: 0.01 * torch.from_numpy(np.random.default_rng(next(_SEEDS)).normal(size=24)), 5),
     ],
 )
-def test_copies_are_found_behind_a_generator_of_the_dataset(noise):
+def test_copies_are_found_behind_a_generator_of_the_dataset(noise, slack):
     warning = warnings_of(lambda i: (X[i % 50] + noise(), Y[i % 50]))[0]
-    # Where the draws cannot be repeated, the count is an estimate.
-    assert 130 <= int(warning.partition(" of the 200")[0]) <= 150
+    assert 150 - slack <= int(warning.partition(" of the 200")[0]) <= 150
     assert not warnings_of(lambda i: (X[i] + noise(), Y[i]))
 
 

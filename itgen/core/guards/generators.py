@@ -41,12 +41,17 @@ class Generators:
 
     def _set(self, states: list[Any]) -> None:
         for generator, state in zip(self._own, states, strict=True):
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.set_state(state)
+            set_state(generator, state)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """For a generator of NumPy, Python or torch."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _state(generator: Any) -> Any:

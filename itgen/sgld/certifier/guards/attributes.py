@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from itgen.core.checksums import checksum
+from itgen.core.guards.generators import set_state
 
 # torch's own tables have other guards, and Lightning's bookkeeping is no part of the model.
 _SKIPPED = {"_parameters", "_buffers", "training"}
@@ -170,12 +171,8 @@ def _write(value: Any, saved: Any) -> None:
         value.data = saved.clone()
     elif isinstance(value, np.ndarray):
         value[...] = saved
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = saved
-    elif isinstance(value, random.Random):
-        value.setstate(saved)
     else:
-        value.set_state(saved)
+        set_state(value, saved)
 
 
 def _is_users(value: Any) -> bool:
