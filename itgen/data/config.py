@@ -20,8 +20,9 @@ BUILT_IN = (
 )
 # Raised when the same file comes to give other features or classes, so that older runs can resume.
 RULES = 2
-_SPELLING = ("missing", "decimal", "date_order", "encoding")
-_FILE_OPTIONS = ("test_path", "target", "classes", "header", *_SPELLING, "sheet")
+# Data in memory takes these too. It has neither a path nor a name, just like the default set.
+OWN_DATA_OPTIONS = ("classes", "missing", "decimal", "date_order")
+_FILE_OPTIONS = ("test_path", "target", "header", "encoding", "sheet")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,7 @@ class DataConfig:
         if self.path is None:
             if self.name is not None:
                 check_choice("data.name", self.name, BUILT_IN)
-            for key in _FILE_OPTIONS:
+            for key in _FILE_OPTIONS + OWN_DATA_OPTIONS * (self.name is not None):
                 if getattr(self, key) not in (None, []):
                     raise InputError(
                         f"data.{key} applies to your own file: give data.path, or remove data.{key}"

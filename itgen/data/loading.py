@@ -13,7 +13,7 @@ import numpy as np
 
 from itgen.core.streams import stream
 from itgen.data import identity, labels, summary
-from itgen.data.config import RULES, DataConfig
+from itgen.data.config import OWN_DATA_OPTIONS, RULES, DataConfig
 from itgen.data.encoding.fitting import LEAST_RESERVED, fit_encoder
 from itgen.data.groups import group_ids, group_warnings, rows_of
 from itgen.data.readers.builtin import built_in_source
@@ -143,7 +143,8 @@ def split_source(
 
 def _read(config: DataConfig, image_size: int | None) -> Source:
     if config.path is None:
-        for key in (key for key in ("group", "text") if getattr(config, key) is not None):
+        own = ("group", "text", *OWN_DATA_OPTIONS)
+        for key in (key for key in own if getattr(config, key) not in (None, [])):
             raise InputError(f"data.{key} applies to your own file: give data.path, or remove it")
         return built_in_source(config.name or "digits", config.root)
     path = Path(config.path).expanduser()

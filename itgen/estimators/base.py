@@ -1,7 +1,5 @@
 """What the estimators share: a run of the commands, in memory, with no test rows."""
 
-import inspect
-import traceback
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,28 +14,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
 from itgen.errors import InputError, warn
+from itgen.estimators.callers import caller_warnings
 from itgen.methods import Method
 from itgen.methods.problem import Prepared
 from itgen.runs.fit import fit, prepare_arrays
 from itgen.runs.predictor import Predictor
 
 _FILES = ("name", "root", "path", "test_path", "target")
-_LOST_GROUPS = (
-    "scikit-learn was given groups, but passes them only to its splitter, so this fit takes the "
-    "rows as independent and THE CERTIFICATE DOES NOT HOLD. Put the groups in a column of X and "
-    "name it, as in config={'data.group': 'patient'}; or call fit(X, y, groups=groups) yourself."
-)
-
-
-def _caller_has_groups(config: Config) -> bool:
-    """Whether a search or a cross-validation that called `fit` holds groups."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__", "").startswith("sklearn.model_selection"):
-            params = frame.f_locals.get("params")
-            given = frame.f_locals | (params if isinstance(params, dict) else {})
-            if given.get("groups") is not None:
-                return config.data.group is None
-    return False
 
 
 class CertifiedEstimator(BaseEstimator):
@@ -66,14 +49,14 @@ class CertifiedEstimator(BaseEstimator):
             The estimator itself, now with `certificate_` and `report_`.
         """
         config, inputs = self._config(), _checked(X, at_least=4)
-        lost = [warn(_LOST_GROUPS)] if groups is None and _caller_has_groups(config) else []
+        found = [*map(warn, caller_warnings(self, config, grouped=groups is not None))]
         self._note_columns(inputs, y)
         targets = self._targets(column_or_1d(np.asarray(y), warn=True))
         with_test = config.data.test_size is not None
         prepared = prepare_arrays(config, inputs, targets, groups=groups, test=with_test)
         fitted = fit(self._method, config, prepared)
         report = fitted.result.report
-        self._fit, self.report_ = fitted, replace(report, warnings=(*report.warnings, *lost))
+        self._fit, self.report_ = fitted, replace(report, warnings=(*report.warnings, *found))
         self.summary_ = prepared.split.summary
         certificate = fitted.result.bounds.get(self._certified())
         risk = None if certificate is None else certificate.risk

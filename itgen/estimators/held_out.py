@@ -41,6 +41,9 @@ from itgen.estimators.predictions import (
 from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
+_EVALUATION_MODE = (
+    "It is about the module in evaluation mode, so call eval() before you predict"
+)
 _PROBABILITY = (
     "But the outputs lie about 0 to 1. If they are probabilities, THE BOUND IS ABOUT ANOTHER "
     "PREDICTOR: pass a function that gives the labels, such as lambda x: model(x) > 0.5."
@@ -122,12 +125,12 @@ def certify_held_out(
     plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
     if plain_module and any(True for _ in predictor.parameters()):
         table, spelled, reading = _module_table(predictor, inputs, true, loss, listed, classes)
-        warnings += reading[1:]
+        warnings, mode = warnings + reading[1:], [_EVALUATION_MODE]
     else:
         call = getattr(predictor, "predict", predictor)
         if not callable(call):
             raise InputError("the predictor must be a function, or have a predict method")
-        outputs = predictions_of(call, inputs, count)
+        outputs, mode = predictions_of(call, inputs, count), []
         table, spelled = table_of((inputs, outputs, true), loss, listed, classes)
         warnings += [_UNSTEADY] * is_unsteady(call, inputs, outputs)
     table = with_masks(table, spelled)
@@ -141,7 +144,7 @@ def certify_held_out(
         candidates=check_integer("candidates", candidates),
     )
     losses = by_example(table[:, 0], grouping)
-    conditions = ". ".join([certificate.conditions, *reading[:1]])
+    conditions = ". ".join([certificate.conditions, *mode, *reading[:1]])
     return HeldOutBound(
         **vars(replace(certificate, conditions=conditions)),
         error=float(losses.mean()),

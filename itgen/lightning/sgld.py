@@ -11,6 +11,7 @@ from torch import Tensor
 from itgen.core import provenance
 from itgen.core.calling import call_model
 from itgen.core.evaluated_loss import NotClassificationError
+from itgen.core.guards import evaluation_mode
 from itgen.lightning import metrics
 from itgen.lightning.loop import StepHooks
 from itgen.sgld.accountant import Accountant
@@ -61,7 +62,7 @@ class SGLDHooks(StepHooks):
         return self.accountant.optimizer.steps
 
     def forward(self, inputs: Any) -> Any:
-        """Run the certified predictor, which is the average of the iterates if one is kept.
+        """Run the certified predictor: in evaluation mode, with the averaged weights if kept.
 
         Args:
             inputs: a batch of the model's inputs.
@@ -69,7 +70,7 @@ class SGLDHooks(StepHooks):
         Returns:
             The model's outputs.
         """
-        with self.accountant.optimizer.predictor_weights():
+        with self.accountant.optimizer.predictor_weights(), evaluation_mode(self.model):
             return call_model(self.model, inputs)
 
     def _current_report(self) -> Report | None:

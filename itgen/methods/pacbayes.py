@@ -1,6 +1,5 @@
 """PAC-Bayes: a posterior over a network's weights, certified by its distance from a prior."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -22,6 +21,7 @@ from itgen.methods.network import network_for, weights_dtype
 from itgen.methods.pacbayes_gaussian import blueprint, same_network, wrap
 from itgen.methods.pacbayes_storage import load_network, plain_values, read_transfer, rows_behind
 from itgen.methods.problem import Prepared, Problem, independent
+from itgen.models.copying import independent_copy
 from itgen.pacbayes.claims import NO_GROUP_PRECISION
 from itgen.pacbayes.posteriors.base import Posterior
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
@@ -208,7 +208,7 @@ def _model(config: Config, problem: Problem) -> Posterior:
     settings, start, classes = config.pacbayes, problem.start, problem.task.outputs
     if start is not None and settings.prior_run is None:  # A `template` is the prior itself.
         plain = isinstance(start, Mapping)
-        return load_network(start, config.model.factory) if plain else copy.deepcopy(start)
+        return load_network(start, config.model.factory) if plain else independent_copy(start)
     if settings.network == "sign":
         return build_model(settings, problem.shape, classes=classes, seed=config.seed, source=start)
     network = network_for(config, problem.task, problem.shape)

@@ -1,6 +1,5 @@
 """The one place where sampling, clipping, noise and accounting meet."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from itgen.core import guards, provenance
+from itgen.core import guards
 from itgen.core.checksums import digest
 from itgen.core.claims import Claim, check_claims, measured, signatures
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, NotClassificationError
@@ -26,6 +25,7 @@ from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.audit.recorder import Reader
 from itgen.sgld.bounds import estimates
 from itgen.sgld.bounds.report import build_report
+from itgen.sgld.certifier.twin import sgld_predictor
 from itgen.sgld.draws import Draw, Draws
 from itgen.sgld.folds import choose_folds
 from itgen.sgld.gradients.differentiated import Differentiated
@@ -366,11 +366,7 @@ class Accountant:
         Returns:
             A frozen copy, in evaluation mode.
         """
-        with self.optimizer.predictor_weights():
-            frozen = copy.deepcopy(self.model).eval().requires_grad_(False)
-        if self.optimizer.steps:
-            provenance.mark_trained(frozen.parameters())
-        return frozen
+        return sgld_predictor(self.model, self.optimizer, self._units.rows)
 
     def bounds(self, *, evaluate: bool = True) -> dict[str, Bound]:
         """Compute only the bounds of `report`.

@@ -1,6 +1,5 @@
 """What the learner and the certificate ask of a posterior, and what all posteriors share."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from itgen.core.checksums import checksums
 from itgen.core.groups import Grouping
 from itgen.data.overlap import Sketch
 from itgen.errors import InputError, check_integer
+from itgen.models.copying import independent_copy
 
 _CHUNK_VALUES = 1 << 18
 
@@ -164,7 +164,7 @@ class Posterior(nn.Module, ABC):
             raise InputError("feature_map must be a torch.nn.Module; or map the rows beforehand")
         trained = feature_map is not None and provenance.was_trained([*feature_map.parameters()])
         self.origin = Origin(trained_map=trained)
-        feature_map = nn.Identity() if feature_map is None else copy.deepcopy(feature_map)
+        feature_map = nn.Identity() if feature_map is None else independent_copy(feature_map)
         self.feature_map = feature_map.requires_grad_(False)
         self._freeze_map()
         self.seen = self.fitted = np.empty(0, np.int64)

@@ -14,12 +14,12 @@ from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.torch_streams import seeded_torch
 from itgen.errors import InputError
-from itgen.models.copying import calls_back, independent_copy, same_outputs
+from itgen.models.copying import independent_copy
 from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import PICKED_STEP, build_report
-from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.guards.hidden import HiddenState
 from itgen.sgld.certifier.run import CertifiedRun
+from itgen.sgld.certifier.twin import twin_fault
 from itgen.sgld.precision import full_precision
 from itgen.theory import Bound, Report
 from itgen.theory.bound import format_bound
@@ -90,33 +90,14 @@ class Results:
         with self.predicting():
             frozen = independent_copy(self._setting.model, without=without)
             certified = self._setting.view.probe()
-        self._check_twin(frozen, certified)
+        setting, trained = self._setting, self._run.contributions.parameters
+        with self._run.isolation.pristine():
+            if fault := twin_fault(frozen, setting.model, trained, setting.view.probe, certified):
+                raise InputError(_NO_TWIN.format(fault))
         frozen.zero_grad()
         if self._run.steps:
             provenance.mark_trained(frozen.parameters())
         return frozen.requires_grad_(False)
-
-    def _check_twin(self, twin: nn.Module, certified: list[Tensor]) -> None:
-        """The copy must give the `certified` outputs while the original has other weights."""
-        model, trained = self._setting.model, self._run.contributions.parameters
-        with (
-            self._run.isolation.pristine(),
-            attributes.preserved(twin),
-            guards.trial_weights(model, trained),
-            guards.evaluation_mode(model),
-            full_precision(trained[0].device),
-            calls_back(twin, model) as called,
-        ):
-            for parameter in trained:
-                parameter.data.neg_()
-            try:
-                outputs = self._setting.view.probe(twin)
-            except (RuntimeError, AttributeError) as error:
-                raise InputError(_NO_TWIN.format(f"it fails on its own ({error})")) from error
-        if called:
-            raise InputError(_NO_TWIN.format(f"it calls the original's {type(called[0]).__name__}"))
-        if not same_outputs(certified, outputs):
-            raise InputError(_NO_TWIN.format("it gives other outputs"))
 
     def predictor_tensors(self) -> dict[Tensor, Tensor]:
         """For the model's trained parameters and its buffers, the predictor's values."""

@@ -1,0 +1,120 @@
+"""What scikit-learn's wrappers around an estimator do to its certificate.
+
+They tell `fit` nothing of themselves, so they are looked for among its callers.
+"""
+
+import inspect
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sklearn.base import clone
+
+from itgen.config.schema import Config
+
+_LOST_GROUPS = (
+    "scikit-learn was given groups, but passes them only to its splitter, so this fit takes the "
+    "rows as independent and THE CERTIFICATE DOES NOT HOLD. Put the groups in a column of X and "
+    "name it, as in config={'data.group': 'patient'}; or call fit(X, y, groups=groups) yourself."
+)
+_FITTED_STEPS = (
+    "Before this estimator, {} had been fitted on the same rows, so THE CERTIFICATE DOES NOT HOLD. "
+    "That is so for any step that learns from the rows, and one that reads y can make it far too "
+    "low. Leave out scaling, encoding and imputation, which the estimator does itself. Fit any "
+    "other step on other rows, and wrap it in sklearn.frozen.FrozenEstimator."
+)
+_SEARCH = (
+    "A search chose these settings among {count} by the same rows, but candidates is {paid}, so "
+    "THE CERTIFICATE DOES NOT HOLD. Give the estimator candidates={count}, which costs little."
+)
+_WRAPPERS = ("sklearn.", "imblearn.")
+# Their `fit` reads the number of columns at most.
+_BLIND = {
+    "AdditiveChi2Sampler",
+    "Binarizer",
+    "FeatureHasher",
+    "FrozenEstimator",
+    "FunctionTransformer",
+    "GaussianRandomProjection",
+    "HashingVectorizer",
+    "Normalizer",
+    "PolynomialCountSketch",
+    "PolynomialFeatures",
+    "SkewedChi2Sampler",
+    "SparseRandomProjection",
+}
+_BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
+
+
+def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[str]:
+    """Call it from the estimator's `fit`, which was given groups if `grouped`."""
+    fitted: list[Any] = []
+    count, has_groups, is_trial = 1, False, False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(_WRAPPERS):
+            continue
+        own = frame.f_locals
+        fitted += _fitted_before(own.get("self"), estimator)
+        if module.startswith("sklearn.model_selection"):
+            params = own.get("params")
+            given = dict(own) | (params if isinstance(params, dict) else {})
+            has_groups |= given.get("groups") is not None
+            # A search's trials are fitted through this function, and its winner is not.
+            is_trial |= frame.f_code.co_name == "_fit_and_score"
+            if frame.f_code.co_name == "fit" and hasattr(own.get("self"), "refit"):
+                count, is_trial = count * (1 if is_trial else _settings_tried(own)), False
+    names = ", ".join(dict.fromkeys(type(step).__name__ for step in fitted))
+    found = [_FITTED_STEPS.format(names)] * bool(names)
+    found += [_SEARCH.format(count=count, paid=config.candidates)] * (count > config.candidates)
+    return found + [_LOST_GROUPS] * (has_groups and not grouped and config.data.group is None)
+
+
+def _settings_tried(search: Mapping[str, Any]) -> int:
+    """Successive halving lists a setting once for each of its rounds, as the same object."""
+    return len(set(map(id, search.get("all_candidate_params", ())))) or 1
+
+
+def _fitted_before(wrapper: Any, estimator: Any) -> Iterator[Any]:
+    parts = getattr(wrapper, "__dict__", {})
+    if parts.get("final_estimator_") is estimator:  # a stack of models
+        yield from filter(_learns, parts.get("estimators_", ()))
+    steps = [step for _, step in parts.get("steps", ())[:-1]]
+    for step in (*steps, parts.get("transformer_")):  # The last transforms a regression's target.
+        yield from filter(_learns, _single_steps(step))
+
+
+def _single_steps(step: Any) -> Iterator[Any]:
+    parts = getattr(step, "__dict__", {})
+    for key in ("steps", "transformers_", "transformer_list"):
+        if key in parts:
+            for _, part, *_ in parts[key]:
+                yield from _single_steps(part)
+            return
+    yield step
+
+
+def _learns(step: Any) -> bool:
+    """Whether fitting has left anything in it that may depend on the rows."""
+    name = type(step).__name__
+    if step is None or isinstance(step, str) or name in _BLIND:
+        return False
+    if name == "RBFSampler":
+        return isinstance(step.gamma, str)
+    if name in ("OneHotEncoder", "OrdinalEncoder"):
+        pools = step.min_frequency is not None or step.max_categories is not None
+        return pools or isinstance(step.categories, str)
+    try:
+        fresh = vars(clone(step))
+    except (TypeError, RuntimeError, AttributeError):
+        return bool(getattr(step, "__dict__", True))
+    return any(
+        key not in fresh or repr(value) != repr(fresh[key]) or _holds_fitted(value)
+        for key, value in vars(step).items()
+        if key not in _BOOKKEEPING
+    )
+
+
+def _holds_fitted(value: Any) -> bool:
+    """An estimator prints alike before and after its fit."""
+    return hasattr(value, "get_params") and any(map(_learns, _single_steps(value)))

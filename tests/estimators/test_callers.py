@@ -1,0 +1,89 @@
+"""Estimators inside scikit-learn's pipelines and searches."""
+
+import warnings
+
+import numpy as np
+import pytest
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.ensemble import StackingClassifier
+from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer, PolynomialFeatures, StandardScaler
+
+from itgen import InputError
+from itgen.data import DataConfig, load_split
+from itgen.estimators import PacBayesClassifier, SGLDClassifier, SGLDRegressor
+
+X = np.random.default_rng(0).normal(size=(120, 3))
+Y = (X[:, 0] > 0).astype(int)
+QUICK = {"sgld.steps": 1, "pacbayes.steps": 1, "pacbayes.prior_steps": 1}
+
+
+class Doubling(TransformerMixin, BaseEstimator):
+    def fit(self, X, y=None):
+        return self
+
+    def transform(self, X):
+        return 2 * X
+
+
+class Centring(Doubling):
+    def fit(self, X, y=None):
+        self.mean = X.mean(0)
+        return self
+
+
+def alarms(call, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(*arguments, **options)
+    return [str(x.message) for x in caught if "DOES NOT HOLD" in str(x.message)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "named"),
+    [
+        ([Normalizer(), SelectKBest(k=2)], "SelectKBest"),
+        ([make_column_transformer((make_pipeline(StandardScaler()), [0]))], "StandardScaler"),
+        ([Centring()], "Centring"),
+        ([Doubling(), "passthrough", PolynomialFeatures(include_bias=False)], None),
+        ([make_column_transformer((Normalizer(), [0, 1]), remainder="passthrough")], None),
+        ([FrozenEstimator(StandardScaler().fit(np.eye(3)))], None),
+    ],
+)
+def test_only_steps_that_learn_from_the_rows_are_warned_of(steps, named):
+    pipeline = make_pipeline(*steps, SGLDClassifier(config=QUICK))
+    found = alarms(pipeline.fit, X, Y)
+    assert [f"estimator, {named} had" in text for text in found] == [True] * bool(named)
+    assert set(found) <= set(pipeline[-1].report_.warnings)
+
+
+def test_a_fitted_target_and_a_stack_are_such_steps():
+    scaled = TransformedTargetRegressor(SGLDRegressor(config=QUICK), transformer=StandardScaler())
+    stack = StackingClassifier([("first", GaussianNB())], SGLDClassifier(config=QUICK), cv=2)
+    assert "StandardScaler" in alarms(scaled.fit, X, X[:, 0])[0]
+    assert "GaussianNB" in alarms(stack.fit, X, Y)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paid", [1, 2])
+def test_a_search_must_be_paid_for(paid):
+    model = SGLDClassifier(config=QUICK, candidates=paid)
+    search = GridSearchCV(model, {"random_state": [0, 1]}, cv=2)
+    found = alarms(search.fit, X, Y)
+    assert ["candidates=2" in text for text in found] == [True] * (paid == 1)
+    assert set(found) <= set(search.best_estimator_.report_.warnings)
+    assert not alarms(cross_val_score, model, X, Y, cv=2)
+
+
+@pytest.mark.parametrize("kind", [SGLDClassifier, PacBayesClassifier])
+def test_classes_and_spellings_may_be_given_for_data_in_memory(kind):
+    config = QUICK | {"data.missing": [-999], "data.decimal": "point"}
+    model = kind(hidden=(), classes=[10, 2, 7], config=config).fit(X, 8 * Y + 2)
+    assert model.classes_.tolist() == [2, 7, 10] and set(model.predict(X)) <= {2, 7, 10}
+    with pytest.raises(InputError, match="applies to your own file"):
+        load_split(DataConfig(classes=[0, 1]), seed=0)
