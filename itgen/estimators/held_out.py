@@ -41,9 +41,7 @@ from itgen.estimators.predictions import (
 from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
-_EVALUATION_MODE = (
-    "It is about the module in evaluation mode, so call eval() before you predict"
-)
+_EVALUATION_MODE = "It is about the module in evaluation mode, so call eval() before you predict"
 _PROBABILITY = (
     "But the outputs lie about 0 to 1. If they are probabilities, THE BOUND IS ABOUT ANOTHER "
     "PREDICTOR: pass a function that gives the labels, such as lambda x: model(x) > 0.5."

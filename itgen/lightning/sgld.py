@@ -12,16 +12,23 @@ from itgen.core import provenance
 from itgen.core.calling import call_model
 from itgen.core.evaluated_loss import NotClassificationError
 from itgen.core.guards import evaluation_mode
+from itgen.errors import warn
 from itgen.lightning import metrics
 from itgen.lightning.loop import StepHooks
 from itgen.sgld.accountant import Accountant
 from itgen.sgld.bounds.curves import step_curves
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.bounds.records import RECORDS
+from itgen.sgld.certifier import unsaved
 from itgen.theory import Report
 
 _SHOWN = ("n", "sampling", "batch_size", "clip_norm", "folds", "smoothing")
 _ABOUT = "accountant.predictor(), after this checkpoint is loaded into the module"
+_REBUILT = (
+    "The model has other values in {} than the one that saved this checkpoint, since no state_dict "
+    "holds them. If its predictions read them, THE CHECKPOINT'S CERTIFICATE IS NOT ABOUT THIS "
+    f"MODEL; take a new report. {unsaved.ADVICE}"
+)
 
 
 def tightest_gaps(curves: Mapping[str, np.ndarray]) -> dict[str, float]:
@@ -55,6 +62,7 @@ class SGLDHooks(StepHooks):
         self._test_groups, self._lacks_claims = test_groups, False
         self._tally: Tally | None = None
         self._tightest: dict[str, float] = {}
+        self._unsaved = unsaved.digests(unsaved.unsaved(self.model))
 
     @property
     def steps_done(self) -> int:
@@ -97,6 +105,15 @@ class SGLDHooks(StepHooks):
             report = self.accountant.report(claims=False)
         if report is not None:
             checkpoint["certificate"] = metrics.checkpoint_entry(report, _ABOUT)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"unsaved": self._unsaved}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        saved = state.get("unsaved", {})
+        if other := [name for name, own in self._unsaved.items() if saved.get(name, own) != own]:
+            warn(_REBUILT.format(", ".join(other[:3])))
 
     def _progress(self) -> dict[str, float]:
         return super()._progress() | self._tightest

@@ -68,6 +68,7 @@ class Rewriting(pl.Callback):
         (lambda weights: {name: 2 * value for name, value in weights.items()}, False),
         (lambda weights: {k: v for k, v in weights.items() if k != "net.0.weight"}, False),
         (lambda weights: {k: v for k, v in weights.items() if k != "net.0.bias"}, True),
+        (lambda weights: {k: v for k, v in weights.items() if "running" not in k}, False),
         (lambda weights: {f"model.{name}": value for name, value in weights.items()}, True),
     ],
 )

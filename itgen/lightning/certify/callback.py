@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +136,7 @@ class Certify(pl.Callback):
         self._resumed: dict[str, Any] | None = None
         self._own_accumulation, self._turns, self._steps_before = 1, 1, 0
         self._estimated = self._failed = False
+        self._left: list[int] = []  # the module's marks, as a failed fit left it
 
     def loader(self, loader: DataLoader) -> CertifiedLoader:
         """Wrap the training loader, so that each batch comes from one fold.
@@ -169,7 +171,11 @@ class Certify(pl.Callback):
         Returns:
             The report. The figure to quote is its `bounds["certificate"].risk`.
         """
-        return self._fit[1].report() if self._fit else self._checkpoints.report(self._finished())
+        if self._fit is None:
+            outcome = self._finished()
+            return self._checkpoints.report(outcome.report, outcome.marks)
+        report = self._fit[1].report()
+        return self._checkpoints.report(report, self._left) if self._failed else report
 
     def predictor(self) -> nn.Module:
         """The module that the certificate speaks of.
@@ -183,7 +189,8 @@ class Certify(pl.Callback):
             return self._fit[0].results.predictor(without=self)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
+        if stage == "fit" or not self._failed:
+            self._close()
         if stage == "fit":
             trainers.check_trainer(trainer)
             self._trainer, self._own_accumulation = trainer, trainer.accumulate_grad_batches
@@ -191,6 +198,7 @@ class Certify(pl.Callback):
             self._outcome = self._mailbox.collect() or self._outcome
         # No callback hears of a checkpoint that has only weights, or sees what later hooks do.
         trainer.strategy.save_checkpoint = functools.partial(self._save, trainer)
+        trainer.save_checkpoint = functools.partial(self._save_predictor, trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None:
@@ -244,26 +252,31 @@ class Certify(pl.Callback):
             pacing.advance()
         if fitting.run.steps and metrics.checkpoint_is_due(trainer, TAGS):
             reporting.show()
+        if trainer.is_last_batch:
+            fitting.lend_predictor()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is not None and self._fit[0].has_begun:
+        if self._fit is not None and self._fit[0].has_begun and not self._failed:
             fitting, reporting, _ = self._fit
+            fitting.take_back()
             reporting.show() if reporting.is_due else fitting.run.audit()
             fitting.validation.begin()
             fitting.hold_predictor()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is not None and self._fit[0].has_begun:
-            self._fit[0].hold_iterate()
+        if self._fit is not None and self._fit[0].has_begun and not self._failed:
             self._fit[0].validation.end()
+            self._fit[0].lend_predictor()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._fit is not None
         fitting, reporting, _ = self._fit
+        fitting.take_back()
         if fault := fitting.validation.reactive_scheduler():
             fitting.run.refuse(fault)
         if reporting.is_due:
             reporting.show()
+        fitting.lend_predictor()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._stamp(trainer, checkpoint, resumable=True)
@@ -271,7 +284,9 @@ class Certify(pl.Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._fit is not None
         fitting, reporting, _ = self._fit
+        fitting.take_back()
         fitting.close()
+        fitting.check_predict_step()
         report, state = reporting.conclude(), fitting.state_dict()
         frozen: nn.Module | str
         try:
@@ -279,7 +294,13 @@ class Certify(pl.Callback):
         except (TypeError, RuntimeError, InputError) as error:  # A copy must not cost the training.
             frozen = str(error)
         fitting.hold_predictor()
-        self._outcome = Outcome(report=report, frozen=frozen, state=state, marks=marks(pl_module))
+        self._outcome = Outcome(
+            report=report,
+            frozen=frozen,
+            state=state,
+            marks=marks(pl_module),
+            trained=fitting.trained_names(),
+        )
         self._fit = None
         self._checkpoints.watch(pl_module)
         if trainer.is_global_zero:
@@ -294,11 +315,18 @@ class Certify(pl.Callback):
         self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """The run stays, so that it can still be saved and reported."""
+        """The run stays, to be saved and reported. The module gets the predictor's weights."""
+        if self._fit is not None and not self._failed:
+            fitting = self._fit[0]
+            fitting.take_back()
+            fitting.close()
+            self._left = []
+            self._checkpoints.watch(pl_module)
+            with suppress(Exception):  # The module may fail again; the report then warns.
+                if fitting.has_begun:
+                    fitting.hold_predictor()
+                self._left = marks(pl_module)
         self._failed = True
-        if self._fit is not None:
-            self._fit[0].close()
-            self._fit[0].hold_iterate()
         if self._trainer is not None:
             trainer.accumulate_grad_batches, self._trainer = self._own_accumulation, None
 
@@ -331,18 +359,28 @@ class Certify(pl.Callback):
             raise InputError(_NO_CALLBACK)
         return self._fit[0].epoch(loader)
 
+    def _as_predictor(self) -> AbstractContextManager[None]:
+        begun = self._fit is not None and self._fit[0].has_begun
+        return self._fit[0].holding(predictor=True) if self._fit and begun else nullcontext()
+
+    def _save_predictor(self, trainer: Any, *args: Any, **options: Any) -> None:
+        """A hook may save the weights in its own way, as with `save_pretrained`."""
+        with self._as_predictor():
+            type(trainer).save_checkpoint(trainer, *args, **options)
+
     def _save(self, trainer: Any, checkpoint: dict[str, Any], *args: Any, **options: Any) -> None:
         if "callbacks" not in checkpoint:
             self._stamp(trainer, checkpoint, resumable=False)
-        module = trainer.lightning_module
-        if isinstance(entry := checkpoint.get("certificate"), dict) and entry.get("about") == ABOUT:
-            if self._fit is not None and self._fit[0].has_begun:
-                with self._fit[0].holding(predictor=True):
-                    self._checkpoints.confirm(checkpoint, module)
-            else:
-                unchanged = self._outcome is not None and self._outcome.marks == marks(module)
-                self._checkpoints.confirm(checkpoint, module if unchanged else None)
-        type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **options)
+        module, entry = trainer.lightning_module, checkpoint.get("certificate")
+        with self._as_predictor():
+            if isinstance(entry, dict) and entry.get("about") == ABOUT:
+                if self._fit is not None and self._fit[0].has_begun:
+                    self._checkpoints.confirm(checkpoint, module, self._fit[0].trained_names())
+                elif self._outcome is not None and self._outcome.marks == marks(module):
+                    self._checkpoints.confirm(checkpoint, module, self._outcome.trained)
+                else:
+                    self._checkpoints.confirm(checkpoint, None, ())
+            type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **options)
 
     def _stamp(self, trainer: Any, checkpoint: dict[str, Any], *, resumable: bool) -> None:
         if self._fit is not None and self._fit[0].has_begun:

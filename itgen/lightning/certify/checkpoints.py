@@ -2,19 +2,20 @@
 
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from itgen.core.checksums import digest
 from itgen.errors import warn
-from itgen.lightning.certify.outcome import Outcome, marks
+from itgen.lightning.certify.outcome import marks
 from itgen.theory import Report
 
 _REPLACED = (
     "This checkpoint carries no certificate, since a hook has replaced or removed weights that "
-    "were certified. Certify averages the weights itself, so leave them as they are."
+    "were certified. Certify averages the weights itself, so leave them as they are. Keep the "
+    "statistics of batch norm too, even in a frozen backbone, unless that stays in evaluation mode."
 )
 _OTHER_WEIGHTS = (
     "The module's weights have changed since training, as they do with ckpt_path='best'. This "
@@ -33,9 +34,13 @@ class Checkpoints:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_module": None}  # A spawned process gets a module of its own.
 
-    def confirm(self, checkpoint: dict[str, Any], certified: nn.Module | None) -> None:
+    def confirm(
+        self, checkpoint: dict[str, Any], certified: nn.Module | None, trained: Container[str]
+    ) -> None:
         """Take the certificate out, unless the file has the weights of `certified`."""
-        if certified is not None and _has_weights(checkpoint.get("state_dict", {}), certified):
+        if certified is not None and _has_weights(
+            checkpoint.get("state_dict", {}), certified, trained
+        ):
             self._saved[tuple(marks(certified))] = checkpoint["certificate"]
         else:
             del checkpoint["certificate"]
@@ -44,10 +49,10 @@ class Checkpoints:
     def watch(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
 
-    def report(self, outcome: Outcome) -> Report:
-        """The fit's report, with a warning if the module has other weights by now."""
-        module, report = None if self._module is None else self._module(), outcome.report
-        if module is None or (now := marks(module)) == outcome.marks:
+    def report(self, report: Report, left: list[int]) -> Report:
+        """The fit's report, with a warning if the module's marks are no longer those it `left`."""
+        module = None if self._module is None else self._module()
+        if module is None or (now := marks(module)) == left:
             return report
         entry = self._saved.get(tuple(now), {})
         known = entry.get("risk") is not None
@@ -55,11 +60,11 @@ class Checkpoints:
         return dataclasses.replace(report, warnings=(*report.warnings, message))
 
 
-def _has_weights(saved: Mapping[str, Any], module: nn.Module) -> bool:
-    """Trained weights may have been renamed, and the others left out."""
+def _has_weights(saved: Mapping[str, Any], module: nn.Module, trained: Container[str]) -> bool:
+    """The `trained` entries may have been renamed, and the others left out."""
     digests = {name: digest([x]) for name, x in saved.items() if isinstance(x, Tensor)}
     for name, value in module.state_dict(keep_vars=True).items():
-        if not (isinstance(value, Tensor) and (name in saved or value.requires_grad)):
+        if not (isinstance(value, Tensor) and (name in saved or name in trained)):
             continue
         if digest([value]) not in ([digests.get(name)] if name in saved else digests.values()):
             return False

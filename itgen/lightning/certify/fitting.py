@@ -4,10 +4,9 @@ Lightning accumulates over as many batches as a step has. The run takes each bat
 before the next begins, so nothing is ever summed or averaged outside the release.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from types import MethodType
 from typing import Any
 from unittest import mock
@@ -16,10 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from itgen.core.checksums import checksum
 from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
-from itgen.lightning.certify import trainers
-from itgen.lightning.certify.module import attached, rehearse, swap_in, with_batch_hooks
+from itgen.lightning.certify import predicting, trainers
+from itgen.lightning.certify.module import attached, batch_hooks, rehearse, swap_in
+from itgen.lightning.certify.rebuilding import lost_tensors
 from itgen.models.copying import same_outputs
 from itgen.sgld.certifier.loading import batching
 from itgen.sgld.certifier.plan import Options
@@ -54,13 +55,14 @@ class Fitting:
         self._trainer, self._loader = trainer, loader
         self._automatic = trainer.lightning_module.automatic_optimization
         self._rehearse = functools.partial(rehearse, trainer)
-        options = dataclasses.replace(options, losses=with_batch_hooks(trainer, options.losses))
         optimizer = trainers.only_optimizer(trainer)
-        self.setting = Setting(trainer.strategy.model, optimizer, loader, steps, options)
+        hooks = batch_hooks(trainer)
+        self.setting = Setting(trainer.strategy.model, optimizer, loader, steps, options, hooks)
         self.first_settings = self.setting.settings.state_dict()
         self.validation = trainers.Validation(trainer, self.setting)
         self._begun: tuple[CertifiedRun, Results] | None = None
         self._iterate: dict[Tensor, Tensor] | None = None
+        self._lent: dict[Tensor, int] = {}
         self._patches, self._needs_trainer = ExitStack(), False
         self._patch(optimizer, "step", self._optimizer_step)
         self._patch(trainer.strategy, "all_gather", self._all_gather)
@@ -82,7 +84,13 @@ class Fitting:
             same = batching(loader) == batching(self._loader)
             if not (same and self.setting.has_rows_of(loader)):
                 raise InputError(_OTHER_LOADER)
-        return self.run.batches(self.run.steps + self.setting.sizes.steps_per_pass)
+        self.take_back()
+        with closing(
+            self.run.batches(self.run.steps + self.setting.sizes.steps_per_pass)
+        ) as batches:
+            for batch in batches:
+                yield batch
+                self.take_back()
 
     def end_batch(self) -> None:
         if self.run.open is not None:
@@ -97,25 +105,62 @@ class Fitting:
         self.setting.warn([] if same else [_READS_TRAINER])
         return same
 
+    def check_predict_step(self) -> None:
+        """With the predictor's weights. At the start it was tried with outputs near a tie."""
+        with self.results.predicting():
+            self._compare_predict_step()
+
+    def trained_names(self) -> frozenset[str]:
+        """The entries of the module's `state_dict` that the run has changed."""
+        statistics = self.setting.statistics
+        layers = [statistics.layers[number] for number in statistics.trained]
+        measured = (x for layer in layers for x in (layer.running_mean, layer.running_var))
+        changed = set(map(id, (*self.run.contributions.parameters, *measured)))
+        entries = self._trainer.lightning_module.state_dict(keep_vars=True)
+        return frozenset(name for name, value in entries.items() if id(value) in changed)
+
+    def lend_predictor(self) -> None:
+        """Hooks that save or score the module between batches get the predictor's weights."""
+        self.take_back()
+        self.hold_predictor()
+        self._lent = {tensor: int(checksum(tensor)) for tensor in self._iterate or ()}
+
+    def take_back(self) -> None:
+        """Go on with the iterate. What a hook has written stays, for the guards to find."""
+        written, self._lent = self._written(), {}
+        self.hold_iterate()
+        swap_in(written)
+
+    def _written(self) -> dict[Tensor, Tensor]:
+        return {t: t.detach().clone() for t, mark in self._lent.items() if int(checksum(t)) != mark}
+
     def hold_predictor(self) -> None:
         """Put the predictor's weights into the module, until `hold_iterate`."""
         if self._iterate is None:
             self._iterate = swap_in(self.results.predictor_tensors())
 
-    def hold_iterate(self) -> None:
-        if self._iterate is not None:
-            swap_in(self._iterate)
-            self._iterate = None
-            self.run.isolation.buffers.put_back()
+    def hold_iterate(self) -> dict[Tensor, Tensor] | None:
+        """Returns the values that stood in its place."""
+        if self._iterate is None:
+            return None
+        held, self._iterate = swap_in(self._iterate), None
+        self.run.isolation.buffers.put_back()
+        return held
 
     @contextmanager
     def holding(self, *, predictor: bool) -> Iterator[None]:
-        held = self._iterate is not None
-        self.hold_predictor() if predictor else self.hold_iterate()
+        """Afterwards the module is as it was, also if other weights had been loaded into it."""
+        if self._written():
+            self.take_back()
+        held, lent, self._lent = self.hold_iterate(), self._lent, {}
         try:
+            if predictor:
+                self.hold_predictor()
             yield
         finally:
-            self.hold_predictor() if held else self.hold_iterate()
+            self.hold_iterate()
+            if held is not None:
+                self._iterate, self._lent = swap_in(held), lent
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint's own weights are the predictor's, so the iterate is kept here."""
@@ -153,7 +198,20 @@ class Fitting:
         except (RuntimeError, AttributeError):
             self._needs_trainer = True
             self.setting.warn([_NEEDS_TRAINER])
+        with self.results.trying():
+            suspects = self.setting.view.unsaved_tensors()
+            self._compare_predict_step()
+        self.setting.warn(lost_tensors(self._trainer.lightning_module, suspects))
         return self._begun
+
+    def _compare_predict_step(self) -> None:
+        """With `losses` the certified classes are unknown, and the rule is the user's anyway."""
+        module, view = self._trainer.lightning_module, self.setting.view
+        if self.setting.options.losses is None and predicting.has_own_step(module):
+            size = max(8, 2 * self.setting.sizes.batch_size)
+            with attached(module, self._trainer):
+                differs = predicting.predicts_otherwise(module, view, size)
+            self.setting.warn([predicting.OTHER_RULE] * differs)
 
     def _alone(self) -> AbstractContextManager[None]:
         """Copies and loaded checkpoints have no trainer, so the module is certified without."""

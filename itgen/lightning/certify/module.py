@@ -9,19 +9,13 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from itgen.core.calling import call_model, scores, split_batch
-from itgen.core.evaluated_loss import zero_one
-from itgen.errors import InputError
+from itgen.core.guards import evaluation_mode
+from itgen.sgld.certifier.evaluation import BatchHooks
 
-_ONE_OUTPUT = (
-    "behind a batch transfer hook, itgen cannot tell whether a single output is a logit or a "
-    "probability; give Certify the rule, as in losses=lambda module, batch: "
-    "(module(batch[0]).flatten() > 0.5) != batch[1].flatten()"
-)
-_BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
-def _batch_hook(trainer: Any, name: str) -> Callable[[Any, int], Any] | None:
+def _batch_hook(trainer: Any, name: str) -> Callable[..., Any] | None:
     for owner in (trainer.datamodule, trainer.lightning_module):
         hook = getattr(owner, name, None)
         if hook is not None and not getattr(hook, "__module__", "").endswith(".core.hooks"):
@@ -39,29 +33,26 @@ def attached(module: Any, trainer: Any) -> Iterator[None]:
         module.trainer = former
 
 
-def with_batch_hooks(trainer: Any, losses: Any) -> Any:
-    """`losses` on batches as validation sees them, if hooks change batches on their way."""
-    hooks = [hook for name in _BATCH_HOOKS if (hook := _batch_hook(trainer, name))]
-    if not hooks:
-        return losses
+def batch_hooks(trainer: Any) -> BatchHooks | None:
+    """What validation does to a loader's batch, if any of its hooks is the user's own."""
+    before, transfer, after = (_batch_hook(trainer, name) for name in _BATCH_HOOKS)
+    if not (before or transfer or after):
+        return None
+    module = trainer.lightning_module
 
-    def hooked(model: Any, batch: Any) -> Any:
+    @torch.no_grad()
+    def apply(batch: Any) -> Any:
         stage, trainer.validating = trainer.state.stage, True
         try:
-            with attached(trainer.lightning_module, trainer):
-                for hook in hooks:
-                    batch = hook(batch, 0)
+            with attached(module, trainer), evaluation_mode(module):
+                batch = trainer.precision_plugin.convert_input(batch)
+                batch = before(batch, 0) if before else batch
+                batch = (transfer or module.transfer_batch_to_device)(batch, module.device, 0)
+                return after(batch, 0) if after else batch
         finally:
             trainer.state.stage = stage
-        if losses is not None:
-            return losses(model, batch)
-        inputs, targets = split_batch(batch)
-        outputs = scores(call_model(model, inputs))
-        if isinstance(outputs, Tensor) and outputs.numel() == len(outputs):
-            raise InputError(_ONE_OUTPUT)
-        return zero_one(outputs, targets)
 
-    return hooked
+    return BatchHooks(apply, whole=bool(before or after))
 
 
 def rehearse(trainer: Any, batch: Any) -> None:

@@ -30,12 +30,14 @@ class Outcome:
         frozen: the predictor, or why it could not be copied.
         state: for a further fit of the same weights.
         marks: of the module as the fit left it, with the predictor's weights.
+        trained: the entries of its `state_dict` that the fit has changed.
     """
 
     report: Report
     frozen: nn.Module | str
     state: dict[str, Any]
     marks: list[int]
+    trained: frozenset[str] = frozenset()
 
     def predictor(self) -> nn.Module:
         if isinstance(self.frozen, str):

@@ -18,7 +18,13 @@ from itgen.sgld.certifier.results import Results
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.certifier.setting import Setting
 from itgen.sgld.certifier.state import check_state, load_run, save_run
+from itgen.sgld.certifier.unsaved import ADVICE
 from itgen.theory import Report
+
+_UNSAVED = (
+    "The predictions read tensors that the state_dict lacks, such as {}. A model that is rebuilt "
+    f"from a state_dict is certified only if it has the same ones. {ADVICE}"
+)
 
 
 class Certifier:
@@ -138,7 +144,7 @@ class Certifier:
             last_step = self.steps + check_integer("steps", steps, at_least=0)
         if self._begun is None:
             self._setting.check_start()
-            self._begun = self._current()
+            self._begun = self._begin(CertifiedRun(self._setting))
         run = self._begun[0]
         if not self._announced and self._setting.ranks.rank == 0:
             print(self._setting.summary())
@@ -212,7 +218,13 @@ class Certifier:
             self._begun[0].stop()
         self._setting.optimizer.load_state_dict(copy.deepcopy(state_dict["optimizer"]))
         run = load_run(self._setting, state_dict)
-        self._begun = (run, Results(run)) if run.steps or run.turn else None
+        self._begun = self._begin(run) if run.steps or run.turn else None
+
+    def _begin(self, run: CertifiedRun) -> tuple[CertifiedRun, Results]:
+        with (results := Results(run)).trying():
+            names = ", ".join(list(self._setting.view.unsaved_tensors())[:3])
+        results.notes += [_UNSAVED.format(names)] * bool(names)
+        return run, results
 
     def _current(self) -> tuple[CertifiedRun, Results]:
         """Until the first batch the user may still move, load or freeze the model."""

@@ -5,8 +5,8 @@ Every loss that a certifier reports comes from `EvaluatedView.losses`.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from itgen.core import guards
-from itgen.core.calling import Keywords, eagerly, scores, split_batch, tensors_in
+from itgen.core.calling import (
+    Keywords,
+    call_model,
+    eagerly,
+    map_tensors,
+    scores,
+    split_batch,
+    tensors_in,
+)
 from itgen.core.claims import Claim
 from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
 from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
@@ -28,6 +36,7 @@ from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
+from itgen.sgld.certifier import unsaved
 from itgen.sgld.certifier.guards.rows import check_same_rows
 from itgen.sgld.certifier.pooling import quick_pooling
 
@@ -37,6 +46,10 @@ _ROWS_ALONE = 64
 _LOSSES = "pass losses=, a function of (model, batch) that gives each row's loss in [0, 1]"
 _AS_LOADED = "The certificate speaks of the rows as the training loader's dataset returns them."
 _FROM_EVAL_SET = "The certificate speaks of the rows as eval_set gives them."
+_HOOKED = (
+    "The rows also pass through the batch hooks, as in validation. predictor() does not call "
+    "those, so apply them to its inputs."
+)
 _UNCHECKED_START = (
     "itgen finds no target in these batches, so it cannot tell whether the initial weights already "
     "know the rows. If they were trained or chosen on any of them, THE CERTIFICATE DOES NOT HOLD. "
@@ -52,11 +65,23 @@ _AUGMENTED = (
 )
 
 
+class BatchHooks(NamedTuple):
+    """What a framework does to each batch on its way to the model.
+
+    Attributes:
+        whole: whether saved runs know the rows by their whole batches, as they do with `losses`.
+    """
+
+    apply: Callable[[Any], Any]
+    whole: bool
+
+
 class EvaluatedView:
     """The loader's rows, or those of `eval_set`, with the loss that is certified on them.
 
     Attributes:
         rows: all of them, reserved ones too, in the order of the loader's dataset.
+        stored: the same rows before any batch hooks.
         notes, warnings: for the report.
     """
 
@@ -68,23 +93,26 @@ class EvaluatedView:
         losses: Losses | None,
         chunk: int,
         grouping: Grouping | None,
+        hooks: BatchHooks | None = None,
     ) -> None:
-        self._grouping = grouping
+        self._grouping, self._hooks = grouping, hooks
         self._model, self._losses, self._chunk = model, losses, chunk
         self._scorer = model if losses is None else _Scorer(model, losses)
         self._collate_fn = (eval_set if isinstance(eval_set, DataLoader) else loader).collate_fn
         with self._explaining():
             self.rows = self.examples(loader.dataset if eval_set is None else eval_set)
+        self.stored = self.rows if hooks is None else self._unhooked(hooks)
         self.sources = [loader.dataset, self.rows.dataset]
         self.notes = [_AS_LOADED]
         if eval_set is not None:
             check_distinct_sources(loader.dataset, grouping)
             self.notes = [_FROM_EVAL_SET, *check_same_rows(*self.sources)]
+        self.notes += [_HOOKED] * (hooks is not None)
         with self._explaining(), seeded_globals(0, "fingerprint"):
-            self.fingerprint = self.rows.fingerprint()
+            self.fingerprint = self.stored.fingerprint()
             self.loss = self._fit_loss()
         self.warnings = (
-            guards.check_repeats(self.rows, grouping) + [_AUGMENTED] * self.rows.augmented
+            guards.check_repeats(self.stored, grouping) + [_AUGMENTED] * self.stored.augmented
         )
         weights = [p for p in model.parameters() if p.is_floating_point()]
         with guards.trial_weights(model, weights), guards.evaluation_mode(self._scorer):
@@ -105,9 +133,22 @@ class EvaluatedView:
             picked = getattr(rows.sampler, "indices", None)
             collate_fn = rows.collate_fn
             rows = rows.dataset if picked is None else Subset(rows.dataset, picked)
+        collate_fn = self._with_hooks(collate_fn)
         if self._losses is not None:
             collate_fn = functools.partial(_as_pair, collate_fn)
         return Examples(rows, collate_fn=collate_fn)
+
+    def _with_hooks(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        hooks = self._hooks
+        return collate_fn if hooks is None else lambda rows: hooks.apply(collate_fn(rows))
+
+    def _unhooked(self, hooks: BatchHooks) -> Examples:
+        if self._losses is None and not hooks.whole:
+            with suppress(InputError), seeded_globals(0, "unhooked"):
+                pairs = Examples(self.rows.dataset, collate_fn=self._collate_fn)
+                pairs.gather(pairs.drawn_rows(2))
+                return pairs
+        return Examples(self.rows.dataset, collate_fn=functools.partial(_as_pair, self._collate_fn))
 
     def part(self, indices: np.ndarray) -> Examples:
         return Examples(Subset(self.rows.dataset, indices), collate_fn=self.rows.collate_fn)  # type: ignore[arg-type]
@@ -147,14 +188,31 @@ class EvaluatedView:
         with eagerly(), seeded_globals(0, "probe", device=next(self._model.parameters()).device):
             return [t.clone() for t in self.outputs(self.rows.drawn_rows(self._chunk), twin)]
 
+    def unsaved_tensors(self) -> dict[str, unsaved.Array]:
+        """Tensors outside the `state_dict` that seem drawn at random, and reach the predictions."""
+        like = next(self._model.parameters())
+
+        @functools.cache  # Read once, since the model may hold the dataset's own tensors.
+        def inputs() -> Any:
+            return self.rows.gather(self.rows.drawn_rows(self._chunk), like)[0]
+
+        @torch.no_grad()
+        def probe() -> list[Tensor]:
+            given = map_tensors(torch.clone, inputs())
+            with eagerly(), seeded_globals(0, "probe", device=like.device):
+                return [t.clone() for t in tensors_in(scores(call_model(self._scorer, given)))]
+
+        return unsaved.drawn_and_read(self._model, probe)
+
     def check_start(self) -> list[str]:
         """A warning if the weights already fit the rows."""
         rows = self.rows if self._grouping is None else self.part(self._grouping.one_row_each())
         if self._losses is None:
             return guards.check_start(self._model, rows, _log_loss, self._chunk)  # type: ignore[arg-type]
         try:
-            pairs = Examples(rows.dataset, collate_fn=self._collate_fn)
-            batch = self._collate_fn([pairs.row(0)])
+            collate_fn = self._with_hooks(self._collate_fn)
+            pairs = Examples(rows.dataset, collate_fn=collate_fn)
+            batch = collate_fn([pairs.row(0)])
             inputs, _ = split_batch(batch)
         except InputError:
             return [_UNCHECKED_START]  # With no target to swap, there is no measure of chance.

@@ -54,6 +54,9 @@ class Results:
 
     Args:
         alone: a block in which the model lacks what its copy would lack, such as a trainer.
+
+    Attributes:
+        notes: further ones for the report.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Results:
         self._losses: tuple[int, np.ndarray] | None = None
         self._report: tuple[Any, Report] | None = None
         model, trained = run.setting.model, run.contributions.parameters
+        self.notes: list[str] = []
         self._hidden = HiddenState(model, trained, run.setting.view.probe, self._as_at_first)
 
     @contextmanager
@@ -82,6 +86,17 @@ class Results:
             full_precision(next(setting.model.parameters()).device),
         ):
             setting.statistics.measure(run.steps)
+            yield
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """As `predicting`, with shaken weights: a layer that starts at zero hides all below it."""
+        model, trained = self._setting.model, self._run.contributions.parameters
+        with (
+            self._as_at_first(),
+            guards.trial_weights(model, trained),
+            guards.evaluation_mode(model),
+        ):
             yield
 
     def predictor(self, *, without: Any = None) -> nn.Module:
@@ -162,7 +177,7 @@ class Results:
         if not at_plan and FOLDS.name in bounds:
             del bounds[FOLDS.name]
             unavailable[FOLDS.name] = PICKED_STEP
-        notes = (setting.summary(), *setting.view.notes, _CONDITIONS)
+        notes = (setting.summary(), *setting.view.notes, *self.notes, _CONDITIONS)
         if (certificate := bounds.get("certificate")) is not None:
             notes += _verdict(certificate, setting.options.delta, float(losses.mean()))
         return dataclasses.replace(

@@ -17,7 +17,7 @@ from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Ledger, Setup
-from itgen.sgld.certifier.evaluation import EvaluatedView
+from itgen.sgld.certifier.evaluation import BatchHooks, EvaluatedView
 from itgen.sgld.certifier.guards import attributes, stepping
 from itgen.sgld.certifier.guards.buffers import check_layers
 from itgen.sgld.certifier.guards.rows import overlap
@@ -59,6 +59,7 @@ class Setting:
         loader: DataLoader,
         steps: int,
         options: Options,
+        hooks: BatchHooks | None = None,
     ) -> None:
         self._wrapper = None
         if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -84,12 +85,12 @@ class Setting:
         with attributes.preserved(model):
             chunk = max(8, 2 * self.sizes.batch_size)
             self.view = EvaluatedView(
-                model, loader, options.eval_set, options.losses, chunk, self.grouping
+                model, loader, options.eval_set, options.losses, chunk, self.grouping, hooks
             )
             self.claims = self.view.fit_claims(claims)
         # Wrapped, so that the watch reads as the batches do, through a Subset's present indices.
         as_read = Examples(ConcatDataset([loader.dataset]), collate_fn=list)
-        self._watches = [guards.RowWatch(self.view.rows), guards.RowWatch(as_read)]
+        self._watches = [guards.RowWatch(self.view.stored), guards.RowWatch(as_read)]
         self.release = Release(
             optimizer, seed=options.seed, independent_start=options.independent_start
         )

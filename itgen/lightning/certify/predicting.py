@@ -1,0 +1,97 @@
+"""Whether a module's own `predict_step` gives the classes that are certified."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from itgen.core.calling import Keywords, call_model, eagerly, leaves, map_tensors, scores
+from itgen.core.evaluated_loss import EvaluatedLoss, predicted_and_true
+from itgen.core.guards import evaluation_mode
+from itgen.core.torch_streams import seeded_globals
+from itgen.sgld.certifier.evaluation import EvaluatedView
+
+OTHER_RULE = (
+    "predict_step gives other classes than forward, as with a threshold of its own, test-time "
+    "augmentation, dropout or other weights. The certificate is about forward, and NOT ABOUT "
+    "trainer.predict. To certify that rule, put it into forward, or into losses=."
+)
+_TRIED_ROWS = 256
+
+
+def has_own_step(module: Any) -> bool:
+    return not getattr(module.predict_step, "__module__", "").endswith("core.module")
+
+
+@torch.no_grad()
+def predicts_otherwise(module: Any, view: EvaluatedView, batch_size: int) -> bool:
+    """False also if the step cannot run on these rows, or gives nothing that tells of classes."""
+    rows, like = view.rows.drawn_rows(_TRIED_ROWS), next(module.parameters())
+    parts = np.array_split(rows, -(-len(rows) // batch_size))
+    with seeded_globals(0, "tried rows", device=like.device):
+        return any(_differs(module, view.rows.gather(part, like), view.loss) for part in parts)
+
+
+def _differs(module: Any, batch: tuple[Any, Any], loss: EvaluatedLoss) -> bool:
+    inputs, targets = batch
+    whole = {**inputs, "labels": targets} if isinstance(inputs, Keywords) else [inputs, targets]
+
+    def run(function: Any, given: Any) -> Any:
+        with eagerly(), evaluation_mode(module), seeded_globals(0, "step", device=module.device):
+            return function(map_tensors(torch.clone, given))
+
+    def step(given: Any) -> Any:
+        wanted = inspect.signature(module.predict_step).parameters.values()
+        needed = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in wanted)
+        return module.predict_step(given, *[0] * (needed - 1))
+
+    outputs = scores(run(lambda given: call_model(module, given), inputs))
+    reading = getattr(loss.function, "keywords", {})
+    classes, true = (x.cpu().numpy() for x in predicted_and_true(outputs, targets, **reading))
+    for form in (whole, inputs, [inputs]):
+        try:
+            result = run(step, form)
+        except Exception:  # A loader for prediction may have any form.
+            continue
+        given = [*_columns(whole, len(classes)), classes == true, classes != true]
+        found = [
+            column
+            for column in _columns(result, len(classes))
+            if not any(np.array_equal(column, known) for known in given)
+        ]
+        return _disagree(found, classes, outputs[0].numel())
+    return False
+
+
+def _columns(value: Any, count: int) -> Iterator[np.ndarray]:
+    for leaf in leaves(value):
+        if isinstance(leaf, Tensor):
+            leaf = (leaf.double() if leaf.is_floating_point() else leaf).cpu().numpy()
+        if (array := np.asarray(leaf)).shape[:1] == (count,) and array.dtype.kind in "biufU":
+            yield array.reshape(count) if array.size == count else array
+
+
+def _disagree(columns: list[np.ndarray], classes: np.ndarray, width: int) -> bool:
+    """Labels decide, if there are any; else scores do."""
+    labels, scored, rows = [], [], np.arange(len(classes))
+    for column in columns:
+        is_whole = column.dtype.kind != "f" or not (column % 1).any()
+        if column.ndim == 1 and is_whole:
+            if len(np.unique(column)) <= max(2, width):
+                labels.append(_is_renaming(column, classes))
+        elif column.ndim == 1 and width == 1:
+            low, high = column[classes == 0], column[classes == 1]
+            apart = not (len(low) and len(high)) or low.max() <= high.min()
+            scored.append(apart or high.max() <= low.min())
+        elif column.shape[1:] == (width,) and column.dtype.kind == "f":
+            scored.append(np.allclose(column[rows, classes.clip(0)], column.max(1), equal_nan=True))
+    verdicts = labels or scored
+    return bool(verdicts) and not any(verdicts)
+
+
+def _is_renaming(labels: np.ndarray, classes: np.ndarray) -> bool:
+    pairs = set(zip(labels.tolist(), classes.tolist(), strict=True))
+    return len(pairs) == len(np.unique(labels)) == len(np.unique(classes))
