@@ -320,7 +320,7 @@ class Accountant:
         for parameter, view in zip(engine.parameters, engine.gradient.parameters, strict=True):
             parameter.grad = view.detach()
         release = self.optimizer.release
-        source, checksum = release.noise_source, engine.gradient.checksum(release.passes())
+        source, checksum = release.noise_source, engine.gradient.checksum(release.passes)
         self._differentiated = Differentiated(source, batch.indices, sums, checksum, engine, tracer)
         return sums.loss.clone()  # The ledger reads its own later.
 

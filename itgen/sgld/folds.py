@@ -3,11 +3,10 @@
 Γ_kl = Σ_t ⟨H_k − H̄, H_l − H̄⟩        r_k = Σ_t ⟨H_k − H̄, ξ⟩
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from itgen.sgld.audit.ledger import FOLD_SUMS
@@ -47,53 +46,42 @@ def add_products(
 
     `sums` is (K + 1, K) in float64: the products among the rows, and below them those with `noise`.
     Rows that are `spent` afterwards may be overwritten.
-    """
-    width = max(1, (_CPU_BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK) // len(rows))
-    blocks = zip(rows.split(width, 1), noise.split(width), total.split(width), strict=True)
-    add_blocks(blocks, scale, sums, spent=spent)
-
-
-def add_blocks(
-    blocks: Iterable[tuple[Tensor, Tensor, Tensor]], scale: float, sums: Tensor, *, spent: bool
-) -> None:
-    """`add_products` for its first three arguments, given block by block.
 
     A part that all rows share makes no difference to Γ and r, so the first row is taken off.
     Products of the rows themselves would cancel where they have much in common.
     """
-    gram, projections, ones = sums[1:-1, 1:], sums[-1, 1:], None
-    for rows, noise, total in blocks:
-        ones = rows.new_ones(len(rows)) if ones is None else ones
-        total.addmv_(rows.T, ones, beta=0, alpha=scale)
-        differences = rows[1:].sub_(rows[0]) if spent else rows[1:] - rows[0]
+    (folds, size), whole = rows.shape, (rows, noise, total)
+    width = max(1, (_CPU_BLOCK if rows.is_cpu else _ACCELERATOR_BLOCK) // folds)
+    gram, projections, ones = sums[1:-1, 1:], sums[-1, 1:], rows.new_ones(folds)
+    blocks = [whole] if size <= width else zip(*(x.split(width, -1) for x in whole), strict=True)
+    for block, drawn, part in blocks:
+        part.addmv_(block.T, ones, beta=0, alpha=scale)
+        differences = block[1:].sub_(block[0]) if spent else block[1:] - block[0]
         gram += differences @ differences.T
-        projections += differences @ noise
+        projections += differences @ drawn
 
 
 @dataclass(frozen=True)
 class FoldProducts:
-    """A step's part of Γ and r. It writes them into the step's ledger entry."""
+    """A step's part of Γ and r. It writes them into the step's ledger entry.
 
-    uncentred: Tensor  # as the `sums` of `add_products`, for the H_k and ξ
+    The step releases Σ_k gain·rows[k] + ξ; mind the sign of the gain. Each field has an item for
+    each parameter group.
+    """
 
-    @classmethod
-    def of(cls, products: Tensor, gains: Sequence[float]) -> "FoldProducts":
-        """For a step that releases Σ_k gain·rows[k] + ξ. Mind the sign of the gain.
-
-        Each argument has an item for each parameter group: the products of its rows and ξ.
-        """
-        total = torch.zeros_like(products[0])
-        for group, gain in enumerate(gains):
-            if gain:
-                total[:-1].add_(products[group, :-1], alpha=gain * gain)
-                total[-1].add_(products[group, -1], alpha=gain)
-        return cls(total)
+    products: Tensor  # of the rows and ξ, as the `sums` of `add_products`
+    gains: Sequence[float]
 
     def centred(self) -> np.ndarray:
         """Γ, and r below it."""
-        sums = self.uncentred.cpu().numpy()
+        products = self.products.cpu().numpy()
+        sums = np.zeros(products.shape[1:])
         with np.errstate(invalid="ignore", over="ignore"):
-            sums = sums - sums.mean(1, keepdims=True)
+            for own, gain in zip(products, self.gains, strict=True):
+                if gain:
+                    sums[:-1] += gain * gain * own[:-1]
+                    sums[-1] += gain * own[-1]
+            sums -= sums.mean(1, keepdims=True)
             sums[:-1] -= sums[:-1].mean(0)
         return sums
 

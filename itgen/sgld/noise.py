@@ -119,7 +119,8 @@ def _box_muller(out: np.ndarray, std: float, bits: np.random.BitGenerator) -> No
     np.log(radius, out=radius)
     radius *= -2
     np.sqrt(radius, out=radius)
-    radius *= std
+    if std != 1:
+        radius *= std
     angle *= math.pi * 2.0**-31
     cosines, sines = out[:pairs], out[pairs:]
     np.cos(angle, out=cosines)

@@ -236,7 +236,7 @@ class SGLD(torch.optim.Optimizer):
         groups = release.trainable()
         for parameter in (p for group in groups for p in group):
             update.check_parameter(parameter)
-        passes = release.passes()
+        passes = release.choose_passes()
         if passes is not None and not passes.can_update(release.parameters(), self.state):
             passes = None
         fused = passes if release.steer is None else None

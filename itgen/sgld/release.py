@@ -75,6 +75,7 @@ class Release:
         shown_steps: what the optimizer gives as its steps, while `watch` tries the model.
         candidates: the number of configurations that this run is picked from.
         steer: what outside rows do to the coming step, after its release.
+        passes: the compiled ones, if the step uses them.
         example_norms: of the last step's gradients before clipping, by example and group.
     """
 
@@ -94,6 +95,7 @@ class Release:
         self.example_norms: Tensor | None = None
         self.recorder = Recorder(Ledger())
         self.tally = Tally(self.recorder.ledger)
+        self.passes: Passes | None = None
         self._noise_label = ""
         self._noise: dict[int, NoiseBuffers] = {}
         self._all_may_fuse = True
@@ -107,7 +109,7 @@ class Release:
 
     def __getstate__(self) -> dict[str, Any]:
         self.recorder.flush()
-        return vars(self) | {"_noise": {}, "_checksummer": Checksummer()}
+        return vars(self) | {"passes": None, "_noise": {}, "_checksummer": Checksummer()}
 
     @property
     def steps(self) -> int:
@@ -158,7 +160,7 @@ class Release:
 
         Weights that were shifted by a batch's gradient, and put back, would mix the folds.
         """
-        parameters, passes = self.parameters(), self.passes()
+        parameters, passes = self.parameters(), self.choose_passes()
         surveyed = passes and passes.survey(parameters)
         self._differentiated_at = surveyed[0] if surveyed else self._checksummer(parameters)
 
@@ -170,7 +172,7 @@ class Release:
         if not self.steps and self.independent_start:
             # The earlier run may have used this seed, and its noise is in the weights.
             self._noise_label = digest(self.parameters())
-        source, passes, drawn = self.noise_source, self.passes(), []
+        source, passes, drawn = self.noise_source, self.passes, []
         for number, group in enumerate(self.trainable()):
             if number not in self._noise:
                 self._noise[number] = NoiseBuffers(number)
@@ -186,12 +188,12 @@ class Release:
     def noise_source(self) -> NoiseSource:
         return NoiseSource(self.seed, self._noise_label, self.steps + 1)
 
-    def passes(self) -> "Passes | None":
-        """The compiled passes, if the coming step uses them."""
-        if not self._all_may_fuse:
-            return None
+    def choose_passes(self) -> "Passes | None":
+        """Set `passes` for the coming step, by the weights as they are now."""
         length = max(self.steps + 1, self.recorder.ledger.planned or 0)
-        return choice.choose([p for group in self.trainable() for p in group], length)
+        trained = [p for group in self.trainable() for p in group]
+        self.passes = choice.choose(trained, length) if self._all_may_fuse else None
+        return self.passes
 
     def count(self, readers: Sequence[Reader]) -> None:
         """Enter the open step in the ledger. Only then may the weights move."""

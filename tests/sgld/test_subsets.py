@@ -31,7 +31,7 @@ def log_ratio(gram, noise, subset):
 def measured(rows, noise, gain):
     sums = torch.zeros(len(rows) + 1, len(rows), dtype=torch.float64)
     add_products(rows, noise, torch.empty_like(noise), 1, sums)
-    return FoldProducts.of(sums[None], [gain]).centred()
+    return FoldProducts(sums[None], [gain]).centred()
 
 
 def test_check_value_of_the_log_ratio():

@@ -190,7 +190,7 @@ def test_ranks_use_it_only_if_all_can(passes, other_has_it):
 
     release = itgen.SGLD([nn.Parameter(torch.ones(3))], lr=1, noise_std=1, seed=0).release
     release.join(SimpleNamespace(size=2, gather=gather))
-    assert (release.passes() is passes) == other_has_it
+    assert (release.choose_passes() is passes) == other_has_it
 
 
 def test_a_gradient_that_is_not_finite_moves_nothing(passes):

@@ -64,6 +64,7 @@ def check_batch(shape, runs, cut, positions, *, common=0, clipped=True, toleranc
     rows, present = FoldRows(groups, len(runs), 0), np.flatnonzero(runs).tolist()
     owners = np.arange(len(runs)).repeat(runs)
     rows.gradient.values.fill_(torch.nan)
+    release.choose_passes()
     rows.expect(present, {}, release)
     rows.begin(len(present), len(owners), Ranks())
     exact = torch.zeros(len(runs), len(rows.gradient.values), dtype=torch.float64)
@@ -82,7 +83,7 @@ def check_batch(shape, runs, cut, positions, *, common=0, clipped=True, toleranc
     exact[:, parameters[0].numel() :] *= 0.5
     exact -= exact.mean(0)
     noise = torch.cat([part.ravel() for group in release.noise([1, 1]) for part in group])
-    sums, spread = FoldProducts.of(rows.products, [-2, 0.5]).centred(), float(exact.norm())
+    sums, spread = FoldProducts(rows.products, [-2, 0.5]).centred(), float(exact.norm())
     np.testing.assert_allclose(sums[:-1], exact @ exact.T, atol=tolerance * spread**2)
     np.testing.assert_allclose(sums[-1], exact @ noise.double(), atol=10 * tolerance * spread)
 

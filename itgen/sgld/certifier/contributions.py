@@ -78,7 +78,7 @@ class Contributions:
     @torch.no_grad()
     def release(self, release: Release, levels: Levels) -> Tensor:
         """Count the open step of `release` in its ledger, and return z·y/K."""
-        std, (folds, size), passes = levels.noise, self.rows.shape, release.passes()
+        std, (folds, size), passes = levels.noise, self.rows.shape, release.choose_passes()
         noise = torch.cat([part for part in release.flat_noise() if len(part)])
         total, sums = (
             torch.empty_like(noise),
@@ -89,7 +89,7 @@ class Contributions:
                 passes.of_rows(self.rows, slice(0, size), noise, total, 1 / folds, sums)
             else:
                 add_products(self.rows, noise, total, 1 / folds, sums)
-        release.count([FoldProducts.of(sums[None], [1 / std]), _StepRow(std, size)])
+        release.count([FoldProducts(sums[None], [1 / std]), _StepRow(std, size)])
         self._decayed = False
         self.norms.zero_()
         return total.add_(noise, alpha=std / folds)

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numba
 import numpy as np
@@ -15,18 +16,24 @@ from itgen.sgld.fused.compiling import ROWS
 from itgen.sgld.update import Move
 
 _OLDEST_NUMBA = (0, 61)
+_KINDS = (Tensor, nn.Parameter)
 # Another thread is worth waking for so many multiplications.
 _WORK_FOR_A_THREAD = 2**24
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+    return np.ascontiguousarray(tensor.numpy(force=True), np.float32)
 
 
-def _is_plain(tensor: Tensor, like: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    same = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.shape == like.shape
-    return plain and same and tensor.is_contiguous() and not tensor.is_neg()
+def _is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in _KINDS
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    )
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -54,7 +61,7 @@ class Passes:
 
     def survey(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
         """Their checksums and squared norms; None if one is not laid out for it."""
-        if not all(_is_plain(tensor, tensor) for tensor in tensors):
+        if not all(map(_is_plain, tensors)):
             return None
         places = np.array([(t.data_ptr(), t.numel()) for t in tensors], np.int64).reshape(-1, 2)
         checksums, squares = np.zeros(len(places), np.int64), np.zeros(len(places))
@@ -63,9 +70,9 @@ class Passes:
 
     def can_update(self, parameters: Sequence[Tensor], state: Mapping[Tensor, dict]) -> bool:
         for parameter in parameters:
-            own = state.get(parameter, {})
+            own, shape = state.get(parameter, {}), parameter.shape
             for tensor in (parameter, parameter.grad, own.get("velocity"), own.get("average")):
-                if tensor is not None and not _is_plain(tensor, parameter):
+                if tensor is not None and not (_is_plain(tensor) and tensor.shape == shape):
                     return False
         return True
 
@@ -101,17 +108,33 @@ class Passes:
         arrays = noise.numpy(), total.numpy(), np.float32(scale), sums.numpy()
         products.of_rows(rows.numpy(), span.start, *arrays)
 
+    def of_vectors(self, grads: Tensor, factors: Tensor, edges: np.ndarray, *target: Any) -> None:
+        """As `of_outer`, for gradients that are written out."""
+        ones = np.ones((grads.shape[0], 1), np.float32)
+        self._of_outer(ones, _array(grads), _array(factors), edges, *target)
+
     def of_outer(
+        self, terms: tuple[Tensor, Tensor, Tensor], edges: np.ndarray, *target: Any
+    ) -> None:
+        """For the grads, inputs and factors of `products.of_outer`, with an axis of positions.
+
+        `target` has the last arguments of `of_rows`.
+        """
+        grads, inputs, factors = map(_array, terms)
+        grads, inputs = (x.reshape(len(factors), x.shape[2]) for x in (grads, inputs))
+        self._of_outer(grads, inputs, factors, edges, *target)
+
+    def _of_outer(
         self,
-        terms: tuple[Tensor, Tensor, Tensor],
+        grads: np.ndarray,
+        inputs: np.ndarray,
+        factors: np.ndarray,
         edges: np.ndarray,
         noise: Tensor,
         total: Tensor,
         scale: float,
         sums: Tensor,
     ) -> None:
-        """For the grads, inputs and factors of `products.of_outer`."""
-        grads, inputs, factors = map(_array, terms)
         (count, height), width = grads.shape, inputs.shape[1]
         assert len(inputs) == len(factors) == edges[-1] == count
         assert noise.shape == total.shape == (height * width,)

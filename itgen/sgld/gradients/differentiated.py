@@ -60,6 +60,6 @@ class Differentiated:
         ]
         gains = [r.gain / setup.batch_size for r in rates]
         if (rows := self.engine.fold_rows) is not None:
-            readers.append(FoldProducts.of(rows.products, gains))
+            readers.append(FoldProducts(rows.products, gains))
             rows.keep()
         return readers if self.tracer is None else [*readers, self.tracer.reader(gains)]

@@ -10,21 +10,25 @@ An embedding's G_k are formed only for the table's rows that the batch looked up
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from itgen.sgld.folds import add_blocks, add_products
+from itgen.sgld.folds import add_products
 from itgen.sgld.gradients.layers import Adder, Dense, Gradient, Lookups, Outer
 
 if TYPE_CHECKING:
     from itgen.sgld.fused.passes import Passes
 
-_BLOCK, _FEWEST_OUTPUTS = 2**18, 64
+_BLOCK, _FEWEST_OUTPUTS = 2**18, 128
 _MOST_PAIRED = 2**11
+# For so few folds and so many inputs, a small product for each output beats one long and thin one.
+_FEW_FOLDS, _WIDE = 16, 128
+# Centring may shrink products that were taken in float32 by this factor, and no more.
+_MOST_CANCELLED = 32
 # From so many rows of input on, one large product for each fold is the fastest.
 _LONG_FOLD = 256
 # Below this many numbers in all folds, the calls of a route of its own cost more than they save.
@@ -85,19 +89,21 @@ def measure(chunks: Sequence[Held], target: Target, passes: "Passes | None") -> 
     if factors is None:
         factors = target.total.new_ones(int(edges[-1]))
     if isinstance(gradient, Dense):
-        grads, inputs = factors.new_ones(len(factors), 1), gradient.grads
-    else:
-        assert isinstance(gradient, Outer)
-        grads, inputs = gradient.grads.flatten(0, 1), gradient.inputs.flatten(0, 1)
-        if (positions := gradient.inputs.shape[1]) != 1:
-            factors, edges = factors.repeat_interleave(positions), edges * positions
-    (count, outputs), folds = grads.shape, len(edges) - 1
-    if _pairs_are_cheaper(count, outputs, inputs.shape[1], folds, passes is not None):
-        _by_pairs(grads * factors[:, None], inputs, edges, target)
-    elif passes is not None:
+        assert passes is not None
+        passes.of_vectors(gradient.grads, factors, edges, *target)
+        return
+    assert isinstance(gradient, Outer)
+    (examples, positions, width), outputs = gradient.inputs.shape, gradient.grads.shape[2]
+    if positions != 1:
+        factors, edges = factors.repeat_interleave(positions), edges * positions
+    grads, inputs = gradient.grads, gradient.inputs
+    count, folds = examples * positions, len(edges) - 1
+    pairs = _pairs_are_cheaper(count, outputs, width, folds, passes is not None)
+    if passes is not None and not pairs:
         passes.of_outer((grads, inputs, factors), edges, *target)
-    else:
-        _by_blocks(grads * factors[:, None], inputs, edges, target)
+        return
+    scaled = grads.reshape(count, outputs) * factors[:, None]
+    (_by_pairs if pairs else _by_blocks)(scaled, inputs.reshape(count, width), edges, target)
 
 
 def _pairs_are_cheaper(count: int, outputs: int, inputs: int, folds: int, fused: bool) -> bool:
@@ -119,24 +125,44 @@ def _by_pairs(grads: Tensor, inputs: Tensor, edges: np.ndarray, target: Target) 
 
 
 def _by_blocks(grads: Tensor, inputs: Tensor, edges: np.ndarray, target: Target) -> None:
-    runs, width = np.diff(edges).tolist(), inputs.shape[1]
-    height = max(_FEWEST_OUTPUTS, _BLOCK // (len(runs) * width) // 16 * 16)
-    room, rights = (
-        grads.new_empty(len(runs), min(height, grads.shape[1]), width),
-        inputs.split(runs),
-    )
+    """Taking G_0 off costs a pass over all folds, which only a large common part calls for."""
+    products = _block_products(grads, inputs, edges, target, shifted=False)
+    gram = products.numpy()[:-1]
+    whole = float(gram.trace())
+    if not whole <= _MOST_CANCELLED * (whole - float(gram.sum()) / len(gram)) < math.inf:
+        products = _block_products(grads, inputs, edges, target, shifted=True)
+    target.sums.add_(products)
 
-    def blocks() -> Iterator[Tensor]:
-        for columns in grads.T.split(height):
-            block = room[:, : len(columns)]
-            for left, right, row in zip(
-                columns.split(runs, 1), rights, block.unbind(), strict=True
-            ):
-                torch.mm(left, right, out=row)
-            yield block.flatten(1)
 
-    parts = target.noise.split(height * width), target.total.split(height * width)
-    add_blocks(zip(blocks(), *parts, strict=True), target.scale, target.sums, spent=True)
+def _block_products(
+    grads: Tensor, inputs: Tensor, edges: np.ndarray, target: Target, *, shifted: bool
+) -> Tensor:
+    """Write the total, and return what `sums` gains. A block holds the folds, and then ξ."""
+    runs, outputs, width = (edges[1:] - edges[:-1]).tolist(), grads.shape[1], inputs.shape[1]
+    folds, rights, ones = len(runs), inputs.split_with_sizes(runs), grads.new_ones(len(runs))
+    most = max(_FEWEST_OUTPUTS, _BLOCK // (folds * width) // 16 * 16)
+    heights = [min(most, outputs - top) for top in range(0, outputs, most)]
+    sizes = [height * width for height in heights]
+    lefts = grads.T.split_with_sizes(heights)
+    parts = target.noise.split_with_sizes(sizes), target.total.split_with_sizes(sizes)
+    block, products = None, []
+    for height, left, noise, total in zip(heights, lefts, *parts, strict=True):
+        if block is None or height < most:
+            block = grads.new_empty(folds + 1, height, width)
+            rows, flat = block.unbind(), block.view(folds + 1, -1)
+            columns, drawn = flat[:-1].T, flat[-1]
+            few = folds <= _FEW_FOLDS and width >= _WIDE
+            pieces = block.transpose(0, 1) if few else flat[None]
+            across = pieces[:, :-1].mT
+        for own, right, row in zip(left.split_with_sizes(runs, 1), rights, rows, strict=False):
+            torch.mm(own, right, out=row)
+        total.addmv_(columns, ones, beta=0, alpha=target.scale)
+        if shifted:
+            block[1:-1].sub_(rows[0])
+            rows[0].zero_()
+        drawn.copy_(noise)
+        products.append(torch.bmm(pieces, across))
+    return torch.cat(products).sum(0, dtype=torch.float64)
 
 
 def _lookups(held: Held) -> Lookups:

@@ -12,10 +12,19 @@ from itgen.sgld.folds import add_products
 from itgen.sgld.gradients import factored
 from itgen.sgld.gradients.factored import Held, Target
 from itgen.sgld.gradients.fold_sums import Flat
-from itgen.sgld.gradients.layers import Clipped
+from itgen.sgld.gradients.layers import Clipped, Dense
 from itgen.sgld.release import Release
 
 _SMOOTHED = "smoothed_folds"
+# For so few numbers and examples, one product that serves all folds beats a call for each.
+_MIXED, _MOST_MIXED = 2**18, 2**11
+
+
+def _mixture(held: Held, like: Tensor) -> Tensor:
+    """(folds, examples): each example's factor in the row of its fold, and zeros elsewhere."""
+    edges, places = held.edges[:, None], np.arange(held.edges[-1])
+    owned = torch.from_numpy((edges[:-1] <= places) & (places < edges[1:]))
+    return owned.to(like.dtype) if held.factors is None else owned * held.factors
 
 
 class FoldRows:
@@ -32,15 +41,17 @@ class FoldRows:
 
     def __init__(self, groups: Sequence[Sequence[Tensor]], folds: int, smoothing: float) -> None:
         self._parameters, self._smoothing = [p for group in groups for p in group], smoothing
-        sizes = [p.numel() for p in self._parameters]
+        self._folds, sizes = folds, [p.numel() for p in self._parameters]
         self._rows = self._parameters[0].new_empty(folds, sum(sizes))
         self.gradient = Flat(self._rows.new_empty(sum(sizes)), groups)
-        pieces = zip(self._parameters, self._rows.split(sizes, 1), strict=True)
+        self._columns = self._rows.split(sizes, 1)
+        pieces = zip(self._parameters, self._columns, strict=True)
         self._stacks = [piece.view(folds, *p.shape) for p, piece in pieces]
         self._targets = [list(views) for views in zip(*self._stacks, strict=True)]
         self._starts = [0, *itertools.accumulate(sizes)]
         self._firsts = [0, *itertools.accumulate(map(len, groups))]
         self.products = Tensor()
+        self._unknown = self._rows.new_full((len(groups),), torch.nan, dtype=torch.float64)
 
     def expect(
         self, present: Sequence[int], state: Mapping[Tensor, dict[str, Tensor]], release: Release
@@ -49,8 +60,8 @@ class FoldRows:
         self._present, self._state, self._release = present, state, release
 
     def begin(self, present: int, examples: int, ranks: Ranks) -> tuple[Tensor, Tensor]:
-        self._ranks, self._examples, self._passes = ranks, examples, self._release.passes()
-        if self._passes is not None and len(self._rows) > self._passes.most_folds:
+        self._ranks, self._examples, self._passes = ranks, examples, self._release.passes
+        if self._passes is not None and self._folds > self._passes.most_folds:
             self._passes = None
         self._held: dict[int, list[Held]] = {}
         self._written: set[int] = set()
@@ -69,21 +80,27 @@ class FoldRows:
 
     def add(self, chunk: Clipped, first: int, runs: list[int]) -> None:
         folds, whole = self._present[first : first + len(runs)], sum(runs) == self._examples
-        counts = np.zeros(len(self._rows) + 1, np.int64)
+        counts = np.zeros(self._folds + 1, np.int64)
         counts[1:][folds] = runs
         edges, fused = counts.cumsum(), self._passes is not None
+        # An accelerator would wait for the mixture's copy.
+        mixes, mixture = self._rows.is_cpu and edges[-1] <= _MOST_MIXED, None
         for number, parameter in enumerate(self._parameters):
             if (gradient := chunk.gradients.get(parameter)) is None:
                 continue
             held, earlier = Held(gradient, chunk.factors, edges), self._held.get(number, [])
-            if number in self._written:
-                self._write(number, held)
-            elif whole and factored.suits(held, parameter, fused=fused):
-                self._held[number] = [held]
-            elif kept := factored.kept_lookups(held, earlier, parameter):
-                self._held[number] = [*earlier, kept]
-            else:
+            if number not in self._written:
+                if whole and factored.suits(held, parameter, fused=fused):
+                    self._held[number] = [held]
+                    continue
+                if kept := factored.kept_lookups(held, earlier, parameter):
+                    self._held[number] = [*earlier, kept]
+                    continue
                 self._open(number)
+            if type(gradient) is Dense and gradient.size() <= _MIXED and mixes:
+                mixture = _mixture(held, gradient.grads) if mixture is None else mixture
+                self._columns[number].addmm_(mixture, gradient.grads)
+            else:
                 self._write(number, held)
 
     def finish(self, folds: int, divisor: int) -> Tensor:
@@ -108,7 +125,7 @@ class FoldRows:
                     factored.measure(held, target, self._passes)
                 else:
                     target.total.zero_()
-        return self._rows.new_full((len(noise),), torch.nan, dtype=torch.float64)
+        return self._unknown
 
     def keep(self) -> None:
         """At the step: the rows become M. A backward pass that gets no step leaves M alone."""

@@ -15,6 +15,10 @@ def outer_is_smaller(positions: int, fan_in: int, fan_out: int) -> bool:
 
 def combined(parts: Sequence[Gradient], parameter: Tensor) -> Gradient:
     """Uses of one kind count as further positions, so their cross terms are in the Gram matrix."""
+    if len(parts) == 1:
+        only = parts[0]
+        if type(only) is Dense or (type(only) is Outer and only.inputs.shape[1] == 1):
+            return only
     products = [part for part in parts if isinstance(part, Outer)]
     lookups = [part for part in parts if isinstance(part, Lookups)]
     forms: list[Gradient] = [part for part in parts if not isinstance(part, Outer | Lookups)]
