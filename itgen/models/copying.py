@@ -9,13 +9,15 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Model = TypeVar("Model", bound=nn.Module)
 
-def independent_copy(model: nn.Module, *, without: Any = None) -> nn.Module:
+
+def independent_copy(model: Model, *, without: Any = None) -> Model:
     """A reference to the object `without` becomes None in the copy."""
     memo: dict[int, Any] = {id(without): None}
     for value in (value for module in model.modules() for value in vars(module).values()):

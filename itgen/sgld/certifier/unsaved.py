@@ -19,7 +19,7 @@ Array = Tensor | np.ndarray
 
 def unsaved(model: nn.Module) -> dict[str, Array]:
     """By name: those of plain attributes, non-persistent buffers and unregistered layers."""
-    saved = [*model.parameters()]
+    saved: list[Tensor] = [*model.parameters()]
     for module in model.modules():
         left_out = vars(module).get("_non_persistent_buffers_set", ())
         saved += [x for name, x in module.named_buffers(recurse=False) if name not in left_out]
