@@ -5,7 +5,8 @@
 Contenders take turns in one process, on one thread, and each figure is a ratio of medians. Peak
 memory is that of the live tensors; the full batch is measured as the size of a process of its own.
 A NAME is one measurement, as in `clipping/mlp-128`, or a family, as in `clipping`. `--write`
-replaces the rows of what was measured, and keeps the file's other rows.
+replaces the rows of what was measured, and keeps the file's other rows. `release/compare` needs
+the path of IBM's Telco churn table in $TELCO.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from pathlib import Path
 
 import benchmark_certify
 import benchmark_language
+import benchmark_release
 import benchmark_step
 import torch
 import torch.nn.functional as F
@@ -80,6 +82,7 @@ MEASUREMENTS: dict[str, Measurement] = {
     **benchmark_step.MEASUREMENTS,
     **benchmark_certify.MEASUREMENTS,
     **benchmark_language.MEASUREMENTS,
+    **benchmark_release.MEASUREMENTS,
     "quadrature": quadrature,
     "start_up": start_up,
 }
@@ -125,7 +128,7 @@ def main() -> None:
             continue
         lines = [table_line(name, row) for row in measure(arguments.device)]
         print(*lines, sep="\n", flush=True)
-        if arguments.write:
+        if arguments.write and lines:
             publish(arguments.write, name, machine, lines)
 
 
