@@ -25,18 +25,18 @@ from itgen.core.examples import Examples, Sample
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, MixingError, check_apart
 from itgen.core.guards.randomness import find_randomness, generator_states
-from itgen.core.guards.state import evaluation_mode, trial_weights
+from itgen.core.guards.state import evaluation_mode
+from itgen.core.guards.threshold import Reading, read_single_output
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals, seeded_python
-from itgen.core.training_loss import ExampleLoss, align_targets, graph_nodes, restore_batch
+from itgen.core.training_loss import ExampleLoss, align_targets, restore_batch
 from itgen.errors import InputError
 
 _CHUNKS_FOR_EACH_CHECK = 32
 _SORTED_ROWS = 512
 _DRAWS_AT_A_TIME = 2**23
 _ROUNDED_ROWS = 32
-_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone")
 _TRIED_ROWS = 48
 _Wanted = tuple[EvaluatedLoss, Sequence[Claim]]
 
@@ -279,7 +279,7 @@ def commonest_class_error(
 
 
 def fit_claims(
-    model: nn.Module, examples: Examples, loss: ExampleLoss, claims: Sequence[Claim | str]
+    model: nn.Module, examples: Examples, loss: ExampleLoss | None, claims: Sequence[Claim | str]
 ) -> tuple[Claim, ...]:
     """The claims, with `recall` and `precision` for each class that the model can predict."""
     if all(isinstance(claim, Claim) for claim in claims):
@@ -311,23 +311,10 @@ def _with_a_graph(model: nn.Module) -> Iterator[None]:
             p.requires_grad_(False)
 
 
-@torch.no_grad()
-def _stays_a_probability(model: nn.Module, inputs: Any) -> bool:
-    """Whether the output varies within [0, 1] alone, however far the weights are shaken."""
-    weights, found = [p for p in model.parameters() if p.is_floating_point()], []
-    for shake in (0, 3, -3, 30, -30):
-        with trial_weights(model, weights, shake=shake):
-            outputs = scores(call_model(model, inputs)).flatten()
-        if ((outputs < 0) | (outputs > 1)).any():
-            return False
-        found += outputs[outputs.isfinite()].tolist()
-    return bool(found) and min(found) < 0.5 < max(found)
-
-
 def fit_zero_one(
-    model: nn.Module, examples: Examples, loss: ExampleLoss
-) -> tuple[EvaluatedLoss, str]:
-    """The 0-1 loss for this model, and a note on how it reads a single output, if it has one.
+    model: nn.Module, examples: Examples, loss: ExampleLoss | None
+) -> tuple[EvaluatedLoss, Reading]:
+    """The 0-1 loss for this model, and how it reads the output. `loss` is the training loss.
 
     Raises NotClassificationError for another task.
     """
@@ -340,20 +327,13 @@ def fit_zero_one(
         _with_a_graph(model),
     ):
         inputs, targets = examples.gather(examples.drawn_rows(8), like)
-        whole = call_model(model, inputs)
+        whole = call_model(model, map_tensors(torch.clone, inputs))
         outputs = scores(whole)
         zero_one(outputs, targets)
         if outputs.numel() != len(outputs):
-            return ZERO_ONE, ""
+            return ZERO_ONE, Reading()
         # Sorted rows would keep the two apart in every chunk.
         check_two_classes(read_labels(examples, _labelled_rows(examples), 256))
-        # The graph shows a probability however the model and the loss are written.
-        producer = outputs.grad_fn
-        while producer is not None and producer.name().startswith(_RESHAPES):
-            producer = producer.next_functions[0][0]
-        sigmoid = producer is not None and producer.name().startswith("Sigmoid")
-        consumers = {node.name() for node in graph_nodes(loss(whole, targets))}
-        probability = sigmoid or "BinaryCrossEntropyBackward0" in consumers
-        threshold = 0.5 if probability or _stays_a_probability(model, inputs) else 0.0
-    note = f"The errors are those of predicting class 1 where the output is above {threshold:g}."
-    return EvaluatedLoss(functools.partial(zero_one, threshold=threshold), low=0, high=1), note
+        reading = read_single_output(model, (inputs, whole, targets), loss)
+    errors = functools.partial(zero_one, threshold=reading.threshold or 0.0)
+    return EvaluatedLoss(errors, low=0, high=1), reading

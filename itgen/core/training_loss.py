@@ -162,10 +162,11 @@ class ExampleLoss:
                 self._vectorizes = False
         return torch.stack([self._of_batch_of_one(*one) for one in one_by_one(batch, count)])
 
-    def of_batch(self, outputs: Any, targets: Any) -> Tensor:
-        """What an ordinary loop would differentiate."""
+    def of_batch(self, outputs: Any, targets: Any, *, aligned: bool) -> Tensor:
+        """What an ordinary loop would differentiate, with or without `align_targets`."""
         outputs = outputs if self._unreduced is None else scores(outputs)
-        return call_loss(self._loss_fn, outputs, align_targets(outputs, targets)).mean()
+        targets = align_targets(outputs, targets) if aligned else targets
+        return call_loss(self._loss_fn, outputs, targets).mean()
 
     def _reduce(self, losses: Tensor, targets: Tensor) -> Tensor:
         """One loss for each example, from one for each of its positions."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from itgen.core import guards
-from itgen.core.calling import call_model, scores
+from itgen.core.calling import scores
 from itgen.core.claims import (
     Claim,
     check_claims,
@@ -23,10 +22,10 @@ from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
 from itgen.core.examples import Examples, row_hash
 from itgen.core.groups import Grouping, by_example
+from itgen.core.guards.threshold import Reading
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
-from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError, check_integer, check_number, warn
 from itgen.estimators.predictions import (
     NEEDS_A_CAP,
@@ -42,10 +41,6 @@ from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
 _EVALUATION_MODE = "It is about the module in evaluation mode, so call eval() before you predict"
-_PROBABILITY = (
-    "But the outputs lie about 0 to 1. If they are probabilities, THE BOUND IS ABOUT ANOTHER "
-    "PREDICTOR: pass a function that gives the labels, such as lambda x: model(x) > 0.5."
-)
 _UNSTEADY = (
     "The predictor gave other predictions when it was asked for some of the rows again. If it "
     "draws afresh for each row, the bound holds. If one draw serves a whole call, or it takes "
@@ -194,34 +189,23 @@ def _module_table(
     if not all(isinstance(x, Tensor) for x in (rows, as_tensor(true))):
         raise InputError("a torch module needs numbers; for labels that are text, pass classes")
     examples = Examples(TensorDataset(rows.cpu(), as_tensor(true)))
-    unknown = ExampleLoss(lambda outputs, _: scores(outputs).sum())  # Its training loss is.
     reads_classes = loss is None or any(isinstance(claim, str) for claim in listed)
     if loss is None:
         if true.dtype.kind == "f" and (true % 1).any():
             raise InputError(NEEDS_A_CAP)
-        loss = fit_zero_one(model, examples, unknown)[0]
+        loss = fit_zero_one(model, examples, None)[0]
     if classes is None:
-        claims = fit_claims(model, examples, unknown, listed)
+        claims = fit_claims(model, examples, None, listed)
     else:
-        errors = fit_zero_one(model, examples, unknown)[0]
+        errors = fit_zero_one(model, examples, None)[0]
         claims = spelled_out(listed, list(map(str, np.asarray(classes).tolist())), errors)
     if claims:
         try_claims(model, examples, loss, claims)
     with seeded_torch(0, "held-out evaluation", device=next(model.parameters()).device):
         table = loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks())
-        return table, claims, _reading(model, examples, unknown) if reads_classes else []
-
-
-def _reading(model: nn.Module, examples: Examples, loss: ExampleLoss) -> list[str]:
-    """How a single output is read; then a warning, if it looks like a probability and no logit."""
-    errors, note = fit_zero_one(model, examples, loss)
-    if not note or getattr(errors.function, "keywords", {}).get("threshold"):
-        return [note] * bool(note)
-    inputs = examples.gather(examples.drawn_rows(_CHUNK_ROWS), next(model.parameters()))[0]
-    with torch.no_grad(), guards.evaluation_mode(model):
-        outputs = scores(call_model(model, inputs))
-    near = ((outputs > -0.25) & (outputs < 1.25)).double().mean() > 0.95
-    return [note, *[f"{note} {_PROBABILITY}"] * bool(near)]
+        reading = fit_zero_one(model, examples, None)[1] if reads_classes else Reading()
+    doubts = reading.warnings(model, examples, _CHUNK_ROWS)
+    return table, claims, [reading.note, *doubts] if reading.note else []
 
 
 def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:

@@ -159,8 +159,14 @@ def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) ->
     """Whether some rows get other predictions alone, or in other company."""
     for rows in _trial_parts(len(outputs), _ASKED_ALONE):
         part = _rows_of(inputs, rows)
-        with torch.no_grad():
-            again, before = as_array(call(part)).ravel(), outputs[rows].ravel()
+        try:
+            with torch.no_grad():
+                again, before = as_array(call(part)).ravel(), outputs[rows].ravel()
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise InputError(
+                f"the predictor fails on {len(rows):,} of the rows by themselves ({error}). It "
+                "must predict each row on its own; for a torch module, call eval() first"
+            ) from error
         if outputs.dtype.kind == "f" and again.shape == before.shape:
             slack = 1e-3 * np.nan_to_num(outputs, posinf=0, neginf=0).std()
             if not np.allclose(again, before, 1e-4, slack, equal_nan=True):

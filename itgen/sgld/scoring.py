@@ -17,6 +17,7 @@ from itgen.core.evaluation import (
 )
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
+from itgen.core.guards.threshold import Reading
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
 from itgen.core.training_loss import ExampleLoss
@@ -52,19 +53,23 @@ class Scoring:
         self._model, self._optimizer, self._units = model, optimizer, units
         self._training_loss, self._listed = training_loss, claims
         self._classifies = evaluated_loss is ZERO_ONE
-        self._fitted = None if self._classifies else (evaluated_loss, "")
+        self._given = evaluated_loss
+        self._fitted: tuple[EvaluatedLoss, Reading] | None = None
         self._claims: tuple[Claim, ...] | None = None if claims else ()
         self._constant_error: float | None = None
 
     @property
     def is_fitted(self) -> bool:
-        return self._fitted is not None
+        return self._fitted is not None or not self._classifies
 
     def loss(self) -> EvaluatedLoss:
         """Raises NotClassificationError if the default one does not fit."""
+        return self._zero_one()[0] if self._classifies else self._given
+
+    def _zero_one(self) -> tuple[EvaluatedLoss, Reading]:
         if self._fitted is None:
             self._fitted = fit_zero_one(self._model, self._units.rows, self._training_loss)
-        return self._fitted[0]
+        return self._fitted
 
     def claims(self) -> tuple[Claim, ...]:
         if self._claims is None:
@@ -93,12 +98,16 @@ class Scoring:
             seeded_torch(optimizer.seed, "evaluation", optimizer.steps, ranks.rank, device=device),
         ):
             table = loss_table(self._model, rows, loss, listed, chunk_size, ranks)
+            reads_classes = self._classifies or any(isinstance(x, str) for x in self._listed)
+            if reads_classes and dataset is None and optimizer.steps:
+                for message in self._zero_one()[1].warnings(self._model, rows, chunk_size):
+                    optimizer.release.warn(message)
         table = with_masks(table, listed, slice(None) if dataset is None else None)
         return by_example(table, grouping)
 
     def notes(self) -> list[str]:
         averaged = any("average" in state for state in self._optimizer.state.values())
-        reading = self._fitted[1] if self._fitted else ""
+        reading = self._fitted[1].note if self._fitted else ""
         return [reading, _AUGMENTED * self._units.rows.augmented, _AVERAGED * averaged]
 
     def against_constant(self, certificate: Bound, chunk_size: int) -> str:

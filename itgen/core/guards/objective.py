@@ -1,7 +1,10 @@
 """Saying where a sum of single examples' losses is not what an ordinary loop would minimize."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from torch import Tensor, nn
@@ -45,14 +48,16 @@ def check_objective(
         with torch.no_grad():
             outputs = call_model(model, inputs)
         ours = _output_gradient(lambda o: loss(o, targets).mean(), outputs)
-        try:
-            with ClassWeights() as seen:
-                ordinary = _output_gradient(lambda o: loss.of_batch(o, targets), outputs)
-        except (RuntimeError, ValueError, IndexError, TypeError):
-            return [], []  # It was written for single examples.
-    scale = ours.dot(ordinary) / ordinary.dot(ordinary)
-    differs = (ours - scale * ordinary).norm() > 0.02 * ours.norm()
-    warnings = [_ANOTHER_OBJECTIVE] if differs or (ordinary.any() and not ours.any()) else []
+        # A function may itself bring outputs and targets to one shape, or leave that to its caller.
+        seen, agree = ClassWeights(), []
+        for aligned in (True, False):
+            quiet = catch_warnings(action="ignore")  # torch warns of the form that broadcasts.
+            with suppress(RuntimeError, ValueError, IndexError, TypeError), quiet, seen:
+                of_batch = partial(loss.of_batch, targets=targets, aligned=aligned)
+                agree.append(_are_parallel(ours, _output_gradient(of_batch, outputs)))
+    if not agree:
+        return [], []  # It was written for single examples.
+    warnings = [] if any(agree) else [_ANOTHER_OBJECTIVE]
     if clipped_at is not None and seen.largest > 1:
         warnings.append(
             f"clip_norm={clipped_at:g} undoes class weights above 1: a gradient that its weight "
@@ -62,6 +67,12 @@ def check_objective(
             "raise lr to match. The bounds are not affected."
         )
     return warnings, [_WEIGHTS_SCALE] if seen.averaged else []
+
+
+def _are_parallel(ours: Tensor, ordinary: Tensor) -> bool:
+    scale = ours.dot(ordinary) / ordinary.dot(ordinary)
+    differs = (ours - scale * ordinary).norm() > 0.02 * ours.norm()
+    return not (differs or (ordinary.any() and not ours.any()))
 
 
 @torch.enable_grad()

@@ -32,6 +32,7 @@ from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, check_apart, outputs_of
 from itgen.core.guards.randomness import find_randomness
 from itgen.core.guards.repeats import check_distinct_sources
+from itgen.core.guards.threshold import Reading
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
@@ -95,7 +96,7 @@ class EvaluatedView:
         grouping: Grouping | None,
         hooks: BatchHooks | None = None,
     ) -> None:
-        self._grouping, self._hooks = grouping, hooks
+        self._grouping, self._hooks, self._reading = grouping, hooks, Reading()
         self._model, self._losses, self._chunk = model, losses, chunk
         self._scorer = model if losses is None else _Scorer(model, losses)
         self._collate_fn = (eval_set if isinstance(eval_set, DataLoader) else loader).collate_fn
@@ -163,7 +164,7 @@ class EvaluatedView:
                 "with losses=, itgen sees no outputs or targets, so a claim can only pick rows: "
                 "use itgen.Claim(name, given=booleans), or leave losses out"
             )
-        claims = fit_claims(self._model, self.rows, _log_loss, listed)  # type: ignore[arg-type]
+        claims = fit_claims(self._model, self.rows, None, listed)
         try_claims(self._scorer, self.rows, self.loss, claims)
         return claims
 
@@ -173,6 +174,10 @@ class EvaluatedView:
             self._compare_alone(examples)
         with quick_pooling(self._model):
             return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
+
+    def check_reading(self) -> list[str]:
+        """A warning if the predictor's single output may be meant for another threshold."""
+        return self._reading.warnings(self._model, self.rows, self._chunk)
 
     def outputs(self, indices: np.ndarray, twin: nn.Module | None = None) -> list[Tensor]:
         """Run the model, or its `twin`, on these rows as one batch, in the modes that it is in."""
@@ -230,14 +235,14 @@ class EvaluatedView:
                 self._scorer.find_outputs(self.rows)
             return EvaluatedLoss(lambda outputs, _: outputs[0], low=0, high=1)
         try:
-            loss, note = fit_zero_one(self._model, self.rows, _log_loss)  # type: ignore[arg-type]
+            loss, self._reading = fit_zero_one(self._model, self.rows, None)
         except (TypeError, RuntimeError) as error:
             raise InputError(
                 f"itgen could not call the model on a batch's inputs ({error}); give it a forward "
                 "method that takes them as the loader gives them and returns the scores, "
                 f"or {_LOSSES}"
             ) from error
-        self.notes += [note] * bool(note)
+        self.notes += filter(None, [self._reading.note])
         return loss
 
     @torch.no_grad()

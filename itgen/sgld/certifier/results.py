@@ -137,7 +137,10 @@ class Results:
         device = next(setting.model.parameters()).device
         try:
             with self.predicting(), seeded_torch(setting.release.seed, *labels, device=device):
-                return setting.view.losses(examples, setting.ranks, claims)
+                table = setting.view.losses(examples, setting.ranks, claims)
+                if examples is setting.certified and self._run.steps:
+                    setting.warn(setting.view.check_reading())
+                return table
         except guards.MixingError as error:
             self._run.refuse(str(error))
 
