@@ -81,8 +81,8 @@ def test_the_threshold_is_the_users_own(train, width, finish, loss_fn, threshold
 @pytest.mark.parametrize(
     ("train", "finish", "loss_fn", "cause"),
     [
-        (by_accountant, first, F.mse_loss, "as probabilities"),
-        (by_certifier, first, F.mse_loss, "as probabilities"),
+        (by_accountant, first, F.mse_loss, "like probabilities"),
+        (by_certifier, first, F.mse_loss, "like probabilities"),
         (by_certifier, lambda h: F.logsigmoid(h[:, 0]), lambda o, y: -(o * y).mean(), "its sign"),
         (by_accountant, lambda h: h[:, 0].sigmoid(), F.binary_cross_entropy_with_logits, "a logit"),
     ],

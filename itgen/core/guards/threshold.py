@@ -20,7 +20,7 @@ _READ_LOGITS = ("BinaryCrossEntropyWithLogits", "Sigmoid", "LogSigmoid", "Softpl
 
 _ONE_SIDED = "it never changes its sign"
 _TWO_SIGMOIDS = "loss_fn treats it as a logit, although it lies between 0 and 1"
-_LIKE_PROBABILITIES = "its values fit the labels as probabilities would"
+_LIKE_PROBABILITIES = "its values look like probabilities"
 
 
 class Reading(NamedTuple):
@@ -105,7 +105,7 @@ def _reach(model: nn.Module, inputs: Any) -> tuple[float, float]:
 
 @torch.no_grad()
 def _fits_as_probability(model: nn.Module, examples: Examples, chunk_size: int) -> bool:
-    """Whether the outputs are nearer to labels of 0 and 1 than their sigmoids are."""
+    """Whether the outputs lie about 0 to 1, or nearer to such labels than their sigmoids do."""
     like, rows = next(model.parameters()), examples.drawn_rows(_ROWS)
     parts: list[tuple[Tensor, Tensor]] = []
     with eagerly(), evaluation_mode(model), seeded_globals(0, "reading", device=like.device):
@@ -114,4 +114,6 @@ def _fits_as_probability(model: nn.Module, examples: Examples, chunk_size: int) 
             parts.append((scores(call_model(model, inputs)).flatten(), targets.flatten()))
     outputs, labels = (torch.cat(own).double() for own in zip(*parts, strict=True))
     nearer = (outputs - labels).square().nanmean() < (outputs.sigmoid() - labels).square().nanmean()
-    return bool(nearer and (labels >= 0).all() and ((outputs > 0) & (outputs <= 0.5)).any())
+    within = ((outputs > -0.25) & (outputs < 1.25)).double().mean() > 0.95
+    disputed = ((outputs > 0) & (outputs <= 0.5)).any()
+    return bool((nearer or within) and disputed and (labels >= 0).all())
