@@ -2,6 +2,8 @@
 
 import argparse
 import csv
+import gc
+import importlib
 import itertools
 import sys
 from pathlib import Path
@@ -18,7 +20,7 @@ from itgen.errors import InputError
 from itgen.runs import folder
 
 
-def execute(arguments: argparse.Namespace) -> None:
+def execute(arguments: argparse.Namespace, *, owns_process: bool) -> None:
     if arguments.command == "predict":
         return _predict(arguments)
     if arguments.command == "report":
@@ -30,6 +32,8 @@ def execute(arguments: argparse.Namespace) -> None:
         from itgen.cli.studies import plan
 
         return plan(config)
+    if owns_process:
+        _import_for_good("itgen.methods", "itgen.runs.fit")
     arguments.factory = config.model.factory
     arguments.out = out = Path(arguments.out or _unused_folder(arguments.command))
     if arguments.command in ("gap", "sweep"):
@@ -40,6 +44,17 @@ def execute(arguments: argparse.Namespace) -> None:
     if arguments.command == "compare":
         return _compare(config, out, resume=arguments.resume)
     _train(arguments.command, config, out, resume=arguments.resume)
+
+
+def _import_for_good(*modules: str) -> None:
+    """Keep these from the garbage collector, which would spend seconds on them and free nothing."""
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _train(command: str, config: Config, out: Path, *, resume: bool) -> None:

@@ -39,7 +39,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_arguments(sys.argv[1:] if words is None else words)
         with ending_with_first_rank(), plain_warnings():
-            commands.execute(arguments)
+            commands.execute(arguments, owns_process=words is None)
         return 0
     except InputError as error:
         status, message = 2, f"error: {error}"
