@@ -79,6 +79,16 @@ def check_number(
     raise InputError(f"{name} must be {noun}{', ' if wanted else ''}{wanted}; got {value!r}")
 
 
+def check_delta(value: Any) -> float:
+    delta = check_number("delta", value, above=0, below=1)
+    if delta > 0.5:
+        warn(
+            f"delta is the chance that the certificate FAILS, so with {delta:g} it may be false "
+            f"more often than true. For a confidence of {delta:g}, pass delta={1 - delta:.10g}."
+        )
+    return delta
+
+
 def check_integer(name: str, value: Any, *, at_least: int = 1) -> int:
     """`value` as an int, if it is a whole number of at least `at_least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:

@@ -27,6 +27,22 @@ _SEARCH = (
     "A search chose these settings among {count} by the same rows, but candidates is {paid}, so "
     "THE CERTIFICATE DOES NOT HOLD. Give the estimator candidates={count}, which costs little."
 )
+_OWN_ROWS = (
+    "{} picks or labels the rows by the estimator's own predictions, so they are no longer "
+    "independent examples, and THE CERTIFICATE DOES NOT HOLD. Use certify_held_out on other rows."
+)
+_OWN_RULE = (
+    "{} predicts by a rule of its own, and THE CERTIFICATE IS NOT ABOUT IT, only about the "
+    "estimator inside. To certify the wrapper, use certify_held_out on other rows."
+)
+_MEDDLING = {
+    "SelfTrainingClassifier": _OWN_ROWS,
+    "RANSACRegressor": _OWN_ROWS,
+    "AdaBoostRegressor": _OWN_ROWS,
+    "CalibratedClassifierCV": _OWN_RULE,
+    "FixedThresholdClassifier": _OWN_RULE,
+    "TunedThresholdClassifierCV": _OWN_RULE,
+}
 _WRAPPERS = ("sklearn.", "imblearn.")
 # Their `fit` reads the number of columns at most.
 _BLIND = {
@@ -49,12 +65,14 @@ _BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
 def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[str]:
     """Call it from the estimator's `fit`, which was given groups if `grouped`."""
     fitted: list[Any] = []
+    wrappers: set[str] = set()
     count, has_groups, is_trial = 1, False, False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(_WRAPPERS):
             continue
         own = frame.f_locals
+        wrappers.add(type(own.get("self")).__name__)
         fitted += _fitted_before(own.get("self"), estimator)
         if module.startswith("sklearn.model_selection"):
             params = own.get("params")
@@ -66,6 +84,7 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
                 count, is_trial = count * (1 if is_trial else _settings_tried(own)), False
     names = ", ".join(dict.fromkeys(type(step).__name__ for step in fitted))
     found = [_FITTED_STEPS.format(names)] * bool(names)
+    found += [text.format(name) for name, text in _MEDDLING.items() if name in wrappers]
     found += [_SEARCH.format(count=count, paid=config.candidates)] * (count > config.candidates)
     return found + [_LOST_GROUPS] * (has_groups and not grouped and config.data.group is None)
 

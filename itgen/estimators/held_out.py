@@ -26,7 +26,7 @@ from itgen.core.guards.threshold import Reading
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
-from itgen.errors import InputError, check_integer, check_number, warn
+from itgen.errors import InputError, check_delta, check_integer, check_number, warn
 from itgen.estimators.predictions import (
     NEEDS_A_CAP,
     as_array,
@@ -107,7 +107,7 @@ def certify_held_out(
         >>> bound.error, round(bound.risk, 4)
         (0.0, 0.0149)
     """
-    delta, true = check_number("delta", delta, above=0, below=1), as_array(targets)
+    delta, true = check_delta(delta), as_array(targets)
     count = len(true) if true.ndim else 0
     if not count or (np.shape(inputs)[0] if hasattr(inputs, "shape") else len(inputs)) != count:
         raise InputError("inputs and targets must have the same number of rows, at least 1")

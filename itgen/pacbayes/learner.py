@@ -15,7 +15,7 @@ from itgen.core.samplers import Sampler
 from itgen.core.streams import stream
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
-from itgen.errors import InputError, check_integer, check_number
+from itgen.errors import InputError, check_delta, check_integer, check_number
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
 from itgen.pacbayes.claims import ClassErrors, class_claims
@@ -139,7 +139,7 @@ class Learner:
         self._warmup_steps = check_integer("warmup_steps", warmup_steps, at_least=0)
         samples = check_integer("samples", samples)
         self._loss = model.training_loss(aggregation=aggregation, samples=samples)
-        self._delta = check_number("delta", delta, above=0, below=1)
+        self._delta = check_delta(delta)
         self.candidates = check_integer("candidates", candidates)
         self._draws = None if draws is None else check_integer("draws", draws)
         self.seed = check_integer("seed", seed, at_least=0)

@@ -18,7 +18,7 @@ from itgen.core.ranks import Ranks
 from itgen.core.samplers import check_batch_size
 from itgen.core.torch_streams import seeded_torch
 from itgen.core.training_loss import ExampleLoss
-from itgen.errors import InputError, check_integer, check_number
+from itgen.errors import InputError, check_delta, check_integer, check_number
 from itgen.sgld.audit import statistics
 from itgen.sgld.audit.behaviour import Behaviour
 from itgen.sgld.audit.ledger import Setup
@@ -174,6 +174,7 @@ class Accountant:
         if not set(optimizer.release.parameters()) <= set(model.parameters()):
             raise InputError("the optimizer holds parameters that are not the model's")
         guards.check_layers(model)
+        guards.check_modes_keep_weights(model)
         self.model, self.optimizer = model, optimizer
         examples = Examples(train_set, collate_fn=collate_fn)
         self._units = units = Units(examples, Grouping.of(groups, len(examples)), class_weights)
@@ -197,7 +198,7 @@ class Accountant:
             class_weights=units.class_weights,
             claims=signatures(claims),
         )
-        self._delta = check_number("delta", delta, above=0, below=1)
+        self._delta = check_delta(delta)
         # A search that was declared for the steps so far stays paid for.
         earlier = optimizer.release.candidates if optimizer.steps else 1
         optimizer.release.candidates = max(earlier, check_integer("candidates", candidates))

@@ -245,3 +245,34 @@ def test_mixing_is_seen_in_a_plain_objects_attributes(field):
     model = nn.Sequential(mlp(), Apply(lambda x: SimpleNamespace(**{field: x - x.mean(0)})))
     with pytest.raises(InputError, match="batch"):
         check_examples_stay_apart(model, Examples(blobs()), next(model.parameters()))
+
+
+class Merging(nn.Linear):
+    """Adds its adapter to its weight for evaluation, as loralib's layers do."""
+
+    def __init__(self, merges):
+        super().__init__(4, 3, dtype=torch.float64)
+        self.adapter, self.merges = nn.Parameter(torch.zeros_like(self.weight)), merges
+        self.merged = False
+
+    def train(self, mode=True):
+        if self.merges and mode == self.merged:
+            self.weight.data += (-1 if mode else 1) * self.adapter.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.linear(x, self.weight + self.adapter * (not self.merged), self.bias)
+
+
+def test_a_layer_that_merges_its_weights_for_evaluation_is_refused_and_left_as_it_was():
+    model = Merging(merges=True)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(InputError, match="merge_weights=False"):
+        make_accountant(model, blobs(40))
+    loader = torch.utils.data.DataLoader(blobs(120), 8)
+    with pytest.raises(InputError, match="merge_weights=False"):
+        itgen.Certifier(model, torch.optim.SGD(model.parameters(), 0.1), loader, steps=1)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training and not model.merged
+    make_accountant(Merging(merges=False), blobs(40))

@@ -101,6 +101,17 @@ def test_new_rows_may_spell_booleans_otherwise_and_unknown_values_are_logged(
     assert "line 2: column 'city' holds none of the values" in caplog.text
 
 
+def test_new_rows_with_an_index_in_front_or_in_other_units_are_logged(load, save, caplog):
+    rows = np.random.default_rng(0).normal(size=(200, 2)).tolist()
+    encoder = load([["w", "u", "label"], *([w, u, "ab"[w > 0]] for w, u in rows)]).encoder
+    encoder.encode_file(save(rows))
+    assert not caplog.text
+    encoder.encode_file(save([[index, *row] for index, row in enumerate(rows[:3])]))
+    assert "column 3 of 3 is taken for the target" in caplog.text and "far" not in caplog.text
+    encoder.encode(np.array(rows) * [1, 1000])
+    assert "column 'u' holds" in caplog.text and "column 'w'" not in caplog.text
+
+
 def test_new_rows_that_do_not_fit_are_refused(table, load, save):
     encoder = load(table).encoder
     for rows, message in (

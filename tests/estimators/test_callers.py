@@ -9,10 +9,11 @@ from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.ensemble import StackingClassifier
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, PolynomialFeatures, StandardScaler
+from sklearn.semi_supervised import SelfTrainingClassifier
 
 from itgen import InputError
 from itgen.data import DataConfig, load_split
@@ -60,6 +61,13 @@ def test_only_steps_that_learn_from_the_rows_are_warned_of(steps, named):
     found = alarms(pipeline.fit, X, Y)
     assert [f"estimator, {named} had" in text for text in found] == [True] * bool(named)
     assert set(found) <= set(pipeline[-1].report_.warnings)
+
+
+def test_wrappers_that_label_the_rows_or_change_the_rule_are_warned_of():
+    own = SelfTrainingClassifier(SGLDClassifier(config=QUICK), max_iter=1)
+    assert "labels the rows" in alarms(own.fit, X, np.where(np.arange(120) < 100, Y, -1))[0]
+    with pytest.warns(UserWarning, match="FixedThresholdClassifier predicts by a rule"):
+        FixedThresholdClassifier(SGLDClassifier(config=QUICK), threshold=0.9).fit(X, Y)
 
 
 def test_a_fitted_target_and_a_stack_are_such_steps():

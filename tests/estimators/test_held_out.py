@@ -185,3 +185,8 @@ def test_a_module_is_certified_as_it_predicts():
     assert itgen.certify_held_out(model, inputs, outputs).error == 1
     model.predict = lambda rows: model(rows).argmax(1)
     assert itgen.certify_held_out(model, inputs, outputs).error == 0
+
+
+def test_a_confidence_in_the_place_of_delta_is_warned_of():
+    with pytest.warns(UserWarning, match=r"FAILS.*delta=0\.05\."):
+        itgen.certify_held_out(np.sign, np.arange(1, 41), np.ones(40), delta=0.95)

@@ -77,6 +77,7 @@ def scaler():
         (lambda: {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}, "reads the training"),
         (lambda: {"callbacks": [callbacks.EMAWeightAveraging()]}, "its own average"),
         (lambda: {"callbacks": [callbacks.LearningRateFinder()]}, "by the training loss"),
+        (lambda: {"callbacks": [callbacks.ModelPruning("l1_unstructured")]}, "prune before"),
         (lambda: {"callbacks": [Shrinking()]}, "parameter 'net.0.weight'"),
         (lambda: {"module": plateau("train_loss")}, "follows 'train_loss'"),
         (lambda: {"module": plateau("train_loss"), "validate": True}, "follows 'train_loss'"),

@@ -162,6 +162,56 @@ def test_unsaved_tensors_that_are_drawn_are_warned_of(tmp_path, kind, name):
     assert "no checkpoint holds" in entry["warnings"][0]
 
 
+class Centred(Learner):
+    def __init__(self, mean=0.0, *, saves=False):
+        super().__init__()
+        self.mean = mean
+        if saves:
+            self.save_hyperparameters()
+
+    def forward(self, x):
+        return self.net(x - self.mean)
+
+
+class CentredInSetup(Centred):
+    def setup(self, stage):
+        self.mean = torch.arange(4.0)
+
+
+class Restoring(CentredInSetup):
+    def on_load_checkpoint(self, checkpoint):
+        self.setup("fit")
+
+
+@pytest.mark.parametrize("make", [lambda: Centred(3.0), CentredInSetup])
+def test_a_checkpoint_that_loads_as_another_function_is_warned_of(tmp_path, make):
+    with pytest.warns(UserWarning, match="load_from_checkpoint gives another function"):
+        module, _, trainer = fit(tmp_path, make(), max_epochs=1)
+    path = trainer.checkpoint_callback.best_model_path
+    assert "another function" in torch.load(path)["certificate"]["warnings"][0]
+    assert not torch.allclose(type(module).load_from_checkpoint(path).eval()(X), module.eval()(X))
+
+
+@pytest.mark.parametrize("make", [lambda: Centred(3.0, saves=True), Restoring])
+def test_a_checkpoint_that_loads_as_the_same_function_passes(tmp_path, make):
+    module, _, trainer = fit(tmp_path, make(), max_epochs=1)
+    loaded = type(module).load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert torch.allclose(loaded.eval()(X), module.eval()(X))
+
+
+def test_an_attribute_that_is_set_after_training_is_warned_of(tmp_path):
+    class Shifting(Centred):
+        def on_train_end(self):
+            self.mean = 2.0
+
+    with pytest.warns(UserWarning, match="changed after training"):
+        module, certify, _ = fit(tmp_path, Shifting(), max_epochs=1)
+    with pytest.warns(UserWarning, match="predicts differently"):
+        assert certify.report().warnings
+    module.mean, module.unread = 0.0, 5
+    assert not certify.report().warnings and module.training
+
+
 def test_the_other_trainers_tell_of_unsaved_tensors_too():
     def module():
         model = Featured("drawn").eval()

@@ -5,7 +5,12 @@ from itgen.core.guards.mixing import MixingError, check_examples_stay_apart
 from itgen.core.guards.objective import check_objective
 from itgen.core.guards.repeats import check_repeats, check_shared_rows, row_marks
 from itgen.core.guards.start import check_start
-from itgen.core.guards.state import check_layers, evaluation_mode, trial_weights
+from itgen.core.guards.state import (
+    check_layers,
+    check_modes_keep_weights,
+    evaluation_mode,
+    trial_weights,
+)
 
 __all__ = [
     "EDITED",
@@ -13,6 +18,7 @@ __all__ = [
     "RowWatch",
     "check_examples_stay_apart",
     "check_layers",
+    "check_modes_keep_weights",
     "check_objective",
     "check_repeats",
     "check_shared_rows",

@@ -84,6 +84,32 @@ def trial_weights(
                 setattr(dict(model.named_modules())[owner], attribute, tensor)
 
 
+def check_modes_keep_weights(model: nn.Module) -> None:
+    """`evaluation_mode` puts back only the flags, so such a layer would stay merged."""
+    for name, module in model.named_modules():
+        if type(module).train is nn.Module.train:
+            continue
+        weights = [p for p in module.parameters() if p.is_floating_point()]
+        if weights and not any(map(nn.parameter.is_lazy, weights)) and _merges(module, weights):
+            raise InputError(
+                f"the layer {name or type(module).__name__!r} rewrites its weights in train() or "
+                "eval(), as when it merges an adapter into them; turn that off, with "
+                "merge_weights=False for loralib, and merge after training"
+            )
+
+
+def _merges(module: nn.Module, weights: Sequence[Tensor]) -> bool:
+    modes = {layer: layer.training for layer in module.modules()}
+    with trial_weights(module, weights):
+        before = [int(checksum(p)) for p in weights]
+        module.train(not modes[module])
+        after = [int(checksum(p)) for p in weights]
+        module.train(modes[module])
+    for layer, training in modes.items():
+        layer.training = training
+    return before != after
+
+
 def check_state_stays(model: nn.Module, forward: Callable[[], object]) -> None:
     """Refuse a model whose tensors, or whose own random generators, move during `forward`."""
 

@@ -114,6 +114,8 @@ def _fits_as_probability(model: nn.Module, examples: Examples, chunk_size: int) 
             parts.append((scores(call_model(model, inputs)).flatten(), targets.flatten()))
     outputs, labels = (torch.cat(own).double() for own in zip(*parts, strict=True))
     nearer = (outputs - labels).square().nanmean() < (outputs.sigmoid() - labels).square().nanmean()
-    within = ((outputs > -0.25) & (outputs < 1.25)).double().mean() > 0.95
-    disputed = ((outputs > 0) & (outputs <= 0.5)).any()
+    near, positive = (outputs > -0.25) & (outputs < 1.25), outputs > 0
+    # Small logits are near too, but are often negative.
+    within = near.double().mean() > 0.95 and positive.double().mean() > 0.75
+    disputed = (positive & (outputs <= 0.5)).any()
     return bool((nearer or within) and disputed and (labels >= 0).all())

@@ -11,19 +11,21 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from itgen.data.encoding.features import CategoryFeature, Feature, cell_problems
+from itgen.data.encoding.features import CategoryFeature, Feature, NumberFeature, cell_problems
 from itgen.data.lazy import LazyRows
 from itgen.data.readers import npy
 from itgen.data.readers.arrays import check_same_scale
 from itgen.data.readers.formats import file_format, shown_name
 from itgen.data.readers.memory import NAME
 from itgen.data.readers.tables import match_columns, read_grid, read_values
-from itgen.data.source import Column, array_columns, unnamed
+from itgen.data.source import Column, Indices, array_columns, unnamed
 from itgen.data.tables.grid import Grid, Hints, may_contain
 from itgen.data.text import Problems, fold, listed, quoted
 from itgen.errors import InputError
 
 _log = logging.getLogger("itgen")
+# Half of the rows that were trained on lie within one spread of their median.
+_FAR_SPREADS, _FAR_SHARE, _FEWEST_ROWS = 10, 0.75, 20
 
 
 def _grid(path: Path, hints: Hints) -> Grid:
@@ -70,7 +72,8 @@ def read_table(
     if not isinstance(rows, Grid):
         if hints.text is not None:
             raise InputError(f"{name} holds only numbers, and lacks the text {quoted(hints.text)}")
-        rows = rows if rows is given else _without_target(rows, layout, target)
+        if rows is not given:
+            rows = _inputs_of(rows, name, layout, target)
         _check_width(rows.shape[1:], names, name)
         columns = [column.without(missing) for column in array_columns(rows, names)]
         with Problems(name) as problems:
@@ -88,7 +91,10 @@ def read_table(
         rows.header = names
     with Problems(name, rows.problems) as problems:
         needed = [*(feature.column for feature in features), hints.text]
+        by_position = rows.header is None
         match_columns(rows, layout, target, set(filter(None, needed)))
+        if by_position and target in rows.names:
+            _say_target_is_ignored(name, layout, target)
         text = {f.column for f in features if isinstance(f, CategoryFeature)} & set(declared)
         columns = read_values(rows, text, missing, hints)[1]
         return _checked(features, columns, mixed, rows.where, problems)
@@ -97,7 +103,26 @@ def read_table(
 def on_disk(path: Path, layout: Sequence[str], target: str) -> LazyRows | None:
     """The rows of an npy file that is too large for memory."""
     rows = npy.checked_on_disk(path) if file_format(path).name == "npy" else None
+    if rows:
+        _inputs_of(rows[:1], shown_name(path), layout, target)
     return rows and rows.map(partial(_without_target, layout=layout, target=target))
+
+
+def _inputs_of(array: NDArray[Any], name: str, layout: Sequence[str], target: str) -> NDArray[Any]:
+    if (inputs := _without_target(array, layout, target)) is not array:
+        _say_target_is_ignored(name, layout, target)
+    return inputs
+
+
+def _say_target_is_ignored(name: str, layout: Sequence[str], target: str) -> None:
+    """An index in front and no target make a file of the same width."""
+    _log.warning(
+        "%s has no header, so its column %d of %d is taken for the target, and ignored. If it has "
+        "a row number or another extra column instead, THE PREDICTIONS ARE WRONG: remove that.",
+        name,
+        layout.index(target) + 1,
+        len(layout),
+    )
 
 
 def _without_target(array: NDArray[Any], layout: Sequence[str], target: str) -> NDArray[Any]:
@@ -135,7 +160,26 @@ def _checked(
                     quoted(feature.column),
                     listed(feature.categories, 5),
                 )
+        elif len(far := _far_rows(feature, named[feature.column])):
+            _log.warning(
+                "%s: column %s holds %g, and like most of its values that is far from those that "
+                "were trained on (about %g). Check its units and the order of the columns; the "
+                "certificate covers only rows from the same source.",
+                where(int(far[0])),
+                quoted(feature.column),
+                named[feature.column].numbers[far[0]],
+                feature.median,
+            )
     return named
+
+
+def _far_rows(feature: NumberFeature, column: Column) -> Indices:
+    """None, unless they are most rows. Later dates are to be expected."""
+    with np.errstate(over="ignore"):
+        spreads = np.abs(column.numbers.astype(np.float64) - feature.median) / feature.spread
+    far = np.flatnonzero(spreads > _FAR_SPREADS)
+    most = len(far) >= max(_FEWEST_ROWS, _FAR_SHARE * len(column.numbers))
+    return far if most and feature.kind == "number" else far[:0]
 
 
 def _pixels(grid: Grid, shape: tuple[int, ...], target: str) -> NDArray[Any]:

@@ -303,6 +303,8 @@ class Certify(pl.Callback):
         )
         self._fit = None
         self._checkpoints.watch(pl_module)
+        if not isinstance(frozen, str):
+            self._checkpoints.compare_with(frozen, fitting.setting.view.kept_probe())
         if trainer.is_global_zero:
             self._mailbox.post(self._outcome)
 
@@ -310,7 +312,10 @@ class Certify(pl.Callback):
         if self._resumed is not None:  # The checkpoint had nothing left to train.
             self.on_train_start(trainer, pl_module)
             self.on_train_end(trainer, pl_module)
-        if self._outcome is not None and self._outcome.marks != marks(pl_module):
+        if self._outcome is not None and (
+            self._outcome.marks != marks(pl_module)
+            or self._checkpoints.predicts_otherwise(pl_module)
+        ):
             warn("The module was changed after training. The certificate is about predictor().")
         self._close()
 

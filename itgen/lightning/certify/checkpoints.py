@@ -2,14 +2,16 @@
 
 import dataclasses
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from itgen.core.checksums import digest
 from itgen.errors import warn
+from itgen.lightning.certify.module import attached
 from itgen.lightning.certify.outcome import marks
+from itgen.models.copying import same_outputs
 from itgen.theory import Report
 
 _REPLACED = (
@@ -21,6 +23,11 @@ _OTHER_WEIGHTS = (
     "The module's weights have changed since training, as they do with ckpt_path='best'. This "
     "report is about predictor(), and no longer about the module."
 )
+_OTHER_OUTPUTS = (
+    "The module predicts differently than at the end of training, as it does if a threshold or "
+    "another attribute has been set. This report is about predictor(), and no longer about the "
+    "module."
+)
 _OF_CHECKPOINT = " The module has the weights of step {steps}, whose certificate is {risk:.4f}."
 
 
@@ -30,9 +37,11 @@ class Checkpoints:
     def __init__(self) -> None:
         self._saved: dict[tuple[int, ...], Mapping[str, Any]] = {}
         self._module: weakref.ref[nn.Module] | None = None
+        self._compared: tuple[Callable[[nn.Module], list[Tensor]], nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_module": None}  # A spawned process gets a module of its own.
+        # A spawned process gets a module of its own.
+        return vars(self) | {"_module": None, "_compared": None}
 
     def confirm(
         self, checkpoint: dict[str, Any], certified: nn.Module | None, trained: Container[str]
@@ -47,17 +56,36 @@ class Checkpoints:
             warn(_REPLACED)
 
     def watch(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)
+        self._module, self._compared = weakref.ref(module), None
+
+    def compare_with(self, frozen: nn.Module, probe: Callable[[nn.Module], list[Tensor]]) -> None:
+        self._compared = probe, frozen
+
+    def predicts_otherwise(self, module: nn.Module) -> bool:
+        """False also if the two cannot be compared, as on different devices."""
+        if self._compared is None:
+            return False
+        probe, frozen = self._compared
+        try:
+            with attached(module, None):
+                return not same_outputs(probe(frozen), probe(module))
+        except Exception:  # The user's forward may fail in any way.
+            return False
 
     def report(self, report: Report, left: list[int]) -> Report:
-        """The fit's report, with a warning if the module's marks are no longer those it `left`."""
+        """The fit's report, with a warning if the module is no longer as the fit `left` it."""
         module = None if self._module is None else self._module()
-        if module is None or (now := marks(module)) == left:
+        if module is None:
             return report
-        entry = self._saved.get(tuple(now), {})
-        known = entry.get("risk") is not None
-        warn(message := _OTHER_WEIGHTS + (_OF_CHECKPOINT.format(**entry) if known else ""))
-        return dataclasses.replace(report, warnings=(*report.warnings, message))
+        if (now := marks(module)) != left:
+            entry = self._saved.get(tuple(now), {})
+            known = entry.get("risk") is not None
+            message = _OTHER_WEIGHTS + (_OF_CHECKPOINT.format(**entry) if known else "")
+        elif self.predicts_otherwise(module):
+            message = _OTHER_OUTPUTS
+        else:
+            return report
+        return dataclasses.replace(report, warnings=(*report.warnings, warn(message)))
 
 
 def _has_weights(saved: Mapping[str, Any], module: nn.Module, trained: Container[str]) -> bool:

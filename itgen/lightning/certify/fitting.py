@@ -20,7 +20,7 @@ from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
 from itgen.lightning.certify import predicting, trainers
 from itgen.lightning.certify.module import attached, batch_hooks, rehearse, swap_in
-from itgen.lightning.certify.rebuilding import lost_tensors
+from itgen.lightning.certify.rebuilding import rebuilding_warnings
 from itgen.models.copying import same_outputs
 from itgen.sgld.certifier.loading import batching
 from itgen.sgld.certifier.plan import Options
@@ -199,9 +199,9 @@ class Fitting:
             self._needs_trainer = True
             self.setting.warn([_NEEDS_TRAINER])
         with self.results.trying():
-            suspects = self.setting.view.unsaved_tensors()
             self._compare_predict_step()
-        self.setting.warn(lost_tensors(self._trainer.lightning_module, suspects))
+            lost = rebuilding_warnings(self._trainer.lightning_module, self.setting.view)
+        self.setting.warn(lost)
         return self._begun
 
     def _compare_predict_step(self) -> None:

@@ -1,27 +1,42 @@
-"""Whether `load_from_checkpoint` would give the module's tensors that no checkpoint holds."""
+"""Whether `load_from_checkpoint` would give the function that is certified."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from itgen.core import guards
 from itgen.core.calling import leaves
 from itgen.core.torch_streams import seeded_globals
+from itgen.models.copying import same_outputs
 from itgen.sgld.certifier import unsaved
+from itgen.sgld.certifier.evaluation import EvaluatedView
 
 _LOST = (
     "The module's predictions read {names}, which no checkpoint holds, and which {how}. {then} "
     "module that is loaded from a checkpoint is another function, and THE CERTIFICATE IS NOT ABOUT "
     f"IT; predictor() is still covered. {unsaved.ADVICE}"
 )
+_OTHER_FUNCTION = (
+    "A module that is built from its saved hyperparameters and given the same weights predicts "
+    "differently. So load_from_checkpoint gives another function, and THE CERTIFICATE IS NOT ABOUT "
+    "IT unless you restore the rest; predictor() is still covered. Call save_hyperparameters() in "
+    "__init__, and keep what setup() or your script assigns in a buffer, with register_buffer."
+)
 # Fewer numbers than this are too often constants that were typed in.
 _FEWEST_UNCONFIRMED = 16
 
 
-def lost_tensors(module: Any, suspects: Mapping[str, unsaved.Array]) -> list[str]:
-    """A warning, unless a module that is built anew has the same `suspects`."""
-    if not suspects:
-        return []
-    if (rebuilt := _rebuilt_digests(module)) is None or not set(suspects) <= set(rebuilt):
+def rebuilding_warnings(module: Any, view: EvaluatedView) -> list[str]:
+    """Call it with the module in evaluation mode, and with shaken weights."""
+    suspects, twin = view.unsaved_tensors(), _rebuilt(module)
+    return _lost_tensors(suspects, twin) or [_OTHER_FUNCTION] * _differs(module, twin, view)
+
+
+def _lost_tensors(suspects: Mapping[str, unsaved.Array], twin: Any) -> list[str]:
+    """A warning, unless the twin has the same `suspects`."""
+    rebuilt = unsaved.digests(unsaved.unsaved(twin)) if suspects and twin is not None else {}
+    if not set(suspects) <= set(rebuilt):
         names = [
             name for name, x in suspects.items() if x.reshape(-1).shape[0] >= _FEWEST_UNCONFIRMED
         ]
@@ -33,7 +48,22 @@ def lost_tensors(module: Any, suspects: Mapping[str, unsaved.Array]) -> list[str
     return [_LOST.format(names=listed, how=how, then=then)] * bool(names)
 
 
-def _rebuilt_digests(module: Any) -> dict[str, str] | None:
+def _differs(module: Any, twin: Any, view: EvaluatedView) -> bool:
+    """False also if the twin fails, as loading then would, or if a hook may restore the rest."""
+    hook = getattr(module.on_load_checkpoint, "__module__", "")
+    if twin is None or not hook.endswith(".core.hooks"):
+        return False
+    like = next(module.parameters())
+    try:
+        twin.to(like.device, *[like.dtype] * (like.dtype == torch.float64))
+        twin.load_state_dict(module.state_dict())
+        with guards.evaluation_mode(twin):
+            return not same_outputs(view.probe(), view.probe(twin))
+    except Exception:  # The user's forward may fail in any way.
+        return False
+
+
+def _rebuilt(module: Any) -> Any:
     """None if it needs more than plain hyperparameters, which its constructor might change."""
     settings = dict(module.hparams)
     parts = (
@@ -48,6 +78,8 @@ def _rebuilt_digests(module: Any) -> dict[str, str] | None:
             guards.evaluation_mode(module),
             seeded_globals(0, "rebuilt module"),
         ):
-            return unsaved.digests(unsaved.unsaved(type(module)(**settings)))
+            twin = type(module)(**settings)
+            twin.configure_model()
+            return twin
     except Exception:  # The user's constructor may fail in any way.
         return None

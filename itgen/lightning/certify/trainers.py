@@ -21,6 +21,7 @@ _CALLBACKS = {
     f"without noise; {_AVERAGES}",
     "WeightAveraging": f"would replace the certified weights by its own average; {_AVERAGES}",
     "LearningRateFinder": "picks the learning rate by the training loss, without noise",
+    "ModelPruning": "changes the weights outside the optimizer's step; prune before the fit",
     "BatchSizeFinder": "trains on batches of its own",
     "GradientAccumulationScheduler": "changes the batches of a step, of which each fold needs one",
 }

@@ -172,7 +172,7 @@ class EvaluatedView:
         """The `loss_table` under the model's present weights. Every rank calls it."""
         with guards.evaluation_mode(self._scorer):
             self._compare_alone(examples)
-        with quick_pooling(self._model):
+        with quick_pooling(self._model), self._explaining():
             return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
     def check_reading(self) -> list[str]:
@@ -192,6 +192,13 @@ class EvaluatedView:
         """The `outputs` on one batch, with the same rows and random draws in every call."""
         with eagerly(), seeded_globals(0, "probe", device=next(self._model.parameters()).device):
             return [t.clone() for t in self.outputs(self.rows.drawn_rows(self._chunk), twin)]
+
+    def kept_probe(self) -> Callable[[nn.Module], list[Tensor]]:
+        """A probe for any twin, which holds one batch and neither the model nor the dataset."""
+        with seeded_globals(0, "probe"):
+            like = next(self._model.parameters())
+            inputs = self.rows.gather(self.rows.drawn_rows(self._chunk), like)[0]
+        return functools.partial(_probe_on, map_tensors(Tensor.cpu, inputs), self._losses)
 
     def unsaved_tensors(self) -> dict[str, unsaved.Array]:
         """Tensors outside the `state_dict` that seem drawn at random, and reach the predictions."""
@@ -330,6 +337,14 @@ class _Inputs(nn.Module):
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         return inputs[0] if inputs else keywords
+
+
+@torch.no_grad()
+def _probe_on(inputs: Any, losses: Losses | None, model: nn.Module) -> list[Tensor]:
+    device, scorer = next(model.parameters()).device, _Scorer(model, losses) if losses else model
+    given = map_tensors(lambda t: t.to(device, copy=True), inputs)
+    with eagerly(), guards.evaluation_mode(model), seeded_globals(0, "probe", device=device):
+        return [t.clone() for t in tensors_in(call_model(scorer, given))]
 
 
 def _as_pair(collate_fn: Callable[[Any], Any], rows: list[Any]) -> tuple[Any, Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from itgen.errors import InputError, check_integer, check_number
+from itgen.errors import InputError, check_delta, check_integer, check_number
 from itgen.sgld.certifier.guards.buffers import norm_layers
 from itgen.sgld.folds import can_hold
 
@@ -37,7 +37,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_number("noise", self.noise, at_least=1e-3, at_most=1e6)
-        check_number("delta", self.delta, above=0, below=1)
+        check_delta(self.delta)
         check_integer("candidates", self.candidates)
         if self.seed is not None:
             check_integer("seed", self.seed, at_least=0)

@@ -77,6 +77,7 @@ class Setting:
         self._claims = signatures(claims)
         stepping.check_optimizer(optimizer, model)
         check_layers(model)
+        guards.check_modes_keep_weights(model)
         for tensor in (*model.parameters(), *model.buffers()):
             # Spawned ranks may receive one model in shared memory, where their batches would meet.
             if self.ranks.size > 1 and tensor.is_cpu and tensor.is_shared():
