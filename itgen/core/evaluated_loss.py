@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -132,4 +133,15 @@ def checked_losses(loss: EvaluatedLoss, outputs: Tensor, targets: Tensor, count:
             f"the evaluated loss gave {values[~valid][0].item():g}, which is not {expected}; "
             "clamp it, or declare its true range"
         )
-    return values.reshape(count).double()
+    values = values.reshape(count).double()
+    return values if loss.high is None else with_gaps_charged(values, outputs, targets, loss.high)
+
+
+def with_gaps_charged(values: Tensor, outputs: Any, targets: Any, high: float) -> Tensor:
+    """A row with a NaN output or without any target gets `high`, since NaN > tolerance is false."""
+    for own, combine in ((scores(outputs), torch.any), (targets, torch.all)):
+        by_row = isinstance(own, Tensor) and own.shape[:1] == values.shape and own.numel()
+        if by_row and own.is_floating_point() and own.layout == torch.strided:
+            gaps = combine(own.isnan().reshape(len(values), -1), 1)
+            values = values.masked_fill(gaps.to(values.device), high)
+    return values

@@ -23,6 +23,7 @@ _PERSON = re.compile(rf"(?i)^({_PEOPLE}|({_PEOPLE}|subject|person)[\W_]?id)$")
 _CODE = re.compile(r"[a-z]{1,12}[ _-]?[0-9]{2,}|[0-9a-f-]{12,}")
 _FEWEST_NAMED, _FEWEST_UNNAMED = 8, 20
 _NOTABLE_SHARE = 0.05
+_FEWEST_PAIRS, _GLANCED_ROWS = 50, 2000
 
 
 def group_ids(source: Source) -> Indices | None:
@@ -87,7 +88,8 @@ def _group_codes(column: Column, source: Source) -> tuple[Indices, Indices] | No
     ):
         return None
     named = bool(_NAME.search(column.name))
-    if column.words is None and not named and not _in_runs(column.numbers):
+    scattered = column.words is None and not named and not _in_runs(column.numbers)
+    if scattered and _soon_disagree(column.numbers, source.labels.codes):
         return None
     keys = column.all_words().codes.astype(np.float64) + 0.5
     keys[present] = column.numbers[present]
@@ -96,12 +98,27 @@ def _group_codes(column: Column, source: Source) -> tuple[Indices, Indices] | No
     fewest = 2 if _PERSON.search(column.name) else _FEWEST_NAMED if named else _FEWEST_UNNAMED
     if len(sizes) < fewest or len(filled) - len(sizes) <= _NOTABLE_SHARE * len(keys):
         return None
-    if named or (column.words is None and sizes.min() == sizes.max()):
+    if named or (column.words is None and not scattered and sizes.min() == sizes.max()):
         return filled, codes
-    if column.words is None:
-        return None
-    coded = np.mean([bool(_CODE.fullmatch(word)) for word in column.words.values]) > 0.9
-    return (filled, codes) if coded or _share_labels(codes, source.labels.codes[filled]) else None
+    words, labels = column.words, source.labels.codes[filled]
+    coded = words is not None and np.mean([bool(_CODE.fullmatch(x)) for x in words.values]) > 0.9
+    # A measurement may decide the label too, but then by a few thresholds.
+    shared = _share_labels(codes, labels) and not (scattered and _few_steps(codes, labels))
+    return (filled, codes) if coded or shared else None
+
+
+def _soon_disagree(numbers: np.ndarray, labels: np.ndarray) -> bool:
+    """A glance at a sample, which spares most columns of a wide table a full sort."""
+    step = 1 + len(numbers) // _GLANCED_ROWS
+    same, agree = _neighbours(numbers[::step], labels[::step])
+    by_chance = _agreement_by_chance(labels[::step])
+    return bool(same.sum() >= _FEWEST_PAIRS and 1 - agree[same].mean() > (1 - by_chance) / 3)
+
+
+def _few_steps(codes: Indices, labels: np.ndarray) -> bool:
+    """Whether neighbouring values have one label far more often than by chance."""
+    firsts = labels[np.unique(codes, return_index=True)[1]]
+    return bool(np.mean(np.diff(firsts) != 0) < (1 - _agreement_by_chance(firsts)) / 2)
 
 
 def _in_runs(numbers: np.ndarray) -> bool:
@@ -111,7 +128,15 @@ def _in_runs(numbers: np.ndarray) -> bool:
 
 def _share_labels(codes: Indices, labels: np.ndarray) -> bool:
     """Whether rows with one value all but always have one label, though many others differ."""
-    order = np.argsort(codes, kind="stable")
-    same, agree = np.diff(codes[order]) == 0, np.diff(labels[order]) == 0
-    by_chance = np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum()
-    return bool(same.sum() >= 50 and 1 - agree[same].mean() < (1 - by_chance) / 20)
+    (same, agree), by_chance = _neighbours(codes, labels), _agreement_by_chance(labels)
+    return bool(same.sum() >= _FEWEST_PAIRS and 1 - agree[same].mean() < (1 - by_chance) / 20)
+
+
+def _neighbours(values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With the rows sorted by value, whether each has the next one's value, and its label."""
+    order = np.argsort(values, kind="stable")
+    return values[order][1:] == values[order][:-1], np.diff(labels[order]) == 0
+
+
+def _agreement_by_chance(labels: np.ndarray) -> float:
+    return float(np.square(np.unique(labels, return_counts=True)[1] / len(labels)).sum())

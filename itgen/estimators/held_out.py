@@ -109,6 +109,8 @@ def certify_held_out(
     """
     delta, true = check_delta(delta), as_array(targets)
     count = len(true) if true.ndim else 0
+    if isinstance(inputs, Mapping) and not hasattr(inputs, "shape"):
+        raise InputError("inputs must be rows, not a dict of columns; pass a data frame of them")
     if not count or (np.shape(inputs)[0] if hasattr(inputs, "shape") else len(inputs)) != count:
         raise InputError("inputs and targets must have the same number of rows, at least 1")
     grouping, listed = Grouping.of(groups, count), check_claims(claims, count)

@@ -68,3 +68,15 @@ def test_the_report_ends_with_the_verdict_and_advice_for_a_poor_model():
     report = train(model, make(model, optimizer=idle, steps=1)[2]).report()
     assert format_bound(report.bounds["certificate"].risk) in report.notes[-2]
     assert "ten times the learning rate" in report.notes[-1]
+
+
+def test_rows_without_a_target_count_as_errors_under_losses():
+    x = blobs(120).tensors[0]
+    y = x[:, :1].masked_fill(x[:, 1:2] > 0, torch.nan)
+    _, _, certifier = make(
+        nn.Linear(4, 1).double(),
+        torch.utils.data.TensorDataset(x, y),
+        losses=lambda model, batch: (model(batch[0]) - batch[1]).abs() > 1e9,
+    )
+    list(certifier.batches(0))
+    assert certifier.report().train_error == pytest.approx(float(y.isnan().double().mean()))

@@ -46,3 +46,17 @@ def test_a_few_patients_are_no_categories(load):
     for name, expected in (("patient_id", True), ("region_id", False)):
         rows = [[f"P{k % 5}", *row] for k, row in enumerate(cases(200))]
         assert warned(load([[name, "x", "y", "label"], *rows]), "data.group") == expected
+
+
+def test_numbered_patients_with_one_label_each_are_found_in_any_order(load):
+    generator = np.random.default_rng(1)
+    patients = np.repeat(np.arange(60), generator.integers(3, 9, 60))
+
+    def alarm(order, labels):
+        rows = [[k, generator.normal(), "ab"[labels[k]]] for k in order.tolist()]
+        return warned(load([["subj", "x", "label"], *rows]), "data.group")
+
+    coins, by_threshold = generator.integers(2, size=60), np.arange(60) // 30
+    assert alarm(patients, coins) and alarm(patients, by_threshold)
+    assert alarm(generator.permutation(patients), coins)
+    assert not alarm(generator.permutation(patients), by_threshold)

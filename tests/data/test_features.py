@@ -112,6 +112,15 @@ def test_new_rows_with_an_index_in_front_or_in_other_units_are_logged(load, save
     assert "column 'u' holds" in caplog.text and "column 'w'" not in caplog.text
 
 
+def test_a_category_that_a_frame_has_turned_into_a_gap_is_logged(load, save, caplog):
+    kinds = np.random.default_rng(0).choice(["None", "low", "high"], 300).tolist()
+    encoder = load([["kind", "label"], *([kind, "ab"[kind == "low"]] for kind in kinds)]).encoder
+    encoder.encode({"kind": kinds})
+    assert not caplog.text
+    encoder.encode({"kind": [None if kind == "None" else kind for kind in kinds]})
+    assert "with the value 'none'" in caplog.text
+
+
 def test_new_rows_that_do_not_fit_are_refused(table, load, save):
     encoder = load(table).encoder
     for rows, message in (

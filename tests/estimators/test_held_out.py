@@ -190,3 +190,17 @@ def test_a_module_is_certified_as_it_predicts():
 def test_a_confidence_in_the_place_of_delta_is_warned_of():
     with pytest.warns(UserWarning, match=r"FAILS.*delta=0\.05\."):
         itgen.certify_held_out(np.sign, np.arange(1, 41), np.ones(40), delta=0.95)
+
+
+def test_a_missing_prediction_or_target_is_not_within_any_tolerance():
+    outside = itgen.EvaluatedLoss(lambda o, t: (o.flatten() - t).abs() > 0.5, low=0, high=1)
+    numbers = np.arange(40.0)
+    targets = np.where(numbers < 4, np.nan, numbers)
+    bound = itgen.certify_held_out(
+        lambda x: np.where(x < 30, x, np.nan), numbers, targets, evaluated_loss=outside
+    )
+    assert bound.error == (4 + 10) / 40
+    broken = nn.Linear(1, 1).requires_grad_(False)
+    broken.bias.fill_(torch.nan)
+    bound = itgen.certify_held_out(broken, numbers[:, None], numbers, evaluated_loss=outside)
+    assert bound.error == 1

@@ -21,6 +21,7 @@ KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
 _LEAST_DEVIATION = 1.0  # so that the rare values of a near-constant column don't swamp a row
 _RAREST_SHARE = 0.002
 _FEW_VALUES = 12
+_ROWS_WITH_EVERY_GAP = 100
 _BOOLEANS = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"), ("0", "1"))
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](Id|ID)$"
@@ -93,6 +94,16 @@ class CategoryFeature:
             for synonyms in zip(*_BOOLEANS, strict=True):
                 index |= dict.fromkeys(synonyms, max(index.get(word, -1) for word in synonyms))
         return np.array([index.get(key, -1) for key in keys], np.int64)[codes]
+
+    def respelled_gaps(self, column: Column) -> list[str]:
+        """Categories such as 'none' that the column lacks, while it has gaps of another kind."""
+        codes, keys = _category_keys(column, self.exact)
+        seen, trained = (
+            {key for key in own if key.casefold() in NO_NUMBER}
+            for own in ([keys[code] for code in np.unique(codes)], self.categories)
+        )
+        merged = "" in seen and len(codes) >= _ROWS_WITH_EVERY_GAP
+        return sorted(trained - seen) if seen - trained or merged else []
 
     def write(self, column: Column, out: NDArray[np.float32]) -> None:
         positions = self.positions(column)

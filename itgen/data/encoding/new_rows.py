@@ -160,6 +160,14 @@ def _checked(
                     quoted(feature.column),
                     listed(feature.categories, 5),
                 )
+            elif gaps := feature.respelled_gaps(named[feature.column]):
+                _log.warning(
+                    "Column %s was trained on with the value %s, but its gaps are now written "
+                    "otherwise, and count as another value. pandas reads 'None' and 'NA' as "
+                    "empty, unless it is given keep_default_na=False.",
+                    quoted(feature.column),
+                    quoted(gaps[0]),
+                )
         elif len(far := _far_rows(feature, named[feature.column])):
             _log.warning(
                 "%s: column %s holds %g, and like most of its values that is far from those that "

@@ -25,7 +25,7 @@ from itgen.core.calling import (
     tensors_in,
 )
 from itgen.core.claims import Claim
-from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
+from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError, with_gaps_charged
 from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
@@ -309,9 +309,13 @@ class _Scorer(nn.Module):
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:
         losses, last = self._call(batch)
+        losses, targets = losses.reshape(-1), None
+        with suppress(InputError):
+            targets = split_batch(batch)[1]
+        losses = with_gaps_charged(losses, last, targets, 1)
         if not self._width or last is None or last.numel() != losses.numel() * self._width:
-            return (losses.reshape(-1),)
-        return losses.reshape(-1), last.reshape(-1, self._width)
+            return (losses,)
+        return losses, last.reshape(-1, self._width)
 
     def _call(self, batch: Any) -> tuple[Tensor, Tensor | None]:
         seen: list[Any] = [None]
