@@ -66,6 +66,12 @@ class Claim:
                 )
             mask.flags.writeable = False
             object.__setattr__(self, "given", mask)
+            object.__setattr__(self, "_index", given.index if hasattr(given, "iloc") else None)
+
+
+def given_indices(claims: Sequence[Claim | str]) -> dict[str, Any]:
+    """The pandas index that each condition came with, if any."""
+    return {f"the claim {x.name!r}": vars(x).get("_index") for x in claims if isinstance(x, Claim)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itgen.core.calling import call_loss, scores
+from itgen.core.calling import call_loss, scores, tensors_in
 from itgen.errors import InputError, check_number
 
 
@@ -139,9 +139,16 @@ def checked_losses(loss: EvaluatedLoss, outputs: Tensor, targets: Tensor, count:
 
 def with_gaps_charged(values: Tensor, outputs: Any, targets: Any, high: float) -> Tensor:
     """A row with a NaN output or without any target gets `high`, since NaN > tolerance is false."""
-    for own, combine in ((scores(outputs), torch.any), (targets, torch.all)):
-        by_row = isinstance(own, Tensor) and own.shape[:1] == values.shape and own.numel()
-        if by_row and own.is_floating_point() and own.layout == torch.strided:
-            gaps = combine(own.isnan().reshape(len(values), -1), 1)
-            values = values.masked_fill(gaps.to(values.device), high)
-    return values
+    undefined, missing = (_nans_by_row(x, values) for x in (scores(outputs), targets))
+    gaps = undefined.any(1) | (missing.all(1) & missing.any(1))
+    return values.masked_fill(gaps, high)
+
+
+def _nans_by_row(value: Any, like: Tensor) -> Tensor:
+    """(rows, numbers), over all tensors in `value` that have an entry for each row."""
+    parts = [
+        x.isnan().reshape(len(like), -1).to(like.device)
+        for x in tensors_in(value)
+        if x.shape[:1] == like.shape and x.numel() and x.layout == torch.strided
+    ]
+    return torch.cat([like.new_zeros(len(like), 0, dtype=torch.bool), *parts], 1)

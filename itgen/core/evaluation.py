@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core.calling import call_model, eagerly, leaves, map_tensors, scores
-from itgen.core.claims import Claim, meets, spelled_out
+from itgen.core.claims import Claim, ClassClaim, meets, spelled_out
 from itgen.core.evaluated_loss import (
     ZERO_ONE,
     EvaluatedLoss,
@@ -199,16 +199,22 @@ def _run(model: nn.Module, wanted: _Wanted, sample: Sample) -> tuple[Any, Tensor
 
 
 def _score(wanted: _Wanted, batch: tuple[Any, Any, Any], count: int) -> Tensor:
-    (loss, claims), (_, outputs, targets) = wanted, batch
+    loss, claims = wanted
+
+    def fresh() -> tuple[Any, Any, Any]:
+        """A user's loss or condition may overwrite what the next one reads."""
+        built_in = all(isinstance(claim, ClassClaim) for claim in claims) and _is_zero_one(loss)
+        return batch if built_in or not claims else map_tensors(torch.clone, batch)
 
     def values(own: EvaluatedLoss) -> Tensor:
+        _, outputs, targets = fresh()
         return checked_losses(_without_broadcasting(own, outputs, targets), outputs, targets, count)
 
     known, columns = {id(loss): (first := values(loss))}, [first]
     for claim in claims:
         if id(own := claim.loss or loss) not in known:
             known[id(own)] = values(own).to(first.device)
-        columns.append(known[id(own)].where(meets(claim, *batch, like=first), torch.nan))
+        columns.append(known[id(own)].where(meets(claim, *fresh(), like=first), torch.nan))
     return torch.stack(columns, 1)
 
 
@@ -249,10 +255,13 @@ def _outputs_with_own_draws(model: nn.Module, inputs: Any) -> Tensor | None:
     return outputs[:, 0] if own and outputs.shape[1:2] == (1,) else None
 
 
+def _is_zero_one(loss: EvaluatedLoss) -> bool:
+    return getattr(loss.function, "func", loss.function) is zero_one
+
+
 def _without_broadcasting(loss: EvaluatedLoss, outputs: Any, targets: Any) -> EvaluatedLoss:
     """Where shapes (B,) and (B, 1) meet, a user's function gets one example at a time."""
-    built_in = getattr(loss.function, "func", loss.function) is zero_one
-    if built_in or align_targets(scores(outputs), targets) is targets:
+    if _is_zero_one(loss) or align_targets(scores(outputs), targets) is targets:
         return loss
     return dataclasses.replace(loss, function=ExampleLoss(loss.function))
 

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
+from itgen.data.frames import check_column_order, columns_of, index_of, misaligned
 from itgen.errors import InputError, warn
 from itgen.estimators.callers import caller_warnings
 from itgen.methods import Method
@@ -49,7 +50,10 @@ class CertifiedEstimator(BaseEstimator):
             The estimator itself, now with `certificate_` and `report_`.
         """
         config, inputs = self._config(), _checked(X, at_least=4)
-        found = [*map(warn, caller_warnings(self, config, grouped=groups is not None))]
+        doubts = caller_warnings(self, config, grouped=groups is not None)
+        doubts += misaligned(X, {"y": index_of(y), "groups": index_of(groups)})
+        found = [*map(warn, doubts)]
+        self._numbered_columns = None if inputs is X else columns_of(X)
         self._note_columns(inputs, y)
         targets = self._targets(column_or_1d(np.asarray(y), warn=True))
         with_test = config.data.test_size is not None
@@ -115,6 +119,7 @@ class CertifiedEstimator(BaseEstimator):
 
     def _encoded(self, X: Any, predictor: Predictor) -> np.ndarray:
         inputs = _checked(X, at_least=1)
+        check_column_order(self._numbered_columns, X)
         # The encoder finds a frame's columns by their names, and passes over any others.
         by_name = hasattr(inputs, "columns") and hasattr(self, "feature_names_in_")
         if not (by_name or isinstance(inputs, Mapping)):

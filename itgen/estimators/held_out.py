@@ -15,6 +15,7 @@ from itgen.core.calling import scores
 from itgen.core.claims import (
     Claim,
     check_claims,
+    given_indices,
     spelled_out,
     with_masks,
 )
@@ -26,11 +27,13 @@ from itgen.core.guards.threshold import Reading
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
+from itgen.data.frames import index_of, misaligned
 from itgen.errors import InputError, check_delta, check_integer, check_number, warn
 from itgen.estimators.predictions import (
     NEEDS_A_CAP,
     as_array,
     as_tensor,
+    copied,
     is_unsteady,
     label_keys,
     positions,
@@ -116,6 +119,8 @@ def certify_held_out(
     grouping, listed = Grouping.of(groups, count), check_claims(claims, count)
     loss = _loss(cap, evaluated_loss)
     warnings, reading = _repeated_rows(inputs, true, grouping), list[str]()
+    indices = {"targets": index_of(targets), "groups": index_of(groups), **given_indices(listed)}
+    warnings += misaligned(inputs, indices)
     classes = getattr(predictor, "classes_", None) if classes is None else classes
     plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
     if plain_module and any(True for _ in predictor.parameters()):
@@ -125,7 +130,9 @@ def certify_held_out(
         call = getattr(predictor, "predict", predictor)
         if not callable(call):
             raise InputError("the predictor must be a function, or have a predict method")
-        outputs, mode = predictions_of(call, inputs, count), []
+        # The predictor may overwrite the rows that a condition reads afterwards.
+        fed = copied(inputs) if any(map(_has_a_condition, listed)) else inputs
+        outputs, mode = predictions_of(call, fed, count), []
         table, spelled = table_of((inputs, outputs, true), loss, listed, classes)
         warnings += [_UNSTEADY] * is_unsteady(call, inputs, outputs)
     table = with_masks(table, spelled)
@@ -147,6 +154,10 @@ def certify_held_out(
         claims=stated,
         warnings=tuple(map(warn, warnings)),
     )
+
+
+def _has_a_condition(claim: Claim | str) -> bool:
+    return isinstance(claim, Claim) and callable(claim.given)
 
 
 def _loss(cap: float | None, given: EvaluatedLoss | None) -> EvaluatedLoss | None:
@@ -187,12 +198,15 @@ def _module_table(
                 f"the target {given[unlisted].tolist()[0]!r} is none of classes; list the labels "
                 "as the targets spell them, in the order of the scores"
             )
+        loss, listed = _given_labels(loss, listed, given, true)
     rows = inputs if isinstance(inputs, Tensor) else as_tensor(as_array(inputs))
     if not all(isinstance(x, Tensor) for x in (rows, as_tensor(true))):
         raise InputError("a torch module needs numbers; for labels that are text, pass classes")
     examples = Examples(TensorDataset(rows.cpu(), as_tensor(true)))
     reads_classes = loss is None or any(isinstance(claim, str) for claim in listed)
     if loss is None:
+        if true.dtype.kind == "f" and np.isnan(true).any():
+            raise InputError("some targets are NaN; leave out the rows that have no label")
         if true.dtype.kind == "f" and (true % 1).any():
             raise InputError(NEEDS_A_CAP)
         loss = fit_zero_one(model, examples, None)[0]
@@ -208,6 +222,34 @@ def _module_table(
         reading = fit_zero_one(model, examples, None)[1] if reads_classes else Reading()
     doubts = reading.warnings(model, examples, _CHUNK_ROWS)
     return table, claims, [reading.note, *doubts] if reading.note else []
+
+
+def _given_labels(
+    loss: EvaluatedLoss | None, listed: Sequence[Claim | str], labels: np.ndarray, true: np.ndarray
+) -> tuple[EvaluatedLoss | None, list[Claim | str]]:
+    """The user's functions, made to get `labels` where the rows hold their positions, `true`."""
+    known, firsts = np.unique(true, return_index=True)
+
+    def translated(function: Any) -> Any:
+        if not callable(function):
+            return function
+        if known[0] < 0:
+            raise InputError("with your own loss or condition, classes must list every label")
+
+        def call(*arguments: Any) -> Any:
+            *others, targets = arguments
+            own = as_tensor(labels[firsts[np.searchsorted(known, targets.cpu().numpy().ravel())]])
+            return function(*others, own.to(targets.device) if isinstance(own, Tensor) else own)
+
+        return call
+
+    def of_loss(own: EvaluatedLoss | None) -> EvaluatedLoss | None:
+        return own and replace(own, function=translated(own.function))
+
+    return of_loss(loss), [
+        x if isinstance(x, str) else replace(x, given=translated(x.given), loss=of_loss(x.loss))
+        for x in listed
+    ]
 
 
 def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:

@@ -1,5 +1,6 @@
 """The losses of a predictor of which nothing is known but what it returns."""
 
+import copy
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -37,6 +38,10 @@ def as_array(values: Any) -> np.ndarray:
 def as_tensor(values: np.ndarray) -> Any:
     """Text stays an array."""
     return torch.tensor(values.copy()) if values.dtype.kind in "biuf" else values
+
+
+def copied(inputs: Any) -> Any:
+    return inputs.detach().clone() if isinstance(inputs, Tensor) else copy.deepcopy(inputs)
 
 
 def predictions_of(call: Callable[[Any], Any], inputs: Any, count: int) -> np.ndarray:
@@ -111,7 +116,10 @@ def _table(
         raise InputError("claims are listed before the rows are seen, so pass classes=[...] too")
     names = [] if classes is None else np.asarray(classes).tolist()
     claims = spelled_out(listed, list(map(str, names)))
-    pair = as_tensor(outputs), as_tensor(true)
+
+    def pair() -> tuple[Any, Any]:
+        """Copies, which a user's function may overwrite."""
+        return as_tensor(outputs), as_tensor(true)
 
     @functools.cache
     def labels() -> tuple[np.ndarray, np.ndarray]:
@@ -120,14 +128,14 @@ def _table(
     def values(own: EvaluatedLoss | None) -> np.ndarray:
         if own is None:
             return (labels()[0] != labels()[1]).astype(np.float64)
-        return checked_losses(own, *pair, count).numpy()
+        return checked_losses(own, *pair(), count).numpy()
 
     columns = [values(loss)]
     for claim in claims:
         if isinstance(claim, ClassClaim):
             met, own = labels()[claim.kind == RECALL] == claim.position, values(None)
         else:
-            met = meets(claim, inputs, *pair, like=torch.zeros(count)).numpy()
+            met = meets(claim, copied(inputs), *pair(), like=torch.zeros(count)).numpy()
             own = values(claim.loss or loss)
         columns.append(np.where(met, own, np.nan))
     return np.stack(columns, 1), claims

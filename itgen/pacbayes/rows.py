@@ -1,5 +1,6 @@
 """The caller's rows, checked against a model, and its errors and predictions on them."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from itgen.core.groups import Grouping
 from itgen.core.streams import stream
 from itgen.core.training_loss import relative_weights
 from itgen.data import Rows
+from itgen.data.frames import check_column_order, columns_of
 from itgen.errors import InputError
 from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids
 from itgen.pacbayes.records import Inputs, is_augmented, is_dataset, read_dataset
 
 Data = Rows | tuple[Any, Any] | tuple[Any, Any, Any] | Dataset[Any]
+# The names of the columns in the first data frame that each model was given.
+_columns: weakref.WeakKeyDictionary[Posterior, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def unpack(model: Posterior, rows: Data) -> tuple[Inputs, np.ndarray, np.ndarray | None]:
@@ -39,6 +43,8 @@ def unpack(model: Posterior, rows: Data) -> tuple[Inputs, np.ndarray, np.ndarray
         raise InputError(
             "rows must be (inputs, labels), (inputs, labels, ids), a dataset or itgen.data.Rows"
         )
+    if (names := columns_of(inputs)) is not None:
+        check_column_order(_columns.setdefault(model, names), inputs)
     inputs = model.read(inputs)
     counts = [len(part) for part in (inputs, targets, ids) if part is not None]
     if len(set(counts)) > 1 or counts[0] == 0:
@@ -114,7 +120,7 @@ def predict(
 
     Args:
         model: a `SignNetwork` or a `GaussianNetwork`.
-        inputs: the rows, in the form that the model was trained on.
+        inputs: the rows, in the form that the model was trained on. Columns are read by position.
         vote: give the most probable label instead. A sampled posterior polls 101 networks a row.
         seed: the seed of the draws; None draws afresh. Reusing one for many short calls would make
             the draws a fixed classifier, which is not certified.
@@ -130,6 +136,7 @@ def predict(
         >>> itgen.pacbayes.predict(model, [[2.0, 0.0], [-2.0, 0.0]], vote=True)
         array([1, 0])
     """
+    check_column_order(_columns.get(model), inputs)
     generator = np.random.default_rng() if seed is None else stream(seed, "predict")
     positions = model.classify(model.embed(inputs), vote=vote, generator=generator)
     mixed = len(set(map(type, model.classes))) > 1

@@ -204,3 +204,57 @@ def test_a_missing_prediction_or_target_is_not_within_any_tolerance():
     broken.bias.fill_(torch.nan)
     bound = itgen.certify_held_out(broken, numbers[:, None], numbers, evaluated_loss=outside)
     assert bound.error == 1
+
+
+@pytest.mark.parametrize("classes", [[1, 2, 3], ["c", "a", "b"]])
+def test_a_users_functions_get_the_labels_and_not_their_positions(classes):
+    torch.manual_seed(0)
+    model, inputs, places = nn.Linear(3, 3), torch.randn(90, 3), np.arange(90) % 3
+    wrong = model(inputs).argmax(1).numpy() != places
+    bound = itgen.certify_held_out(
+        model,
+        inputs,
+        np.array(classes)[places],
+        classes=classes,
+        claims=[
+            itgen.Claim("second", given=lambda x, o, y: y == classes[1]),
+            itgen.Claim(
+                "share", loss=itgen.EvaluatedLoss(lambda o, y: y == classes[2], low=0, high=1)
+            ),
+        ],
+    )
+    assert bound.error == wrong.mean()
+    assert bound.claims["second"].measured == pytest.approx(wrong[places == 1].mean())
+    assert bound.claims["share"].measured == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("as_module", [True, False])
+def test_edits_in_place_do_not_reach_a_condition(as_module):
+    def far(outputs, targets):
+        outputs -= targets
+        return outputs.abs().flatten() > 0.5
+
+    def centring(rows):
+        rows -= 5
+        return rows + 5
+
+    inputs, model = torch.arange(10.0)[:, None], nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    bound = itgen.certify_held_out(
+        model if as_module else centring,
+        inputs,
+        inputs + (inputs > 7),
+        evaluated_loss=itgen.EvaluatedLoss(far, low=0, high=1),
+        claims=[itgen.Claim("large", given=lambda x, o, y: (x > 5.5) & (o > 5.5))],
+    )
+    assert bound.claims["large"].measured == 0.5 and not bound.warnings
+
+
+def test_a_nan_in_any_of_several_outputs_is_charged():
+    class Two(nn.Linear):
+        def forward(self, x):
+            return {"mean": super().forward(x.log()), "spread": x}
+
+    never = itgen.EvaluatedLoss(lambda o, t: o["mean"].flatten() > 1e9, low=0, high=1)
+    inputs = torch.arange(-4.5, 15)[:, None]
+    assert itgen.certify_held_out(Two(1, 1), inputs, inputs, evaluated_loss=never).error == 0.25

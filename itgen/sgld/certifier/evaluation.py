@@ -297,7 +297,7 @@ class _Scorer(nn.Module):
         like, widths = next(self.model.parameters()), set()
         for count in (3, 5):
             sample = examples.read(examples.drawn_rows(count), like)
-            losses, last = self._call(sample.batch()[0])
+            losses, last, _ = self._call(sample.batch()[0])
             if losses.numel() != len(sample):
                 raise InputError(
                     f"losses must give one value for each row, but for {len(sample)} rows it gave "
@@ -308,19 +308,21 @@ class _Scorer(nn.Module):
         self._width = widths.pop() if len(widths) == 1 else 0
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:
-        losses, last = self._call(batch)
+        losses, last, whole = self._call(batch)
         losses, targets = losses.reshape(-1), None
         with suppress(InputError):
             targets = split_batch(batch)[1]
-        losses = with_gaps_charged(losses, last, targets, 1)
+        losses = with_gaps_charged(losses, whole, targets, 1)
         if not self._width or last is None or last.numel() != losses.numel() * self._width:
             return (losses,)
         return losses, last.reshape(-1, self._width)
 
-    def _call(self, batch: Any) -> tuple[Tensor, Tensor | None]:
-        seen: list[Any] = [None]
+    def _call(self, batch: Any) -> tuple[Tensor, Tensor | None, Any]:
+        """The losses; the last outputs that were one tensor; and the last ones of any form."""
+        seen: list[Any] = [None, None]
 
         def note(module: nn.Module, inputs: Any, outputs: Any) -> None:
+            seen[1] = outputs
             if isinstance(found := scores(outputs), Tensor):
                 seen[0] = found
 
@@ -329,7 +331,7 @@ class _Scorer(nn.Module):
                 has_weights = next(module.parameters(), None) is not None
                 if has_weights and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(note))
-            return torch.as_tensor(self._losses(self.model, batch)), seen[0]
+            return torch.as_tensor(self._losses(self.model, batch)), seen[0], seen[1]
 
 
 class _Inputs(nn.Module):

@@ -1,0 +1,38 @@
+"""Data frames whose labels tell of another order than their positions."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import itgen
+from itgen.estimators import SGLDClassifier
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 3)), columns=[2020, 2021, 2022])
+LABELS = (FRAME[2020] > 0).astype(int)
+SHUFFLED = FRAME.sample(frac=1, random_state=0)
+
+
+def test_a_series_in_another_order_is_warned_of():
+    def warnings(source):
+        claims = [itgen.Claim("late", given=source[2022] > 0)]
+        return itgen.certify_held_out(
+            lambda x: x[2020] > 0, SHUFFLED, LABELS[SHUFFLED.index], claims=claims
+        ).warnings
+
+    with pytest.warns(UserWarning, match="index of the claim 'late'"):
+        assert warnings(FRAME)
+    assert not warnings(SHUFFLED)
+    with pytest.warns(UserWarning, match="index of groups"):
+        SGLDClassifier(config={"sgld.steps": 1}).fit(
+            SHUFFLED, LABELS[SHUFFLED.index], groups=pd.Series(np.arange(120) // 2)
+        )
+
+
+def test_reordered_columns_are_refused_where_they_are_read_by_position():
+    estimator = SGLDClassifier(config={"sgld.steps": 1}).fit(FRAME, LABELS)
+    posterior = itgen.pacbayes.SignNetwork(3)
+    itgen.pacbayes.Learner(posterior, (FRAME, LABELS))
+    for predict in (estimator.predict, lambda x: itgen.pacbayes.predict(posterior, x, seed=0)):
+        np.testing.assert_array_equal(predict(FRAME), predict(FRAME.to_numpy()))
+        with pytest.raises(itgen.InputError, match=r"begins \[2020, 2021, 2022\]"):
+            predict(FRAME[[2022, 2021, 2020]])
