@@ -80,3 +80,17 @@ def test_rows_without_a_target_count_as_errors_under_losses():
     )
     list(certifier.batches(0))
     assert certifier.report().train_error == pytest.approx(float(y.isnan().double().mean()))
+
+
+def test_losses_that_score_another_model_are_refused():
+    baseline = mlp()
+
+    def slip(model, batch):
+        return baseline(batch[0].to(next(model.parameters()).device)).argmax(1) != batch[1]
+
+    with pytest.raises(InputError, match="reads none of the weights"):
+        make(mlp(), losses=slip)
+    make(
+        nn.Linear(4, 3).double(),
+        losses=lambda model, batch: (batch[0] @ model.weight.T).argmax(1) != batch[1],
+    )

@@ -38,6 +38,7 @@ from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.certifier import unsaved
+from itgen.sgld.certifier.guards.reading import must_read_weights
 from itgen.sgld.certifier.guards.rows import check_same_rows
 from itgen.sgld.certifier.pooling import quick_pooling
 
@@ -306,6 +307,9 @@ class _Scorer(nn.Module):
             by_row = last is not None and last.ndim in (1, 2) and len(last) == len(sample)
             widths.add(last.numel() // len(sample) if last is not None and by_row else 0)
         self._width = widths.pop() if len(widths) == 1 else 0
+        batch = sample.batch()[0]
+        with must_read_weights(self.model):
+            self._losses(self.model, batch)
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:
         losses, last, whole = self._call(batch)
