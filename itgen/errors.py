@@ -81,12 +81,17 @@ def check_number(
 
 def check_delta(value: Any) -> float:
     delta = check_number("delta", value, above=0, below=1)
-    if delta > 0.5:
-        warn(
-            f"delta is the chance that the certificate FAILS, so with {delta:g} it may be false "
-            f"more often than true. For a confidence of {delta:g}, pass delta={1 - delta:.10g}."
-        )
+    for message in delta_warnings(delta):
+        warn(message)
     return delta
+
+
+def delta_warnings(delta: float) -> tuple[str, ...]:
+    message = (
+        f"delta is the chance that the certificate FAILS, so with {delta:g} it may be false more "
+        f"often than true. For a confidence of {delta:g}, pass delta={1 - delta:.10g}."
+    )
+    return (message,) * (delta > 0.5)
 
 
 def check_integer(name: str, value: Any, *, at_least: int = 1) -> int:

@@ -1,5 +1,6 @@
 """What was read, in words, and what looks wrong with it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from itgen.data.text import counted, listed, printable, quoted
 _MOST_LINES = 40
 # Columns are rarely independent, so chance gets a wide margin.
 _LOG_ODDS = 10
+_INDEX_NAME = re.compile(r"(?i)unnamed\W*_?\d*|index|level_0")
+_FEWEST_COUNTED, _MOSTLY = 20, 0.75
 _NOTABLE_SHARE, _NOTABLE_IN_A_CLASS, _FEWEST_COPIES = 0.05, 0.25, 10
 
 
@@ -149,12 +152,14 @@ def _mostly_numbers(column: Column) -> bool:
 
 def _counts_rows(column: Column, rows: int) -> bool:
     values = column.numbers[:rows].astype(np.float64)
-    return bool(
-        column.dates is None
-        and np.all(np.isfinite(values) & (values == np.floor(values)))
-        and rows - 1 <= float(values.max()) - float(values.min()) < 2 * rows
-        and len(np.unique(values)) == rows
-    )
+    if column.dates is not None or not np.all(np.isfinite(values) & (values == np.floor(values))):
+        return False
+    span = float(values.max()) - float(values.min())
+    if span >= _FEWEST_COUNTED:  # The count starts again in each of several joined tables.
+        named = _INDEX_NAME.fullmatch(column.name) and len(np.unique(values)) >= _FEWEST_COUNTED
+        if named or np.mean(np.diff(values) == 1) >= _MOSTLY:
+            return True
+    return rows - 1 <= span < 2 * rows and len(np.unique(values)) == rows
 
 
 def _merged_values(source: Source, encoder: Encoder, used: Sequence[Column]) -> Iterator[str]:

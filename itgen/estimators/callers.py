@@ -40,6 +40,9 @@ _MEDDLING = {
     "RANSACRegressor": _OWN_ROWS,
     "AdaBoostRegressor": _OWN_ROWS,
     "CalibratedClassifierCV": _OWN_RULE,
+    "ClassifierChain": _OWN_RULE,
+    "RegressorChain": _OWN_RULE,
+    "TransformedTargetRegressor": _OWN_RULE,
     "FixedThresholdClassifier": _OWN_RULE,
     "TunedThresholdClassifierCV": _OWN_RULE,
 }

@@ -28,7 +28,7 @@ from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
 from itgen.data.frames import index_of, misaligned
-from itgen.errors import InputError, check_delta, check_integer, check_number, warn
+from itgen.errors import InputError, check_delta, check_integer, check_number, delta_warnings, warn
 from itgen.estimators.predictions import (
     NEEDS_A_CAP,
     as_array,
@@ -152,7 +152,7 @@ def certify_held_out(
         error=float(losses.mean()),
         n=len(losses),
         claims=stated,
-        warnings=tuple(map(warn, warnings)),
+        warnings=(*delta_warnings(delta), *map(warn, warnings)),
     )
 
 

@@ -15,7 +15,7 @@ from itgen.core.samplers import Sampler
 from itgen.core.streams import stream
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
-from itgen.errors import InputError, check_delta, check_integer, check_number
+from itgen.errors import InputError, check_delta, check_integer, check_number, delta_warnings
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
 from itgen.pacbayes.claims import ClassErrors, class_claims
@@ -277,8 +277,8 @@ class Learner:
         passes = None if quick else ClassErrors(model, rows, self._draws, key)
         settings = (self.steps, self._delta, self.candidates, self.claims)
         report = certify(model, errors, setting, *settings, passes)
-        warnings, grouped = tuple(self._independence.warnings), self._grouping is not None
-        return replace(report, warnings=warnings, grouped=grouped), errors
+        warnings = (*self._independence.warnings, *delta_warnings(self._delta))
+        return replace(report, warnings=warnings, grouped=self._grouping is not None), errors
 
     def record(self, after: int = 0) -> dict[str, np.ndarray]:
         """The figures of each step, for monitoring. `batch_bound` is no guarantee.

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import Subset, TensorDataset
 
+from itgen import InputError
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards import check_repeats, check_shared_rows, row_marks
@@ -117,3 +118,20 @@ def test_rows_that_two_sets_share_are_counted():
     marks = row_marks(Examples(TensorDataset(X[:100].double(), Y[:100])))
     assert "10 of the 110 certified" in shared(marks, TensorDataset(X[90:], Y[90:]))[0]
     assert not shared(marks, TensorDataset(X[100:], Y[100:]))
+
+
+@pytest.mark.parametrize("in_a_dict", [True, False])
+def test_a_dataset_that_refills_one_object_is_refused(in_a_dict):
+    class Refilling(torch.utils.data.Dataset):
+        def __init__(self):
+            self.row, self.buffer = {}, X[0].clone()
+
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            self.row.update(input=X[index], labels=Y[index])
+            return self.row if in_a_dict else (self.buffer.copy_(X[index]), Y[index])
+
+    with pytest.raises(InputError, match="return a new object"):
+        check_repeats(Examples(Refilling()))

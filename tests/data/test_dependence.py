@@ -60,3 +60,13 @@ def test_numbered_patients_with_one_label_each_are_found_in_any_order(load):
     assert alarm(patients, coins) and alarm(patients, by_threshold)
     assert alarm(generator.permutation(patients), coins)
     assert not alarm(generator.permutation(patients), by_threshold)
+
+
+def test_a_row_number_that_starts_again_is_warned_of(load):
+    def alarm(name, numbers):
+        rows = [[k, *row] for k, row in zip(numbers.tolist(), cases(400), strict=True)]
+        return warned(load([[name, "x", "y", "label"], *rows]), "counts the rows")
+
+    twice = np.arange(400) % 50
+    shuffled = np.random.default_rng(0).permutation(twice)
+    assert alarm("k", twice) and alarm("Unnamed: 0", shuffled) and not alarm("age", shuffled)

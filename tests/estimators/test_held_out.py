@@ -189,7 +189,7 @@ def test_a_module_is_certified_as_it_predicts():
 
 def test_a_confidence_in_the_place_of_delta_is_warned_of():
     with pytest.warns(UserWarning, match=r"FAILS.*delta=0\.05\."):
-        itgen.certify_held_out(np.sign, np.arange(1, 41), np.ones(40), delta=0.95)
+        assert itgen.certify_held_out(np.sign, np.arange(1, 41), np.ones(40), delta=0.95).warnings
 
 
 def test_a_missing_prediction_or_target_is_not_within_any_tolerance():

@@ -16,7 +16,7 @@ from itgen.core.guards.copies import Copies, count_copies, repeats_across
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
-_REREAD_ROWS = 128
+_REREAD_ROWS, _HELD_ROWS = 128, 32
 _HONEST = "If separate examples happen to be equal, as in discrete data, the bounds hold."
 _FIX = (
     "the bounds need distinct examples; pass each row once, and use more steps or class weights "
@@ -35,6 +35,7 @@ def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[
     check_distinct_sources(examples.dataset, grouping)
     owners = np.arange(len(examples)) if grouping is None else grouping.owners
     if not examples.in_memory:
+        _check_rows_last(examples)
         survey = examples.survey
         _, first, counts = np.unique(survey.hashes, return_index=True, return_counts=True)
         repeats = repeats_across(survey.hashes[:, None], owners[survey.indices])
@@ -130,6 +131,19 @@ def _origins(dataset: Any, sources: dict[Hashable, int]) -> np.ndarray:
 
 def _holds_arrays(row: Any) -> bool:
     return any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(row))
+
+
+def _check_rows_last(examples: Examples) -> None:
+    """A batch is stacked only when all its rows have been read."""
+    with seeded_globals(0, "lasting rows"):
+        rows = map(examples.row, examples.drawn_rows(_HELD_ROWS))
+        held = [(row, row_hash(row)) for row in rows]
+    if any(row_hash(row) != mark for row, mark in held):
+        raise InputError(
+            "reading one row of the dataset changes the rows that it gave before, as when "
+            "__getitem__ refills one dict or buffer, so a batch would hold copies of its last "
+            "row; return a new object each time"
+        )
 
 
 def _check_fixed_labels(examples: Examples) -> None:

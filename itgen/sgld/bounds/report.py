@@ -8,6 +8,7 @@ import numpy as np
 
 from itgen.core.claims import Claim, claim_bound, measured, share_of, sharing, to_unit
 from itgen.core.evaluated_loss import EvaluatedLoss
+from itgen.errors import delta_warnings
 from itgen.sgld.bounds import certificate, estimates
 from itgen.sgld.bounds.information import Tally, unit_gaps
 from itgen.sgld.bounds.records import FOLDS, RECORDS, BoundRecord
@@ -113,7 +114,7 @@ def build_report(
         bounds=bounds,
         unavailable=unavailable,
         notes=(COMMON_CONDITIONS,),
-        warnings=tuple(ledger.warnings),
+        warnings=(*ledger.warnings, *delta_warnings(delta or 0)),
     )
 
 
