@@ -20,7 +20,7 @@ _MOST_LINES = 40
 # Columns are rarely independent, so chance gets a wide margin.
 _LOG_ODDS = 10
 _INDEX_NAME = re.compile(r"(?i)unnamed\W*_?\d*|index|level_0")
-_FEWEST_COUNTED, _MOSTLY = 20, 0.75
+_FEWEST_COUNTED, _MOSTLY, _ONE_WAY = 20, 0.75, 0.9
 _NOTABLE_SHARE, _NOTABLE_IN_A_CLASS, _FEWEST_COPIES = 0.05, 0.25, 10
 
 
@@ -155,9 +155,11 @@ def _counts_rows(column: Column, rows: int) -> bool:
     if column.dates is not None or not np.all(np.isfinite(values) & (values == np.floor(values))):
         return False
     span = float(values.max()) - float(values.min())
-    if span >= _FEWEST_COUNTED:  # The count starts again in each of several joined tables.
+    if span >= _FEWEST_COUNTED:  # Filtered tables skip numbers, and joined ones start again.
         named = _INDEX_NAME.fullmatch(column.name) and len(np.unique(values)) >= _FEWEST_COUNTED
-        if named or np.mean(np.diff(values) == 1) >= _MOSTLY:
+        steps = np.diff(values)
+        ordered = rows >= _FEWEST_COUNTED and abs(np.sign(steps).mean()) >= _ONE_WAY
+        if named or ordered or np.mean(steps == 1) >= _MOSTLY:
             return True
     return rows - 1 <= span < 2 * rows and len(np.unique(values)) == rows
 

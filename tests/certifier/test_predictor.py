@@ -94,3 +94,21 @@ def test_losses_that_score_another_model_are_refused():
         nn.Linear(4, 3).double(),
         losses=lambda model, batch: (batch[0] @ model.weight.T).argmax(1) != batch[1],
     )
+
+
+def test_losses_that_show_the_model_its_targets_are_warned_of():
+    class Forced(nn.Linear):
+        def forward(self, x, labels=None):
+            return super().forward(x) + (0 if labels is None else torch.eye(3)[labels])
+
+    def warnings(given):
+        def losses(model, batch):
+            return model(*batch[:given]).argmax(1) != batch[1]
+
+        certifier = make(Forced(4, 3).double(), losses=losses)[2]
+        list(certifier.batches(0))
+        return certifier.report().warnings
+
+    with pytest.warns(UserWarning, match="teacher forcing"):
+        assert warnings(2)
+    assert not warnings(1)

@@ -70,3 +70,5 @@ def test_a_row_number_that_starts_again_is_warned_of(load):
     twice = np.arange(400) % 50
     shuffled = np.random.default_rng(0).permutation(twice)
     assert alarm("k", twice) and alarm("Unnamed: 0", shuffled) and not alarm("age", shuffled)
+    filtered = np.sort(np.random.default_rng(0).choice(4000, 400, replace=False))
+    assert alarm("V1", filtered) and alarm("V1", filtered[::-1])

@@ -38,7 +38,7 @@ from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.certifier import unsaved
-from itgen.sgld.certifier.guards.reading import must_read_weights
+from itgen.sgld.certifier.guards.reading import must_read_weights, target_warnings
 from itgen.sgld.certifier.guards.rows import check_same_rows
 from itgen.sgld.certifier.pooling import quick_pooling
 
@@ -127,6 +127,8 @@ class EvaluatedView:
                 if self._collate_fn is default_collate:
                     raise
                 raise guards.MixingError(f"{error}. {_REORDERED}") from None
+            if isinstance(self._scorer, _Scorer):
+                self.warnings += self._scorer.check_targets(self.rows)
 
     def examples(self, rows: Any) -> Examples:
         """A dataset, or that of a loader with its own `collate_fn`, ready for `losses`."""
@@ -310,6 +312,12 @@ class _Scorer(nn.Module):
         batch = sample.batch()[0]
         with must_read_weights(self.model):
             self._losses(self.model, batch)
+
+    def check_targets(self, examples: Examples) -> list[str]:
+        like = next(self.model.parameters())
+        with seeded_globals(0, "other targets"):
+            batch = examples.gather(examples.drawn_rows(_ROWS_ALONE), like)[0]
+        return target_warnings(lambda own: self._call(own)[2], batch, like)
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:
         losses, last, whole = self._call(batch)

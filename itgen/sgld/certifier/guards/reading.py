@@ -1,19 +1,26 @@
-"""Refusing a `losses` function that scores another model than the one that it is given."""
+"""What a `losses` function reads: the model that it is given, and through that no targets."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from itgen.core.calling import eagerly, tensors_in
+from itgen.core.calling import eagerly, map_tensors, scores, split_batch, tensors_in
+from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
+from itgen.models.copying import same_outputs
 
 _UNREAD = (
     "losses= reads none of the weights that are trained, so it scores something else, such as an "
     "earlier model of the same name; let losses= use the model that it is given"
+)
+_SEES_TARGETS = (
+    "Under losses=, the model's outputs change with the targets, as in teacher forcing. The "
+    "certificate is about that loss, and NOT ABOUT PREDICTIONS WITHOUT THE TARGETS, such as "
+    "generated text. To certify those, let losses= predict from the inputs alone."
 )
 
 
@@ -40,3 +47,29 @@ def must_read_weights(model: nn.Module) -> Iterator[None]:
         yield
     if not (reads.found or any(isinstance(x, torch.jit.ScriptModule) for x in model.modules())):
         raise InputError(_UNREAD)
+
+
+@torch.no_grad()
+def target_warnings(outputs_for: Callable[[Any], Any], batch: Any, like: Tensor) -> list[str]:
+    """A warning if the model's outputs for each row change with the batch's targets."""
+    try:
+        inputs, targets = split_batch(batch)
+    except InputError:
+        return []
+    if not isinstance(targets, Tensor) or _is_second_view(inputs, targets):
+        return []
+
+    def run(given: Tensor) -> list[Tensor]:
+        own = map_tensors(lambda x: (given if x is targets else x).clone(), batch)
+        with eagerly(), seeded_globals(0, "other targets", device=like.device):
+            return [x for x in tensors_in(scores(outputs_for(own))) if x.ndim]
+
+    try:
+        same = same_outputs(run(targets), run(targets.roll(1, 0)))
+    except (RuntimeError, ValueError, IndexError):  # A target may fit only its own row.
+        return []
+    return [] if same else [_SEES_TARGETS]
+
+
+def _is_second_view(inputs: Any, targets: Tensor) -> bool:
+    return targets.is_floating_point() and getattr(inputs, "shape", None) == targets.shape
