@@ -55,6 +55,11 @@ def rows_of(chosen: Indices, groups: Indices, rows: Indices) -> Indices:
     return rows[np.argsort(places, kind="stable")]
 
 
+def names_groups(name: str) -> bool:
+    """Whether an array of this name, such as `groups` or `patient_id`, seems to hold groups."""
+    return bool(re.match(rf"(?i)({_ENTITIES})s?([\W_]?ids?)?$", name))
+
+
 def group_warnings(source: Source) -> list[str]:
     """About columns, dropped ones too, that seem to name groups which the split would cut."""
     if source.classes is not None:

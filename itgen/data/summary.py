@@ -113,7 +113,14 @@ def data_warnings(source: Source, fitted: Fitted) -> list[str]:
         return []
     encoder, dropped = fitted.encoder, fitted.dropped
     used = [column for column in source.columns if column.name not in dropped]
-    warnings = _repeated_rows(source, used)
+    rows = len(source.contents) - source.held_out
+    counters = [column.name for column in used if _counts_rows(column, rows)]
+    warnings = _repeated_rows(source, used, "the columns that were left out")
+    # Each copy of a row may have got a time or a number of its own.
+    unstamped = [c for c in used if c.dates is None and c.name not in counters]
+    if not warnings and 0 < len(unstamped) < len(used):
+        stamps = "their dates and row numbers"
+        warnings = [x for x in _repeated_rows(source, unstamped, stamps) if stamps in x]
     used = [column for column in used if column.name != source.text]
     warnings += _merged_values(source, encoder, used)
     if names := [name for name, why in dropped.items() if "identifier" in why]:
@@ -128,12 +135,11 @@ def data_warnings(source: Source, fitted: Fitted) -> list[str]:
             f"Read as categories, since words stand among their numbers: {listed(names)}. Correct "
             "the words or list them in data.missing, or confirm this in data.categorical."
         )
-    rows = len(source.contents) - source.held_out
     warnings += [
         f"Column {quoted(column.name)} counts the rows, like an identifier. It can give away the "
         "labels of a sorted file and says nothing about new rows: list it in data.drop."
         for column in used
-        if _counts_rows(column, rows)
+        if column.name in counters
     ]
     if source.images is not None and source.brightest is None:
         low, high = pixel_range(source.images)
@@ -223,7 +229,7 @@ def _copies(source: Source, hashes: NDArray[np.uint64], rows: Indices, noun: str
     return None
 
 
-def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
+def _repeated_rows(source: Source, used: Sequence[Column], unused: str) -> list[str]:
     count, warnings = len(source.contents) - source.held_out, []
     hashes = example_hashes(source, used)
     own, held_out = np.split(hashes, [count])
@@ -248,7 +254,7 @@ def _repeated_rows(source: Source, used: Sequence[Column]) -> list[str]:
             )
         ):
             warnings.append(
-                f"{alike} equal {other} but for the columns that were left out, and in values too "
+                f"{alike} equal {other} but for {unused}, and in values too "
                 f"fine to agree by chance. {advice}"
             )
     if source.held_out and (shared := int(np.isin(held_out, own).sum())):

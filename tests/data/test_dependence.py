@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from itgen.data import DataConfig, load_split
+
 GENERATOR = np.random.default_rng(0)
 
 
@@ -72,3 +74,19 @@ def test_a_row_number_that_starts_again_is_warned_of(load):
     assert alarm("k", twice) and alarm("Unnamed: 0", shuffled) and not alarm("age", shuffled)
     filtered = np.sort(np.random.default_rng(0).choice(4000, 400, replace=False))
     assert alarm("V1", filtered) and alarm("V1", filtered[::-1])
+
+
+def test_copies_that_each_have_a_date_of_their_own_are_counted(load):
+    def alarm(rows):
+        days = np.datetime64("2020-01-01") + np.random.default_rng(0).permutation(300)
+        dated = [[str(day), *row] for day, row in zip(days, rows, strict=True)]
+        return warned(load([["when", "x", "y", "label"], *dated]), "240 of 300 rows equal another")
+
+    assert alarm(cases(60) * 5) and not alarm(cases(300))
+
+
+def test_an_array_of_groups_that_is_not_named_is_warned_of(tmp_path):
+    path, numbers = str(tmp_path / "rows.npz"), np.arange(300)
+    np.savez(path, X=GENERATOR.normal(size=(300, 2)), y=numbers % 2, groups=numbers // 2)
+    assert warned(load_split(DataConfig(path=path), seed=0), "array 'groups'")
+    assert not warned(load_split(DataConfig(path=path, group="groups"), seed=0), "data.group")

@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from itgen.data import limits
 from itgen.data.config import DataConfig
+from itgen.data.groups import names_groups
 from itgen.data.identity import image_hashes, table_hashes
 from itgen.data.labels import labelled
 from itgen.data.lazy import LazyRows, select
@@ -53,6 +55,17 @@ class Labelled(NamedTuple):
 
 
 def source(path: Path, config: DataConfig) -> Source:
+    found = _archives(path, config)
+    unused = [key for key in _shapes(path) if config.group is None and key != found.target]
+    doubts = [
+        f"{shown_name(path)} holds an array {quoted(key)}. If rows with one value there belong "
+        "together, they are not independent and THE BOUNDS DO NOT HOLD: name it in data.group."
+        for key in filter(names_groups, unused)
+    ]
+    return replace(found, warnings=[*found.warnings, *doubts])
+
+
+def _archives(path: Path, config: DataConfig) -> Source:
     """An archive, followed by the one of `config.test_path` or by its own x_test and y_test."""
     name, shapes = shown_name(path), _shapes(path)
     data, target = _examples(path, config.target, config.group)
