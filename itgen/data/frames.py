@@ -1,15 +1,21 @@
-"""itgen reads rows by position. Where pandas' labels tell of another order, the user is told."""
+"""What a data frame's labels tell beyond its cells: another order, or groups of rows."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from itgen.data.groups import is_identifier, repeats_as_identifier
 from itgen.errors import InputError
 
 _MISALIGNED = (
     "The index of {} lists the rows in another order than that of the inputs. itgen pairs them by "
     "position, so if the index is right, THE CERTIFICATE DOES NOT HOLD. Put them in one order, as "
     "with .loc[X.index], or pass an array if the positions are right."
+)
+_GROUPED = (
+    "{!r} looks like an identifier, yet its {:,} values repeat over {:,} rows. If rows with one "
+    "value belong together, they are not independent and THE CERTIFICATE DOES NOT HOLD for new "
+    "ones: pass it as groups, and keep each group on one side of any split."
 )
 
 
@@ -25,6 +31,22 @@ def misaligned(inputs: Any, indices: Mapping[str, Any]) -> list[str]:
     """A warning for each of the named `indices` that is a reordering of the inputs' own."""
     own = index_of(inputs)
     return [_MISALIGNED.format(name) for name, index in indices.items() if _reordered(own, index)]
+
+
+def forgotten_groups(inputs: Any, *, in_columns: bool) -> list[str]:
+    """A warning for each level of a pandas index, or each column too, that seems to name groups."""
+    if (index := index_of(inputs)) is None:
+        return []
+    named = [(name, index.get_level_values(level)) for level, name in enumerate(index.names)]
+    named += list(inputs.items()) if in_columns and inputs.ndim == 2 else []
+    rows = len(index)
+    return [
+        _GROUPED.format(name, count, rows)
+        for name, values in named
+        if isinstance(name, str)
+        and is_identifier(name)
+        and repeats_as_identifier(name, count := values.astype(str).nunique(), rows)
+    ]
 
 
 def check_column_order(trained: Sequence[Any] | None, inputs: Any) -> None:

@@ -60,6 +60,16 @@ def names_groups(name: str) -> bool:
     return bool(re.match(rf"(?i)({_ENTITIES})s?([\W_]?ids?)?$", name))
 
 
+def is_identifier(name: str) -> bool:
+    return bool(_NAME.search(name))
+
+
+def repeats_as_identifier(name: str, values: int, rows: int) -> bool:
+    """Whether so many distinct `values` under an identifier's name seem to be groups."""
+    fewest = 2 if _PERSON.search(name) else _FEWEST_NAMED
+    return values >= fewest and rows - values > _NOTABLE_SHARE * rows
+
+
 def group_warnings(source: Source) -> list[str]:
     """About columns, dropped ones too, that seem to name groups which the split would cut."""
     if source.classes is not None:
@@ -92,7 +102,7 @@ def _group_codes(column: Column, source: Source) -> tuple[Indices, Indices] | No
         column.numbers != np.floor(column.numbers), where=present
     ):
         return None
-    named = bool(_NAME.search(column.name))
+    named = is_identifier(column.name)
     scattered = column.words is None and not named and not _in_runs(column.numbers)
     if scattered and _soon_disagree(column.numbers, source.labels.codes):
         return None

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from itgen.config.loading import load_config
 from itgen.config.schema import Config
-from itgen.data.frames import check_column_order, columns_of, index_of, misaligned
+from itgen.data.frames import check_column_order, columns_of, forgotten_groups, index_of, misaligned
 from itgen.errors import InputError, warn
 from itgen.estimators.callers import caller_warnings
 from itgen.methods import Method
@@ -52,6 +52,8 @@ class CertifiedEstimator(BaseEstimator):
         config, inputs = self._config(), _checked(X, at_least=4)
         doubts = caller_warnings(self, config, grouped=groups is not None)
         doubts += misaligned(X, {"y": index_of(y), "groups": index_of(groups)})
+        if groups is None and config.data.group is None:
+            doubts += forgotten_groups(X, in_columns=False)  # Loading looks at the columns.
         found = [*map(warn, doubts)]
         self._numbered_columns = None if inputs is X else columns_of(X)
         self._note_columns(inputs, y)

@@ -27,7 +27,7 @@ from itgen.core.guards.threshold import Reading
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
-from itgen.data.frames import index_of, misaligned
+from itgen.data.frames import forgotten_groups, index_of, misaligned
 from itgen.errors import InputError, check_delta, check_integer, check_number, delta_warnings, warn
 from itgen.estimators.predictions import (
     NEEDS_A_CAP,
@@ -121,6 +121,7 @@ def certify_held_out(
     warnings, reading = _repeated_rows(inputs, true, grouping), list[str]()
     indices = {"targets": index_of(targets), "groups": index_of(groups), **given_indices(listed)}
     warnings += misaligned(inputs, indices)
+    warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []
     classes = getattr(predictor, "classes_", None) if classes is None else classes
     plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
     if plain_module and any(True for _ in predictor.parameters()):

@@ -118,6 +118,18 @@ def test_a_trained_body_is_noticed_under_a_new_head():
     nn.init.zeros_(head.weight)
     assert "beat chance" in start_warnings(nn.Sequential(body, head), data)[0]
 
+    class HeadFirst(nn.Module):
+        def __init__(self, head):
+            super().__init__()
+            self.head, self.body, self.unused = head, body, nn.Linear(16, 5)
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    convolution = nn.Sequential(nn.Unflatten(1, (16, 1)), nn.Conv1d(16, 2, 1), nn.Flatten())
+    nn.init.zeros_(convolution[1].weight)
+    assert start_warnings(HeadFirst(head), data) and start_warnings(HeadFirst(convolution), data)
+
 
 @pytest.mark.slow
 def test_a_small_trained_start_is_noticed_among_many_rows():

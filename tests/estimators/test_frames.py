@@ -36,3 +36,20 @@ def test_reordered_columns_are_refused_where_they_are_read_by_position():
         np.testing.assert_array_equal(predict(FRAME), predict(FRAME.to_numpy()))
         with pytest.raises(itgen.InputError, match=r"begins \[2020, 2021, 2022\]"):
             predict(FRAME[[2022, 2021, 2020]])
+
+
+def test_patients_in_an_index_or_among_held_out_columns_are_warned_of():
+    patients = np.arange(120) // 4
+    indexed = FRAME.set_axis(pd.MultiIndex.from_arrays([patients, range(120)]))
+    indexed.index.names = ["patient_id", "visit_id"]
+    with pytest.warns(UserWarning, match="'patient_id'.*30 values"):
+        fitted = SGLDClassifier(config={"sgld.steps": 1}).fit(indexed, LABELS.to_numpy())
+    assert sum("identifier" in text for text in fitted.report_.warnings) == 1
+
+    def held_out(**options):
+        rows = indexed.reset_index()
+        return itgen.certify_held_out(lambda x: x[2020] > 0, rows, LABELS, **options).warnings
+
+    with pytest.warns(UserWarning, match="'patient_id'"):
+        assert held_out()
+    assert not held_out(groups=patients)

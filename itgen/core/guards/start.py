@@ -1,6 +1,7 @@
 """Noticing initial weights that already know the training rows."""
 
 import math
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 
 _ROWS = 2048
+_HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SIGNIFICANT = 4.0  # standard errors
 # A fresh network is one more random rival, so it beats them all in one case of about 500.
 _RIVALS, _FIRST_RIVALS, _FAR_AHEAD = 500, 20, 6.0
@@ -86,9 +88,8 @@ def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) ->
 
 
 def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
-    """Whether the inputs of the last linear layer were learned, as when only it was made anew."""
-    head = next((m for m in reversed(list(model.modules())) if isinstance(m, nn.Linear)), None)
-    if head is None:
+    """Whether the inputs of the last layer were learned, as when only it was made anew."""
+    if (head := _last_called(model, samples[0], loss)) is None:
         return False
     body = [
         p
@@ -109,6 +110,7 @@ def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> b
             loss(call_model(model, inputs), own)
             if not seen or not runs_over(last := seen[-1], len(own)):
                 return torch.zeros(len(targets), 1)
+            last = last if isinstance(head, nn.Linear) else last.movedim(1, -1)
             parts.append(last.reshape(len(own), -1, last.shape[-1]).mean(1))
             seen.clear()
         return torch.cat(parts)
@@ -116,6 +118,17 @@ def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> b
     columns = target_columns(targets)
     with head.register_forward_pre_hook(lambda _, args: seen.extend(args[:1])):
         return columns is not None and features_know(features, body, columns)
+
+
+def _last_called(model: nn.Module, sample: Sample, loss: ExampleLoss) -> nn.Module | None:
+    """Of the linear and convolutional layers, which may have been declared in any order."""
+    called: list[nn.Module] = []
+    inputs, targets = sample.batch()
+    with ExitStack() as hooks:
+        for layer in (module for module in model.modules() if isinstance(module, _HEADS)):
+            hooks.enter_context(layer.register_forward_pre_hook(lambda m, _: called.append(m)))
+        loss(call_model(model, inputs), targets)
+    return called[-1] if called else None
 
 
 def _own_and_swapped(
