@@ -108,6 +108,8 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     while remaining:
         word = remaining.pop(0)
         key, has_value, text = word[2:].partition("=")
+        if configured and word == "--resume" and remaining and not remaining[0].startswith("-"):
+            raise InputError(f"--resume takes no value; write --resume --out {remaining[0]}")
         if not (configured and word.startswith("--")) or key in _OPTIONS:
             options.append(word)
             continue

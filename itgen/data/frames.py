@@ -8,7 +8,7 @@ from itgen.data.groups import is_identifier, repeats_as_identifier
 from itgen.errors import InputError
 
 _MISALIGNED = (
-    "The index of {} lists the rows in another order than that of the inputs. itgen pairs them by "
+    "The index of {} lists the rows in another order than that of {}. itgen pairs them by "
     "position, so if the index is right, THE CERTIFICATE DOES NOT HOLD. Put them in one order, as "
     "with .loc[X.index], or pass an array if the positions are right."
 )
@@ -28,9 +28,18 @@ def columns_of(values: Any) -> list[Any] | None:
 
 
 def misaligned(inputs: Any, indices: Mapping[str, Any]) -> list[str]:
-    """A warning for each of the named `indices` that is a reordering of the inputs' own."""
-    own = index_of(inputs)
-    return [_MISALIGNED.format(name) for name, index in indices.items() if _reordered(own, index)]
+    """A warning for each of the named `indices` that is a reordering of the first that exists."""
+    columns = inputs.items() if isinstance(inputs, Mapping) else ()
+    named = {"the inputs": index_of(inputs)}
+    named |= {f"the column {name!r}": index_of(column) for name, column in columns}
+    present = [
+        (name, index) for name, index in (named | dict(indices)).items() if index is not None
+    ]
+    return [
+        _MISALIGNED.format(name, present[0][0])
+        for name, index in present[1:]
+        if not index.equals(present[0][1]) and _reordered(present[0][1], index)
+    ]
 
 
 def forgotten_groups(inputs: Any, *, in_columns: bool) -> list[str]:

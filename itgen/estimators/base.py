@@ -152,6 +152,9 @@ def _checked(X: Any, *, at_least: int) -> Any:
         X = X.toarray()
     if hasattr(X, "iloc") and X.ndim == 2 and not any(isinstance(name, str) for name in X.columns):
         X = np.asarray(X)  # Columns that are only numbered are known by their places.
+    if isinstance(X, list) and X and all(isinstance(row, Mapping) for row in X):
+        names = dict.fromkeys(name for row in X for name in row)
+        return {name: [row.get(name) for row in X] for name in names}
     if hasattr(X, "columns") or isinstance(X, list | tuple | Mapping) or hasattr(X, "detach"):
         return X
     options = {"dtype": None, "allow_nd": True, "ensure_all_finite": False}

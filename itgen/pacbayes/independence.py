@@ -74,7 +74,7 @@ class Independence:
         self._check_copies(model)
         marks = np.array(model.origin.marks, np.int64)
         shared = guards.check_shared_rows(marks, self._examples, learner="the prior")
-        for message in shared or model.origin.repeats:
+        for message in (*shared, *model.origin.repeats):
             self._warn(message)
         if set_by_hand(model) and not self.vouched:
             self._warn(

@@ -15,7 +15,7 @@ from itgen.core.samplers import Sampler
 from itgen.core.streams import stream
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
-from itgen.errors import InputError, check_delta, check_integer, check_number, delta_warnings
+from itgen.errors import InputError, check_delta, check_integer, check_number, delta_warnings, warn
 from itgen.pacbayes import defaults
 from itgen.pacbayes.certificate import certify
 from itgen.pacbayes.claims import ClassErrors, class_claims
@@ -26,7 +26,14 @@ from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.trials import NetworkIndependence
 from itgen.pacbayes.records import table_of
-from itgen.pacbayes.rows import Data, grouping_of, note_augmentation, training_weights, unpack
+from itgen.pacbayes.rows import (
+    Data,
+    grouping_of,
+    index_warnings,
+    note_augmentation,
+    training_weights,
+    unpack,
+)
 from itgen.theory import Bound, Report
 
 _FORMAT = 1
@@ -167,6 +174,7 @@ class Learner:
         self._independence.ids_follow_content = isinstance(rows, Rows)
         if not self._from_split:
             self._independence.check_repeats(model, rows, grouping)
+            self._independence.warnings += map(warn, index_warnings(rows, groups))
         self._check_independence()
         self._note_rows()
 

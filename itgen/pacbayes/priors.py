@@ -22,6 +22,7 @@ from itgen.pacbayes.rows import (
     Data,
     embed_rows,
     grouping_of,
+    index_warnings,
     note_augmentation,
     training_weights,
     unpack,
@@ -95,6 +96,7 @@ def learn_prior(
     note_augmentation(model, rows)
     check_before_learning(model, rest or own)
     repeats = dataset_repeats(model, rows, grouping_of(rows, len(own) + len(rest), groups))
+    repeats += index_warnings(rows, groups)
     ids = np.append(own.ids, rest.ids)
     owners = (
         None if own.groups is None or rest.groups is None else np.append(own.groups, rest.groups)

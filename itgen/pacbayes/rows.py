@@ -12,7 +12,7 @@ from itgen.core.groups import Grouping
 from itgen.core.streams import stream
 from itgen.core.training_loss import relative_weights
 from itgen.data import Rows
-from itgen.data.frames import check_column_order, columns_of
+from itgen.data.frames import check_column_order, columns_of, forgotten_groups, index_of, misaligned
 from itgen.errors import InputError
 from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids
 from itgen.pacbayes.records import Inputs, is_augmented, is_dataset, read_dataset
@@ -54,6 +54,15 @@ def unpack(model: Posterior, rows: Data) -> tuple[Inputs, np.ndarray, np.ndarray
     if ids is not None and len(np.unique(ids)) < len(ids):
         raise InputError("an id occurs twice: a row that is repeated is no independent example")
     return inputs, targets.astype(np.int64), ids
+
+
+def index_warnings(rows: Data, groups: Any) -> list[str]:
+    """What pandas indices tell: of parts in different orders, or of groups that were not named."""
+    if is_dataset(rows) or not isinstance(rows, tuple | list):
+        return []
+    parts = dict(zip(("the labels", "the ids"), rows[1:], strict=False)) | {"groups": groups}
+    found = misaligned(rows[0], {name: index_of(part) for name, part in parts.items()})
+    return found + (forgotten_groups(rows[0], in_columns=True) if groups is None else [])
 
 
 def note_augmentation(model: Posterior, rows: Data) -> None:

@@ -64,6 +64,7 @@ def test_help_lists_the_keys(command, capsys):
         (["train", "--sgld.step=3"], "did you mean sgld.steps"),
         (["train", "--config=absent.yaml"], "cannot read"),
         (["train", "--resume"], "needs --out"),
+        (["train", "--resume", "first"], "--resume --out first"),
         (["train", "--sgld.batch_size=99999"], "larger than"),
         (["train", "--trainer.accelerator=cuda", "--trainer.devices=999"], "GPUs"),
         (["compare", "--data.path=absent.csv"], "absent.csv"),

@@ -53,3 +53,38 @@ def test_patients_in_an_index_or_among_held_out_columns_are_warned_of():
     with pytest.warns(UserWarning, match="'patient_id'"):
         assert held_out()
     assert not held_out(groups=patients)
+
+
+@pytest.mark.parametrize("form", [lambda x: x, np.asarray, dict])
+def test_groups_from_before_a_shuffle_are_warned_of_whatever_holds_the_inputs(form):
+    inputs, labels = form(SHUFFLED.add_prefix("x")), LABELS[SHUFFLED.index]
+    groups = pd.Series(np.arange(120) // 2)
+    estimator = SGLDClassifier(config={"sgld.steps": 1})
+    with pytest.warns(UserWarning, match="index of groups"):
+        estimator.fit(inputs, labels, groups=groups)
+    found = estimator.fit(inputs, labels, groups=groups[SHUFFLED.index]).report_.warnings
+    assert not any("index of" in text for text in found)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_pac_bayes_reads_the_indices_too(learned):
+    def warnings(inputs, groups):
+        model, rows = itgen.pacbayes.SignNetwork(3), (inputs, LABELS[SHUFFLED.index])
+        if learned:
+            rows, groups = itgen.pacbayes.learn_prior(model, rows, steps=1, groups=groups), None
+        return itgen.pacbayes.Learner(model, rows, groups=groups).report().warnings
+
+    groups = pd.Series(np.arange(120) // 4)
+    with pytest.warns(UserWarning, match="index of groups"):
+        assert warnings(SHUFFLED, groups)
+    with pytest.warns(UserWarning, match="'patient_id'"):
+        assert warnings(SHUFFLED.set_axis(pd.Index(groups, name="patient_id")), None)
+    assert not warnings(SHUFFLED, groups[SHUFFLED.index])
+
+
+def test_rows_may_be_dicts():
+    frame = FRAME.add_prefix("x")
+    records = frame[frame.columns[::-1]].to_dict("records")
+    for fitted_on in (frame, records):
+        estimator = SGLDClassifier(config={"sgld.steps": 1}).fit(fitted_on, LABELS)
+        np.testing.assert_array_equal(estimator.predict(records), estimator.predict(frame))

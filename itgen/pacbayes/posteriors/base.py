@@ -113,7 +113,7 @@ class Origin:
         trained_start, knowing_start: itgen trained those weights; they beat chance on the rows.
         augmented: the rows came from a dataset that changes them at random.
         marks: a hash of each row that `learn_prior` trained on, by which its copies are known.
-        repeats: warnings of copies in the datasets that `learn_prior` divided.
+        repeats: warnings about the rows that `learn_prior` divided.
         grouped_ids, groups: the rows that `learn_prior` left in groups, and the group of each.
         groups_unseen: the prior is known to have seen no row of those groups.
     """
