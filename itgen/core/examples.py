@@ -177,7 +177,7 @@ class Examples:
             blocks = np.array_split(
                 self._rows[indices], min(count, 1 + count * width // _SURVEY_BLOCK)
             )
-            described = [_describe([_table(t) for t in self._select(rows)]) for rows in blocks]
+            described = [_describe([as_table(t) for t in self._select(rows)]) for rows in blocks]
         else:
             with seeded_globals(0, "survey"):
                 described = [_describe(_row_tables(self.row(i))) for i in indices.tolist()]
@@ -219,7 +219,7 @@ def row_arrays(row: Any) -> list[np.ndarray]:
     return [table[0] for table in _row_tables(row)]
 
 
-def _table(tensor: Tensor) -> np.ndarray:
+def as_table(tensor: Tensor) -> np.ndarray:
     """(rows, numbers)."""
     tensor = tensor.detach().cpu().to_dense()
     tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
@@ -229,7 +229,7 @@ def _table(tensor: Tensor) -> np.ndarray:
 def _row_tables(row: Any) -> list[np.ndarray]:
     tables = []
     for leaf in leaves(row):
-        array = _table(leaf.to_dense()[None]) if isinstance(leaf, Tensor) else _as_array(leaf)
+        array = as_table(leaf.to_dense()[None]) if isinstance(leaf, Tensor) else _as_array(leaf)
         tables.append(array.reshape(1, -1))
     return tables
 

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from itgen import _near_copies as near
 from itgen.data.config import DataConfig
 from itgen.data.encoding.encoder import Encoder
 from itgen.data.encoding.features import CategoryFeature, Feature, merged_spellings
 from itgen.data.encoding.fitting import Fitted, pixel_range
 from itgen.data.identity import example_hashes, table_hashes, word_hashes
+from itgen.data.lazy import LazyRows
 from itgen.data.source import Column, Indices, Source
 from itgen.data.text import counted, listed, printable, quoted
 
@@ -121,6 +123,7 @@ def data_warnings(source: Source, fitted: Fitted) -> list[str]:
     if not warnings and 0 < len(unstamped) < len(used):
         stamps = "their dates and row numbers"
         warnings = [x for x in _repeated_rows(source, unstamped, stamps) if stamps in x]
+    warnings = warnings or _close_rows(source, unstamped)
     used = [column for column in used if column.name != source.text]
     warnings += _merged_values(source, encoder, used)
     if names := [name for name, why in dropped.items() if "identifier" in why]:
@@ -264,3 +267,29 @@ def _repeated_rows(source: Source, used: Sequence[Column], unused: str) -> list[
             "remove them from the test file."
         )
     return warnings
+
+
+def _close_rows(source: Source, used: Sequence[Column]) -> list[str]:
+    array = source.matrix if source.images is None else source.images
+    if source.resized or (array is None and not used):  # Decoding image files takes too long.
+        return []
+
+    def read(rows: Indices) -> NDArray[Any]:
+        if array is None:
+            return np.stack([column.numbers[rows] for column in used], 1)
+        return array[rows].reshape(len(rows), -1)
+
+    count, classes = len(source.contents), 1 if source.regression else len(source.labels.values)
+    most = near.ROWS_TO_READ if isinstance(array, LazyRows) else near.ROWS_IN_MEMORY
+    rows = near.Neighbourhoods(read, count, most=most, classes=classes)
+    in_test_file = np.arange(count) >= count - source.held_out
+    if (share := rows.share_with_copies(in_test_file, in_test_file)) > near.NOTABLE_SHARE:
+        return [
+            f"About {round(share, 1):.0%} of the test file's rows have near copies in "
+            f"{source.name}. If they are the same cases, rounded or measured again, the test error "
+            "and the held-out bound are too low: keep each case in one file."
+        ]
+    owners = np.arange(count) if source.groups is None else word_hashes(source.groups)
+    return near.warnings_of(
+        rows.share_with_copies(owners), "rows", grouped=source.groups is not None
+    )

@@ -206,3 +206,41 @@ def test_independent_start_does_not_excuse_a_run_on_the_same_rows(averaged):
 
     assert "these very rows" in second(blobs()).unavailable["certificate"]
     assert "certificate" in second(blobs(seed=1)).bounds
+
+
+class Prototypes(nn.Module):
+    def __init__(self, means, keep):
+        super().__init__()
+        self.layer = nn.Linear(means.shape[1], len(means))
+        keep(self, "means", means)
+
+    def forward(self, x):
+        return x @ self.means.T + self.layer(x)
+
+
+@pytest.mark.parametrize("keep", [nn.Module.register_buffer, setattr])
+def test_class_means_of_the_rows_are_noticed_in_a_fixed_tensor(keep):
+    x, other = torch.randn(2, 200, 300, generator=torch.Generator().manual_seed(0))
+    y = torch.arange(200) % 2
+
+    def warned(source):
+        means = 10 * torch.stack([source[y == k].mean(0) for k in (0, 1)])
+        model, before = Prototypes(means, keep), means.clone()
+        found = check_start(model, Examples(TensorDataset(x, y)), ExampleLoss(F.cross_entropy), 200)
+        assert model.means is means
+        assert means.equal(before)
+        return found
+
+    assert warned(x)
+    assert not warned(other)
+
+
+def test_a_skip_connection_beside_a_buffer_is_no_trained_start():
+    class Denoiser(Prototypes):
+        def forward(self, x):
+            return x + 0.1 * self.layer(x + self.means[0])
+
+    x, noise = torch.randn(2, 200, 8, generator=torch.Generator().manual_seed(0))
+    model = Denoiser(torch.arange(64.0).sin().view(8, 8), nn.Module.register_buffer)
+    rows = Examples(TensorDataset(x + 0.1 * noise, x))
+    assert not check_start(model, rows, ExampleLoss(F.mse_loss), 200)

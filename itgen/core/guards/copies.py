@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from itgen import _near_copies
 from itgen.core.calling import leaves
-from itgen.core.examples import Examples, field_hashes, one_table, row_arrays
+from itgen.core.examples import Examples, as_table, field_hashes, one_table, row_arrays
 from itgen.core.guards.generators import Generators
 
 _REREAD_ROWS, _SEEDED_ROWS, _LOOKED_AT = 128, 4096, 16
@@ -75,6 +76,38 @@ def count_copies(sources: Sequence[Examples], owners: Sequence[np.ndarray]) -> C
             if any(varies(examples, (1, 1)) for examples in sources):
                 found += _near(rows)
     return max(found, key=lambda copies: copies.count / copies.checked)
+
+
+def share_with_near_copies(examples: Examples, owners: np.ndarray) -> float:
+    """Of the rows, how many lie in a small and tight cluster with a row of another owner."""
+
+    def measured(index: int) -> np.ndarray:
+        # Wider whole numbers are ids of tokens or categories, where closeness means nothing.
+        fields = (x for x in leaves(examples.row(index)) if row_arrays(x)[0].dtype != np.int64)
+        return np.concatenate([np.zeros(0), *map(_numbers, fields)])
+
+    def read(indices: np.ndarray) -> np.ndarray:
+        if examples.in_memory:
+            tables = (as_table(x) for x in leaves(examples.gather(indices)))
+            kept = [table for table in tables if table.dtype != np.int64]
+            return np.hstack([np.zeros((len(indices), 0), np.float32), *kept]).real
+        return np.stack([np.pad(x, (0, width))[:width] for x in map(measured, indices)])
+
+    with Generators(*[examples.dataset] * (not examples.in_memory)).seeded(0):
+        width = len(measured(0))
+        most = _near_copies.ROWS_IN_MEMORY if examples.in_memory else _near_copies.ROWS_TO_READ
+        near = _near_copies.Neighbourhoods(
+            read, len(examples), most=most, classes=_count_classes(examples)
+        )
+    return near.share_with_copies(owners)
+
+
+def _count_classes(examples: Examples) -> int:
+    """The values of the coarsest field that varies, unless it holds fractions."""
+    counts = [len(np.unique(column)) for column in examples.survey.fields.T]
+    whole = [not (_numbers(leaf) % 1).any() for leaf in leaves(examples.row(0))]
+    pairs = zip(counts, whole, strict=False)
+    return min((n for n, kept in pairs if kept and 1 < n < len(examples.survey.indices)), default=1)
 
 
 def repeats_across(keys: np.ndarray, owners: np.ndarray) -> int:

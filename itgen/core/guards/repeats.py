@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import ChainDataset, ConcatDataset, Subset, TensorDataset
 
+from itgen import _near_copies
 from itgen.core.calling import leaves, tensors_in
 from itgen.core.examples import Examples, row_arrays, row_hash
 from itgen.core.groups import Grouping
-from itgen.core.guards.copies import Copies, count_copies, repeats_across
+from itgen.core.guards.copies import Copies, count_copies, repeats_across, share_with_near_copies
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
@@ -25,7 +26,7 @@ _FIX = (
 
 
 def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[str]:
-    """Refuse rows that are certain to be repeated, and return a warning about equal ones.
+    """Refuse rows that are certain to be repeated, and return a warning about equal or close ones.
 
     Within one group, rows may repeat as they like.
     """
@@ -45,7 +46,8 @@ def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[
                 _check_fixed_rows(examples, first[counts > 1][:_REREAD_ROWS])
     copies = count_copies([examples], [owners])
     if not copies.count:
-        return []
+        share = share_with_near_copies(examples, owners)
+        return _near_copies.warnings_of(share, "training rows", grouped=grouping is not None)
     rows = "training rows" if copies.checked == len(examples) else "training rows checked"
     earlier = "an earlier row" if grouping is None else "a row of another group"
     return [

@@ -1,6 +1,7 @@
 """Noticing initial weights that already know the training rows."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -44,7 +45,7 @@ def check_start(
         with seeded_globals(0, "start"):
             chunks = np.array_split(indices, math.ceil(len(indices) / max(2, chunk_size)))
             samples = [examples.read(chunk, weights[0]) for chunk in chunks]
-        for knows in (_outputs_know, _body_knows):
+        for knows in (_outputs_know, _fixed_tensors_know, _body_knows):
             with trial_weights(model, weights, shake=0):
                 if knows(model, samples, loss):
                     return [_KNOWS_THE_ROWS]
@@ -58,26 +59,13 @@ def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) ->
     target better than another row's, and also beat random weights of its own size. It is judged
     by the training loss, which every task has, and which is finer than a count of errors.
     """
-    weights = [p for p in model.parameters() if p.is_floating_point()]
-
-    def fit() -> tuple[float, float]:
-        """The mean loss, and by how many standard errors the rows' own targets lower it."""
-        pairs = [_own_and_swapped(model, loss, *s.batch(), len(s)) for s in samples]
-        own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
-        gains = swapped - own
-        return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
-
-    mean, gain = fit()
+    mean, gain = _fit(model, samples, loss)
     if not gain > _SIGNIFICANT:
         return False
-    # Tensors that start as a constant, such as the scales of a normalization, stay.
-    drawn = [(p, p.norm()) for p in weights if p.numel() == 1 or p.std() > 0]
-    gains, matched = [], False
+    redraw, gains, matched = _redrawing(model), [], False
     for rival in range(1, _RIVALS + 1):
-        for p, norm in drawn:
-            direction = torch.randn_like(p)
-            p.data.copy_(direction * (norm / direction.norm()))
-        rival_mean, rival_gain = fit()
+        redraw()
+        rival_mean, rival_gain = _fit(model, samples, loss)
         gains.append(0.0 if math.isnan(rival_gain) else rival_gain)
         matched |= rival_mean <= mean + 1e-6 * abs(mean)
         if rival == _FIRST_RIVALS and gain > _FAR_AHEAD * math.hypot(*gains) / rival**0.5:
@@ -85,6 +73,60 @@ def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) ->
         if matched and (rival >= _FIRST_RIVALS or max(gains) >= gain):
             return False
     return True
+
+
+def _fixed_tensors_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
+    """Whether any weights beat chance, but only with the buffers and tensor attributes as they are.
+
+    Class means or stored rows do so. A skip connection also lets any weights beat chance, but it
+    needs no tensor for that.
+    """
+    fixed = [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in (*module.named_buffers(recurse=False), *vars(module).items())
+        if type(tensor) is Tensor and tensor.layout == torch.strided
+        if tensor.is_floating_point() and tensor.numel() > 1 and not name.startswith("running_")
+    ]
+    redraw = _redrawing(model)
+
+    def any_weights_beat_chance() -> bool:
+        for _ in range(_FIRST_RIVALS):
+            if not _fit(model, samples, loss)[1] > _SIGNIFICANT:
+                return False
+            redraw()
+        return True
+
+    if not fixed or not any_weights_beat_chance():
+        return False
+    with ExitStack() as restore:
+        for module, name, tensor in fixed:
+            restore.callback(setattr, module, name, tensor)
+            setattr(module, name, tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor))
+        # A shuffled mask can give NaN, which tells nothing.
+        return math.isfinite(_fit(model, samples, loss)[0]) and not any_weights_beat_chance()
+
+
+def _fit(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> tuple[float, float]:
+    """The mean loss, and by how many standard errors the rows' own targets lower it."""
+    pairs = [_own_and_swapped(model, loss, *s.batch(), len(s)) for s in samples]
+    own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
+    gains = swapped - own
+    return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
+
+
+def _redrawing(model: nn.Module) -> Callable[[], None]:
+    """A function that gives the model random weights of their present sizes."""
+    weights = (p for p in model.parameters() if p.is_floating_point())
+    # Tensors that start as a constant, such as the scales of a normalization, stay.
+    drawn = [(p, p.norm()) for p in weights if p.numel() == 1 or p.std() > 0]
+
+    def redraw() -> None:
+        for p, norm in drawn:
+            direction = torch.randn_like(p)
+            p.data.copy_(direction * (norm / direction.norm()))
+
+    return redraw
 
 
 def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:

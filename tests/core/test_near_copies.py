@@ -1,0 +1,72 @@
+"""Rows that belong together without being equal, and honest rows that must not pass for such."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_breast_cancer, load_digits, make_blobs
+from torch.utils.data import TensorDataset
+
+import itgen
+from itgen.core.examples import Examples
+from itgen.core.groups import Grouping
+from itgen.core.guards import check_repeats
+from itgen.data import DataConfig, load_split
+from tests.core.test_rows_and_start import Lazy
+
+RANDOM = np.random.default_rng(0)
+PATIENTS = RANDOM.permutation(200) % 50
+X = RANDOM.normal(size=(50, 20))[PATIENTS] + 0.05 * RANDOM.normal(size=(200, 20))
+Y = RANDOM.integers(2, size=50)[PATIENTS]
+
+
+def tensors(x, y):
+    return Examples(TensorDataset(torch.as_tensor(x), torch.as_tensor(y)))
+
+
+@pytest.mark.parametrize(
+    "examples",
+    [
+        tensors(X, Y),
+        tensors(X * 10.0 ** np.arange(-10, 10), Y + X[:, 0]),
+        tensors((128 + 30 * X).clip(0, 255).astype(np.uint8).reshape(200, 4, 5), Y),
+        Examples(Lazy(lambda i: {"x": X[i], "name": f"row {i}", "labels": Y[i]})),
+    ],
+)
+def test_visits_are_warned_of_unless_their_groups_are_named_in_order(examples):
+    assert "About 100% of the training rows have near copies:" in check_repeats(examples)[0]
+    assert "in another group" in check_repeats(examples, Grouping.of(np.sort(PATIENTS), 200))[0]
+    assert not check_repeats(examples, Grouping.of(PATIENTS, 200))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        load_digits(return_X_y=True),
+        load_breast_cancer(return_X_y=True),
+        make_blobs(1000, 20, centers=100, random_state=0),
+        (np.sin(RANDOM.normal(size=(200, 1)) * np.arange(1, 21)), Y),
+        (np.c_[np.eye(50)[PATIENTS], RANDOM.normal(size=(200, 2))], Y),
+    ],
+    ids=["digits", "cancer", "tight classes", "a curve", "categories"],
+)
+def test_independent_rows_are_not_warned_of(rows):
+    assert not check_repeats(tensors(*rows))
+
+
+def test_held_out_rows_and_files_are_searched_too(tmp_path):
+    with pytest.warns(UserWarning, match="held-out rows have near copies"):
+        itgen.certify_held_out(lambda x: x[:, 0] > 0, X, Y)
+
+    def warnings(x, y, test=None, **options):
+        np.savez(tmp_path / "rows.npz", x=x, y=y, patient=PATIENTS)
+        if test is not None:
+            np.savez(path := tmp_path / "test.npz", x=test, y=y[: len(test)])
+            options["test_path"] = str(path)
+        split = load_split(DataConfig(path=str(tmp_path / "rows.npz"), **options), seed=0)
+        return [text for text in split.warnings if "near copies" in text]
+
+    assert warnings(X, Y)
+    assert not warnings(X, Y, group="patient")
+    fresh, other = RANDOM.normal(size=(2, 200, 20))
+    assert "100% of the test file's rows" in warnings(fresh, Y, fresh[:30].round(2))[0]
+    assert not warnings(fresh, Y, other[:30])
