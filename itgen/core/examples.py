@@ -154,7 +154,14 @@ class Examples:
         if self.collate_fn is None:
             return _stack(list(rows), lists_are_tensors=isinstance(rows[0], Mapping))
         # Collators often take fields out of the dicts that they are given.
-        return self.collate_fn([copy.copy(r) if isinstance(r, dict) else r for r in rows])
+        copies = [copy.copy(r) if isinstance(r, dict) else r for r in rows]
+        try:
+            return self.collate_fn(copies)
+        except IndexError as error:
+            raise InputError(
+                f"collate_fn fails on a batch of {len(rows):,} ({error}). It must take any number "
+                "of rows and keep them all; leave bad rows out of the dataset, as with a Subset"
+            ) from error
 
     def fingerprint(self) -> str:
         """Of all rows in memory; otherwise of a sample, less what is augmented at random."""

@@ -120,6 +120,7 @@ class CertifiedRun:
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
+        self._leave_other_loaders()
         if self.open is not None:
             self._close()
 
@@ -214,6 +215,11 @@ class CertifiedRun:
         elif self._other_loaders is not None:
             self.setting.warn(self._other_loaders.warnings())
 
+    def _leave_other_loaders(self) -> None:
+        if self._other_loaders is not None:
+            self._other_loaders.close()
+            self._other_loaders = None
+
     def _close(self) -> None:
         self.open = None
         self.contributions.clear_gradients()
@@ -221,7 +227,8 @@ class CertifiedRun:
 
     def _release(self, checking: bool) -> None:
         setting, contributions = self.setting, self.contributions
-        release, self.turn, self._other_loaders = setting.release, 0, None
+        release, self.turn = setting.release, 0
+        self._leave_other_loaders()
         trained = [p for group in release.trainable() for p in group]
         if list(map(id, trained)) != list(map(id, contributions.parameters)):
             raise InputError(_OTHER_PARAMETERS)
