@@ -78,8 +78,10 @@ def count_independent(groups: np.ndarray | None, rows: int) -> int:
 def _names(groups: Any, rows: int) -> list[Any]:
     if isinstance(groups, torch.Tensor):
         groups = groups.detach().cpu()
-    elif isinstance(groups, list | tuple):
+    elif isinstance(groups, list | tuple) or (hasattr(groups, "iloc") and groups.ndim == 1):
         groups = [x.tolist() if isinstance(x, torch.Tensor) else x for x in groups]
+        if all(isinstance(x, tuple) for x in groups):  # such as (site, patient)
+            groups = np.fromiter(groups, object, len(groups))
     array = np.asarray(groups, dtype=object if isinstance(groups, list) else None)
     if array.shape not in ((rows,), (rows, 1)):
         raise InputError(
@@ -87,11 +89,17 @@ def _names(groups: Any, rows: int) -> list[Any]:
         )
     names = array.ravel().tolist()
     for row, name in enumerate(names):
-        # NaN and its kin differ from themselves, so each would pass for a group of its own.
-        same = name == name
-        if name is None or not (isinstance(same, bool | np.bool_) and same):
+        if _is_missing(name):
             raise InputError(
                 f"row {row:,} has no group; give each row its group, or a new one if it belongs "
                 "with no other row"
             )
     return names
+
+
+def _is_missing(name: Any) -> bool:
+    if isinstance(name, tuple):
+        return any(map(_is_missing, name))
+    # NaN and its kin differ from themselves, so each would pass for a group of its own.
+    same = name == name
+    return name is None or not (isinstance(same, bool | np.bool_) and same)

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 import itgen
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
-from itgen.core.guards import check_repeats
+from itgen.core.guards import check_repeats, check_shared_rows
 from itgen.data import DataConfig, load_split
 from tests.core.test_rows_and_start import Lazy
 
@@ -70,3 +70,14 @@ def test_held_out_rows_and_files_are_searched_too(tmp_path):
     fresh, other = RANDOM.normal(size=(2, 200, 20))
     assert "100% of the test file's rows" in warnings(fresh, Y, fresh[:30].round(2))[0]
     assert not warnings(fresh, Y, other[:30])
+
+
+def test_near_copies_among_outside_rows_are_warned_of():
+    fresh, other = np.random.default_rng(1).normal(size=(2, 200, 20))
+
+    def warnings(outside):
+        rows = Examples(Lazy(lambda i: (outside[i], Y[i])))
+        return check_shared_rows(rows, tensors(fresh, Y), learner="the start")
+
+    assert "100% of the certified rows have near copies" in warnings(fresh + 0.02 * other)[0]
+    assert not warnings(other)

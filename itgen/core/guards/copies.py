@@ -78,28 +78,39 @@ def count_copies(sources: Sequence[Examples], owners: Sequence[np.ndarray]) -> C
     return max(found, key=lambda copies: copies.count / copies.checked)
 
 
-def share_with_near_copies(examples: Examples, owners: np.ndarray) -> float:
-    """Of the rows, how many lie in a small and tight cluster with a row of another owner."""
+def share_with_near_copies(sources: Sequence[Examples], owners: np.ndarray) -> float:
+    """Of the last source's rows, how many have a near copy of another owner in any source."""
+    homes = np.arange(len(sources)).repeat([len(examples) for examples in sources])
+    places = np.concatenate([np.arange(len(examples)) for examples in sources])
 
-    def measured(index: int) -> np.ndarray:
-        # Wider whole numbers are ids of tokens or categories, where closeness means nothing.
-        fields = (x for x in leaves(examples.row(index)) if row_arrays(x)[0].dtype != np.int64)
-        return np.concatenate([np.zeros(0), *map(_numbers, fields)])
+    def read(rows: np.ndarray) -> np.ndarray:
+        table = np.zeros((len(rows), width), np.float32)
+        for home in np.unique(homes[rows]):
+            own = homes[rows] == home
+            table[own] = _measurements(sources[home], places[rows[own]], width)
+        return table
 
-    def read(indices: np.ndarray) -> np.ndarray:
-        if examples.in_memory:
-            tables = (as_table(x) for x in leaves(examples.gather(indices)))
-            kept = [table for table in tables if table.dtype != np.int64]
-            return np.hstack([np.zeros((len(indices), 0), np.float32), *kept]).real
-        return np.stack([np.pad(x, (0, width))[:width] for x in map(measured, indices)])
+    stored = [examples.dataset for examples in sources if not examples.in_memory]
+    most = _near_copies.ROWS_TO_READ if stored else _near_copies.ROWS_IN_MEMORY
+    with Generators(*stored).seeded(0), np.errstate(over="ignore"):
+        width, classes = len(_measured(sources[-1].row(0))), _count_classes(sources[-1])
+        near = _near_copies.Neighbourhoods(read, len(homes), most=most, classes=classes)
+    return near.share_with_copies(owners, homes == len(sources) - 1)
 
-    with Generators(*[examples.dataset] * (not examples.in_memory)).seeded(0):
-        width = len(measured(0))
-        most = _near_copies.ROWS_IN_MEMORY if examples.in_memory else _near_copies.ROWS_TO_READ
-        near = _near_copies.Neighbourhoods(
-            read, len(examples), most=most, classes=_count_classes(examples)
-        )
-    return near.share_with_copies(owners)
+
+def _measurements(examples: Examples, indices: np.ndarray, width: int) -> np.ndarray:
+    """`_measured` for some rows, each cut or padded to `width`."""
+    if examples.in_memory:
+        tables = map(as_table, leaves(examples.gather(indices)))
+        kept = (table.real for table in tables if table.dtype != np.int64)
+        return np.hstack([*kept, np.zeros((len(indices), width), np.float32)])[:, :width]
+    return np.stack([np.pad(_measured(examples.row(i)), (0, width))[:width] for i in indices])
+
+
+def _measured(row: Any) -> np.ndarray:
+    """Long integers are ids of tokens or categories, where closeness means nothing."""
+    fields = (leaf for leaf in leaves(row) if row_arrays(leaf)[0].dtype != np.int64)
+    return np.concatenate([np.zeros(0), *map(_numbers, fields)])
 
 
 def _count_classes(examples: Examples) -> int:

@@ -46,7 +46,7 @@ def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[
                 _check_fixed_rows(examples, first[counts > 1][:_REREAD_ROWS])
     copies = count_copies([examples], [owners])
     if not copies.count:
-        share = share_with_near_copies(examples, owners)
+        share = share_with_near_copies([examples], owners)
         return _near_copies.warnings_of(share, "training rows", grouped=grouping is not None)
     rows = "training rows" if copies.checked == len(examples) else "training rows checked"
     earlier = "an earlier row" if grouping is None else "a row of another group"
@@ -71,6 +71,13 @@ def check_shared_rows(
             return []
         owners = [np.zeros(len(seen), np.int64), np.ones(len(certified), np.int64)]
         copies = count_copies([seen, certified], owners)
+        share = 0 if copies.count else share_with_near_copies([seen, certified], np.hstack(owners))
+        if share > _near_copies.NOTABLE_SHARE:
+            return [
+                f"About {round(share, 1):.0%} of the certified rows have near copies among those "
+                f"that trained {learner}. If they belong together, as altered copies or one "
+                "patient's visits do, THE BOUNDS DO NOT HOLD: keep each case on one side."
+            ]
     else:
         shared = int(np.isin(row_marks(certified), seen).sum()) if len(seen) else 0
         copies = Copies(shared, len(certified))
