@@ -72,6 +72,7 @@ class Independence:
         if state == self._checked:
             return
         self._check_copies(model)
+        self._check_positions(model)
         marks = np.array(model.origin.marks, np.int64)
         shared = guards.check_shared_rows(marks, self._examples, learner="the prior")
         for message in (*shared, *model.origin.repeats):
@@ -123,6 +124,24 @@ class Independence:
                 "false. If it saw none of them, pass independent_prior=True"
             )
 
+    def _check_positions(self, model: Posterior) -> None:
+        """Ids that are only positions fit any rows, such as those from another model's split."""
+        ids, left = self._ids, model.origin.left_marks
+        if ids is None or not left or (own := np.isin(input_marks(self._inputs), left)).all():
+            return
+        sketches = [
+            dataclasses.replace(sketch, cleared=ids[own | ~np.isin(ids, sketch.cleared)])
+            for sketch in model.sketches
+        ]
+        values = Values([self._inputs.cpu().float().numpy()])
+        if not (compare_rows(sketches, values, ids, prior="the prior")[1] or self.vouched):
+            self._warn(
+                "These rows have the ids of those that learn_prior left for this model, but other "
+                "inputs. If they come from another split, the prior may have seen them, and THE "
+                "BOUNDS DO NOT HOLD. Pass the rows that learn_prior returned for this model; or, "
+                "if the prior saw none of these, set independent_prior=True."
+            )
+
     def _check_map(self, model: Posterior) -> None:
         check_rows_stay_apart(model, self._examples)
         if self.vouched or model.origin.told:
@@ -143,6 +162,10 @@ class Independence:
 
 def _examples(inputs: Tensor, targets: np.ndarray) -> Examples:
     return Examples(TensorDataset(inputs, torch.from_numpy(targets)))
+
+
+def input_marks(table: Tensor) -> np.ndarray:
+    return guards.row_marks(_examples(table, np.zeros(len(table), np.int64)))
 
 
 def dataset_repeats(model: Posterior, rows: Any, grouping: Grouping | None) -> list[str]:

@@ -12,7 +12,7 @@ from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes.groups import groups_are_unseen, note_groups
-from itgen.pacbayes.independence import dataset_repeats, note_prior_rows
+from itgen.pacbayes.independence import dataset_repeats, input_marks, note_prior_rows
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.trials import check_before_learning
@@ -40,7 +40,10 @@ def split_rows(
     """
     inputs, targets, ids = unpack(model, rows)
     if ids is None and model.seen.size:
-        raise InputError("this prior has seen other rows, so these need ids: (inputs, labels, ids)")
+        raise InputError(
+            "this prior has been learned before. To start again, build a new model; to go on with "
+            "other rows, these need ids: (inputs, labels, ids)"
+        )
     grouping = grouping_of(rows, len(targets), groups)
     n, unit = (len(targets), "rows") if grouping is None else (len(grouping), "groups")
     count = round(n * check_number("the prior's fraction", fraction, above=0, at_most=1))
@@ -106,6 +109,8 @@ def learn_prior(
     note_groups(model, rest, unseen=unseen)
     tables = [table_of(model.read(part.inputs)) for part in (own, rest) if part]
     note_prior_rows(model, tables[0], own.targets, repeats)
+    if rest and np.array_equal(np.sort(ids), np.arange(len(ids))):
+        model.origin.left_marks = input_marks(tables[1]).tolist()
     values = Values([table.numpy() for table in tables])
     model.sketches = [*model.sketches, Sketch.of(values, seen=slice(len(own)), cleared=ids)]
     return rest

@@ -113,6 +113,7 @@ class Origin:
         trained_start, knowing_start: itgen trained those weights; they beat chance on the rows.
         augmented: the rows came from a dataset that changes them at random.
         marks: a hash of each row that `learn_prior` trained on, by which its copies are known.
+        left_marks: a hash of the inputs of each row that it left, if their ids are only positions.
         repeats: warnings about the rows that `learn_prior` divided.
         grouped_ids, groups: the rows that `learn_prior` left in groups, and the group of each.
         groups_unseen: the prior is known to have seen no row of those groups.
@@ -127,6 +128,7 @@ class Origin:
     knowing_start: bool = False
     augmented: bool = False
     marks: list[int] = field(default_factory=list)
+    left_marks: list[int] = field(default_factory=list)
     repeats: list[str] = field(default_factory=list)
     grouped_ids: list[int] = field(default_factory=list)
     groups: list[int] = field(default_factory=list)
