@@ -55,6 +55,8 @@ class Sample:
     def batch(self) -> tuple[Any, Any]:
         """Inputs and targets; on the device of `like`, and floats in its dtype."""
         inputs, targets = split_batch(self.collate(self.items))
+        if self.items.dtype == object:  # A collate_fn may give one tensor as input and target.
+            targets = map_tensors(torch.clone, targets)
         if self.like is None:
             return inputs, targets
         placed = functools.partial(place, like=self.like)

@@ -110,7 +110,8 @@ def certify_held_out(
         >>> bound.error, round(bound.risk, 4)
         (0.0, 0.0149)
     """
-    delta, true = check_delta(delta), as_array(targets)
+    # The targets may be a view of inputs that the predictor overwrites.
+    delta, true = check_delta(delta), as_array(targets).copy()
     count = len(true) if true.ndim else 0
     if isinstance(inputs, Mapping) and not hasattr(inputs, "shape"):
         raise InputError("inputs must be rows, not a dict of columns; pass a data frame of them")

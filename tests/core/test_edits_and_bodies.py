@@ -215,7 +215,7 @@ class Prototypes(nn.Module):
         keep(self, "means", means)
 
     def forward(self, x):
-        return x @ self.means.T + self.layer(x)
+        return self.layer(x) + (0 if self.training else x @ self.means.T)
 
 
 @pytest.mark.parametrize("keep", [nn.Module.register_buffer, setattr])

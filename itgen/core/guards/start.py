@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
 from itgen.core.examples import Examples, Sample
 from itgen.core.guards.features import features_know, target_columns, telling_rows
-from itgen.core.guards.state import trial_weights
+from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 
@@ -97,9 +97,9 @@ def _fixed_tensors_know(model: nn.Module, samples: list[Sample], loss: ExampleLo
             redraw()
         return True
 
-    if not fixed or not any_weights_beat_chance():
-        return False
-    with ExitStack() as restore:
+    with evaluation_mode(model), ExitStack() as restore:
+        if not fixed or not any_weights_beat_chance():
+            return False
         for module, name, tensor in fixed:
             restore.callback(setattr, module, name, tensor)
             setattr(module, name, tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor))
