@@ -41,11 +41,12 @@ def check_labels(source: Source, config: DataConfig) -> None:
     """Refuse a target that is no set of classes."""
     keys = list(_spellings(source.labels))
     target = f"the target {quoted(source.target)} of {source.name}"
-    if len(keys) < 2:
-        raise InputError(
-            f"{target} has one class only, {listed(keys)}: bring rows of another class, or name "
-            "another column in data.target"
-        )
+    ways = list(_spellings_in(source.labels))
+    if len(keys) < 2 and len(set(ways) & set(_declared(config))) < 2:
+        remedy = "bring rows of another class, or name another column in data.target"
+        if len(ways) > 1:
+            remedy = f"{listed(ways)} are read as one; list them in data.classes to part them"
+        raise InputError(f"{target} has one class only, {listed(keys)}: {remedy}")
     if config.classes is None and not source.listed_classes and len(keys) > MOST_NUMBERED_CLASSES:
         _refuse_measurements(keys, len(source.contents), target)
     limits.check_limit(

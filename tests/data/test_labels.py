@@ -73,3 +73,12 @@ def test_a_target_that_is_no_set_of_classes_is_refused(labels, options, message,
 
 def test_many_numbered_classes_are_not_continuous(table, load):
     assert len(load(relabelled(table, list(range(30)) * 10), reserved=200).classes) == 30
+
+
+@pytest.mark.parametrize("names", [("x", "X"), ("1.1", "1.10")])
+def test_two_classes_that_differ_only_in_spelling_can_be_declared(load, names):
+    table = [["a", "label"], *([k / 7, names[k % 2]] for k in range(100))]
+    with pytest.raises(InputError, match="read as one"):
+        load(table)
+    split = load(table, classes=list(names))
+    assert (split.classes, set(split.train.targets)) == (names, {0, 1})
