@@ -8,9 +8,8 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sklearn.base import clone
-
 from itgen.config.schema import Config
+from itgen.estimators.steps import LIBRARIES, learns, single_steps
 
 _LOST_GROUPS = (
     "scikit-learn was given groups, but passes them only to its splitter, so this fit takes the "
@@ -46,23 +45,6 @@ _MEDDLING = {
     "FixedThresholdClassifier": _OWN_RULE,
     "TunedThresholdClassifierCV": _OWN_RULE,
 }
-_WRAPPERS = ("sklearn.", "imblearn.")
-# Their `fit` reads the number of columns at most.
-_BLIND = {
-    "AdditiveChi2Sampler",
-    "Binarizer",
-    "FeatureHasher",
-    "FrozenEstimator",
-    "FunctionTransformer",
-    "GaussianRandomProjection",
-    "HashingVectorizer",
-    "Normalizer",
-    "PolynomialCountSketch",
-    "PolynomialFeatures",
-    "SkewedChi2Sampler",
-    "SparseRandomProjection",
-}
-_BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
 
 
 def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[str]:
@@ -72,7 +54,7 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
     count, has_groups, is_trial = 1, False, False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(_WRAPPERS):
+        if not module.startswith(LIBRARIES):
             continue
         own = frame.f_locals
         wrappers.add(type(own.get("self")).__name__)
@@ -100,43 +82,7 @@ def _settings_tried(search: Mapping[str, Any]) -> int:
 def _fitted_before(wrapper: Any, estimator: Any) -> Iterator[Any]:
     parts = getattr(wrapper, "__dict__", {})
     if parts.get("final_estimator_") is estimator:  # a stack of models
-        yield from filter(_learns, parts.get("estimators_", ()))
+        yield from filter(learns, parts.get("estimators_", ()))
     steps = [step for _, step in parts.get("steps", ())[:-1]]
     for step in (*steps, parts.get("transformer_")):  # The last transforms a regression's target.
-        yield from filter(_learns, _single_steps(step))
-
-
-def _single_steps(step: Any) -> Iterator[Any]:
-    parts = getattr(step, "__dict__", {})
-    for key in ("steps", "transformers_", "transformer_list"):
-        if key in parts:
-            for _, part, *_ in parts[key]:
-                yield from _single_steps(part)
-            return
-    yield step
-
-
-def _learns(step: Any) -> bool:
-    """Whether fitting has left anything in it that may depend on the rows."""
-    name = type(step).__name__
-    if step is None or isinstance(step, str) or name in _BLIND:
-        return False
-    if name == "RBFSampler":
-        return isinstance(step.gamma, str)
-    if name in ("OneHotEncoder", "OrdinalEncoder"):
-        pools = step.min_frequency is not None or step.max_categories is not None
-        return pools or isinstance(step.categories, str)
-    try:
-        fresh = vars(clone(step))
-    except (TypeError, RuntimeError, AttributeError):
-        return bool(getattr(step, "__dict__", True))
-    return any(
-        key not in fresh or repr(value) != repr(fresh[key]) or _holds_fitted(value)
-        for key, value in vars(step).items()
-        if key not in _BOOKKEEPING
-    )
-
-
-def _holds_fitted(value: Any) -> bool:
-    """An estimator prints alike before and after its fit."""
-    return hasattr(value, "get_params") and any(map(_learns, _single_steps(value)))
+        yield from filter(learns, single_steps(step))

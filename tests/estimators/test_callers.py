@@ -14,6 +14,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, PolynomialFeatures, StandardScaler
 from sklearn.semi_supervised import SelfTrainingClassifier
+from torch import nn
 
 from itgen import InputError
 from itgen.data import DataConfig, load_split
@@ -38,6 +39,25 @@ class Centring(Doubling):
         return self
 
 
+class Filling(Doubling):
+    def __init__(self, held):
+        self.held = held
+
+    def fit(self, X, y=None):
+        if isinstance(self.held, dict):
+            self.held["mean"] = X.mean(0)
+        elif isinstance(self.held, list):
+            self.held[0].fit(X, y)
+        else:
+            self.held.bias.data += X.mean()
+        return self
+
+
+class Pretrained(Doubling):
+    def __init__(self):
+        self.network = nn.Linear(3, 3)
+
+
 def alarms(call, *arguments, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -51,6 +71,9 @@ def alarms(call, *arguments, **options):
         ([Normalizer(), SelectKBest(k=2)], "SelectKBest"),
         ([make_column_transformer((make_pipeline(StandardScaler()), [0]))], "StandardScaler"),
         ([Centring()], "Centring"),
+        ([type("Normalizer", (Centring,), {})()], "Normalizer"),
+        *(([Filling(held)], "Filling") for held in ({}, [GaussianNB()], nn.Linear(3, 3))),
+        ([Pretrained()], None),
         ([Doubling(), "passthrough", PolynomialFeatures(include_bias=False)], None),
         ([make_column_transformer((Normalizer(), [0, 1]), remainder="passthrough")], None),
         ([FrozenEstimator(StandardScaler().fit(np.eye(3)))], None),

@@ -1,0 +1,85 @@
+"""Whether a step of a scikit-learn pipeline may have learned from the rows of its fit."""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from sklearn.base import clone
+
+LIBRARIES = ("sklearn.", "imblearn.")
+# Their `fit` reads the number of columns at most.
+_BLIND = {
+    "AdditiveChi2Sampler",
+    "Binarizer",
+    "FeatureHasher",
+    "FrozenEstimator",
+    "FunctionTransformer",
+    "GaussianRandomProjection",
+    "HashingVectorizer",
+    "Normalizer",
+    "PolynomialCountSketch",
+    "PolynomialFeatures",
+    "SkewedChi2Sampler",
+    "SparseRandomProjection",
+}
+_BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
+
+
+def single_steps(step: Any) -> Iterator[Any]:
+    parts = getattr(step, "__dict__", {})
+    for key in ("steps", "transformers_", "transformer_list"):
+        if key in parts:
+            for _, part, *_ in parts[key]:
+                yield from single_steps(part)
+            return
+    yield step
+
+
+def learns(step: Any) -> bool:
+    """Whether fitting has left anything in it that may depend on the rows."""
+    is_own = not type(step).__module__.startswith(LIBRARIES)
+    name = None if is_own else type(step).__name__
+    if step is None or isinstance(step, str) or name in _BLIND:
+        return False
+    if name == "RBFSampler":
+        return isinstance(step.gamma, str)
+    if name in ("OneHotEncoder", "OrdinalEncoder"):
+        pools = step.min_frequency is not None or step.max_categories is not None
+        return pools or isinstance(step.categories, str)
+    try:
+        fresh = vars(clone(step))
+    except (TypeError, RuntimeError, AttributeError):
+        return bool(getattr(step, "__dict__", True))
+    may_fill = is_own and _fit_reads_rows(step)
+    return any(
+        key not in fresh or repr(value) != repr(fresh[key]) or _holds_fitted(value, may_fill)
+        for key, value in vars(step).items()
+        if key not in _BOOKKEEPING
+    )
+
+
+def _holds_fitted(value: Any, may_fill: bool) -> bool:
+    """An estimator or a network prints alike after its fit, and a clone copies a filled dict."""
+    if hasattr(value, "get_params"):
+        return any(map(learns, single_steps(value)))
+    if isinstance(value, list | tuple):
+        return any(_holds_fitted(part, may_fill) for part in value)
+    plain = isinstance(value, str | int | float | type | None) or inspect.isroutine(value)
+    return may_fill and not plain
+
+
+def _fit_reads_rows(step: Any) -> bool:
+    """False if the user's code for fitting never mentions its arguments, as in `return self`."""
+    for name in ("fit", "fit_transform", "fit_resample"):
+        method = inspect.unwrap(getattr(type(step), name, len))
+        if not inspect.isfunction(method) or method.__module__.startswith(LIBRARIES):
+            continue
+        rows = set(list(inspect.signature(method).parameters)[1:])
+        for instruction in dis.get_instructions(method):
+            # From Python 3.13 on, one instruction may load two names.
+            loaded = instruction.argval
+            names = loaded if isinstance(loaded, tuple) else (loaded,)
+            if any(isinstance(x, str) and x in rows for x in names):
+                return True
+    return False
