@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from itgen.config.schema import Config
-from itgen.estimators.steps import LIBRARIES, learns, single_steps
+from itgen.estimators.steps import LIBRARIES, learns, selects_by_function, single_steps
 
 _LOST_GROUPS = (
     "scikit-learn was given groups, but passes them only to its splitter, so this fit takes the "
@@ -21,6 +21,11 @@ _FITTED_STEPS = (
     "That is so for any step that learns from the rows, and one that reads y can make it far too "
     "low. Leave out scaling, encoding and imputation, which the estimator does itself. Fit any "
     "other step on other rows, and wrap it in sklearn.frozen.FrozenEstimator."
+)
+_SELECTOR = (
+    "Before this estimator, a ColumnTransformer picks its columns by a function of the rows. If "
+    "that reads their values, and not only names and types, THE CERTIFICATE DOES NOT HOLD. Pass a "
+    "list of columns, or make_column_selector."
 )
 _SEARCH = (
     "A search chose these settings among {count} by the same rows, but candidates is {paid}, so "
@@ -49,7 +54,8 @@ _MEDDLING = {
 
 def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[str]:
     """Call it from the estimator's `fit`, which was given groups if `grouped`."""
-    fitted: list[Any] = []
+    before: list[Any] = []
+    inner = [estimator]
     wrappers: set[str] = set()
     count, has_groups, is_trial = 1, False, False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -58,7 +64,9 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
             continue
         own = frame.f_locals
         wrappers.add(type(own.get("self")).__name__)
-        fitted += _fitted_before(own.get("self"), estimator)
+        if (wrapper := own.get("self")) is not None:
+            before += _steps_before(wrapper, inner)
+            inner.append(wrapper)
         if module.startswith("sklearn.model_selection"):
             params = own.get("params")
             given = dict(own) | (params if isinstance(params, dict) else {})
@@ -67,8 +75,10 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
             is_trial |= frame.f_code.co_name == "_fit_and_score"
             if frame.f_code.co_name == "fit" and hasattr(own.get("self"), "refit"):
                 count, is_trial = count * (1 if is_trial else _settings_tried(own)), False
+    fitted = (step for whole in before for step in single_steps(whole) if learns(step))
     names = ", ".join(dict.fromkeys(type(step).__name__ for step in fitted))
     found = [_FITTED_STEPS.format(names)] * bool(names)
+    found += [_SELECTOR] * any(map(selects_by_function, before))
     found += [text.format(name) for name, text in _MEDDLING.items() if name in wrappers]
     found += [_SEARCH.format(count=count, paid=config.candidates)] * (count > config.candidates)
     return found + [_LOST_GROUPS] * (has_groups and not grouped and config.data.group is None)
@@ -79,10 +89,10 @@ def _settings_tried(search: Mapping[str, Any]) -> int:
     return len(set(map(id, search.get("all_candidate_params", ())))) or 1
 
 
-def _fitted_before(wrapper: Any, estimator: Any) -> Iterator[Any]:
+def _steps_before(wrapper: Any, inner: list[Any]) -> Iterator[Any]:
+    """`inner` holds the estimator, and the wrappers between it and this one."""
     parts = getattr(wrapper, "__dict__", {})
-    if parts.get("final_estimator_") is estimator:  # a stack of models
-        yield from filter(learns, parts.get("estimators_", ()))
-    steps = [step for _, step in parts.get("steps", ())[:-1]]
-    for step in (*steps, parts.get("transformer_")):  # The last transforms a regression's target.
-        yield from filter(learns, single_steps(step))
+    if any(parts.get("final_estimator_") is x for x in inner):  # a stack of models
+        yield from parts.get("estimators_", ())
+    yield from (step for _, step in parts.get("steps", ())[:-1])
+    yield parts.get("transformer_")  # It transforms a regression's target.

@@ -26,14 +26,33 @@ _BLIND = {
 _BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
 
 
-def single_steps(step: Any) -> Iterator[Any]:
-    parts = getattr(step, "__dict__", {})
+def _parts(step: Any) -> list[Any] | None:
+    """The steps inside a pipeline, a union or a column transformer."""
     for key in ("steps", "transformers_", "transformer_list"):
-        if key in parts:
-            for _, part, *_ in parts[key]:
-                yield from single_steps(part)
-            return
-    yield step
+        named = getattr(step, "__dict__", {}).get(key)
+        if isinstance(named, list | tuple) and named and all(map(_is_named_step, named)):
+            return [part for _, part, *_ in named]
+    return None
+
+
+def _is_named_step(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) > 1 and isinstance(item[0], str)
+
+
+def single_steps(step: Any) -> Iterator[Any]:
+    if (parts := _parts(step)) is None:
+        yield step
+    for part in parts or ():
+        yield from single_steps(part)
+
+
+def selects_by_function(step: Any) -> bool:
+    """Whether a column transformer in it asks the user's function, which gets all the rows."""
+    if (parts := _parts(step)) is None:
+        return False
+    selectors = (entry[-1] for entry in vars(step).get("transformers", ()))
+    own = any(callable(x) and not type(x).__module__.startswith(LIBRARIES) for x in selectors)
+    return own or any(map(selects_by_function, parts))
 
 
 def learns(step: Any) -> bool:

@@ -58,6 +58,11 @@ class Pretrained(Doubling):
         self.network = nn.Linear(3, 3)
 
 
+class Lags(Doubling):
+    def __init__(self, steps=2):
+        self.steps = steps
+
+
 def alarms(call, *arguments, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -73,7 +78,7 @@ def alarms(call, *arguments, **options):
         ([Centring()], "Centring"),
         ([type("Normalizer", (Centring,), {})()], "Normalizer"),
         *(([Filling(held)], "Filling") for held in ({}, [GaussianNB()], nn.Linear(3, 3))),
-        ([Pretrained()], None),
+        ([Pretrained(), Lags()], None),
         ([Doubling(), "passthrough", PolynomialFeatures(include_bias=False)], None),
         ([make_column_transformer((Normalizer(), [0, 1]), remainder="passthrough")], None),
         ([FrozenEstimator(StandardScaler().fit(np.eye(3)))], None),
@@ -118,3 +123,15 @@ def test_classes_and_spellings_may_be_given_for_data_in_memory(kind):
     assert model.classes_.tolist() == [2, 7, 10] and set(model.predict(X)) <= {2, 7, 10}
     with pytest.raises(InputError, match="applies to your own file"):
         load_split(DataConfig(classes=[0, 1]), seed=0)
+
+
+def test_a_stack_is_seen_through_a_wrapper():
+    last = make_pipeline(SGLDClassifier(config=QUICK))
+    stack = StackingClassifier([("first", GaussianNB())], last, cv=2)
+    assert "GaussianNB had been fitted" in alarms(stack.fit, X, Y)[0]
+
+
+def test_columns_that_a_function_picks_are_warned_of():
+    step = make_column_transformer(("passthrough", lambda x: x.std(0) > x.std(0).min()))
+    pipeline = make_pipeline(step, SGLDClassifier(config=QUICK))
+    assert "by a function" in alarms(pipeline.fit, X, Y)[0]
