@@ -155,6 +155,18 @@ def data_warnings(source: Source, fitted: Fitted) -> list[str]:
     return warnings
 
 
+def hidden_copies(source: Source) -> list[str]:
+    """Warnings of rows that are equal but for ids and dates, or very close. It fits no encoder."""
+    rows = len(source.contents)
+
+    def is_id(column: Column) -> bool:
+        measured = np.any(np.nan_to_num(column.numbers) % 1)
+        return not measured and len(np.unique(table_hashes([column], rows))) == rows
+
+    used = [column for column in source.columns if column.dates is None and not is_id(column)]
+    return _repeated_rows(source, used, "their ids and dates") or _close_rows(source, used)
+
+
 def _mostly_numbers(column: Column) -> bool:
     return bool(np.mean(np.isfinite(column.numbers)) > 0.9)
 

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from itgen.core import guards
 from itgen.core.calling import scores
 from itgen.core.claims import (
     Claim,
@@ -21,7 +19,7 @@ from itgen.core.claims import (
 )
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
-from itgen.core.examples import Examples, row_hash
+from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.guards.threshold import Reading
 from itgen.core.held_out import held_out_bounds
@@ -40,6 +38,7 @@ from itgen.estimators.predictions import (
     predictions_of,
     table_of,
 )
+from itgen.estimators.repeats import repeated_rows
 from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
@@ -119,7 +118,7 @@ def certify_held_out(
         raise InputError("inputs and targets must have the same number of rows, at least 1")
     grouping, listed = Grouping.of(groups, count), check_claims(claims, count)
     loss = _loss(cap, evaluated_loss)
-    warnings, reading = _repeated_rows(inputs, true, grouping), list[str]()
+    warnings, reading = repeated_rows(inputs, true, grouping), list[str]()
     indices = {"targets": index_of(targets), "groups": index_of(groups), **given_indices(listed)}
     warnings += misaligned(inputs, indices)
     warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []
@@ -252,23 +251,3 @@ def _given_labels(
         x if isinstance(x, str) else replace(x, given=translated(x.given), loss=of_loss(x.loss))
         for x in listed
     ]
-
-
-def _repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
-    def numbers(values: np.ndarray) -> Tensor:
-        if values.dtype.kind not in "biuf":
-            values = np.array([hash(str(x)) for x in values.ravel()]).reshape(values.shape)
-        return as_tensor(values)
-
-    if sparse.issparse(inputs):
-        matrix = sparse.csr_matrix(inputs).sorted_indices()
-        inputs = [hash((row.indices.tobytes(), row.data.tobytes())) for row in matrix]
-    try:
-        texts = isinstance(inputs, list) and isinstance(inputs[0], str)
-        rows = np.array(inputs, object) if texts else as_array(inputs)
-    except (ValueError, TypeError):  # Arrays of different shapes, for one.
-        rows = np.array([row_hash(row) for row in inputs] if isinstance(inputs, Sequence) else [])
-        if len(rows) != len(true):
-            return []
-    found = guards.check_repeats(Examples(TensorDataset(numbers(rows), numbers(true))), grouping)
-    return [text.replace("training rows", "held-out rows") for text in found]

@@ -88,3 +88,35 @@ def test_rows_may_be_dicts():
     for fitted_on in (frame, records):
         estimator = SGLDClassifier(config={"sgld.steps": 1}).fit(fitted_on, LABELS)
         np.testing.assert_array_equal(estimator.predict(records), estimator.predict(frame))
+
+
+@pytest.mark.parametrize(
+    "dress",
+    [
+        lambda x: x.assign(sex=["f", "m"] * 100),
+        lambda x: x.assign(smokes=x.x0 > 0, id=range(200)).convert_dtypes(),
+        lambda x: (100 * x).astype(int).assign(id=[f"r{k}" for k in range(200)]),
+        lambda x: x.assign(notes=[[k] for k in range(200)]),
+        lambda x: x.assign(sex="f").to_numpy(),
+    ],
+)
+def test_held_out_copies_are_found_beside_text_and_ids(dress):
+    random, patients = np.random.default_rng(0), np.arange(200) // 4
+    cases, noise = random.normal(size=(2, 200, 12))
+
+    def warnings(rows, **options):
+        table = dress(pd.DataFrame(rows).add_prefix("x"))
+        bound = itgen.certify_held_out(lambda x: np.zeros(len(x)), table, patients % 2, **options)
+        return bound.warnings
+
+    for jitter in (0, 0.02):
+        with pytest.warns(UserWarning, match="copies"):
+            assert warnings(cases[patients] + jitter * noise)
+    assert not warnings(cases[patients] + 0.02 * noise, groups=patients)
+    assert not warnings(cases)
+
+
+def test_bins_are_read_as_categories():
+    binned = pd.DataFrame({"bin": pd.cut(FRAME[2020], [-9, 0, 9])})
+    estimator = SGLDClassifier().fit(binned, LABELS)
+    assert (estimator.predict(binned) == LABELS).all()

@@ -148,6 +148,8 @@ def _flattened(title: str, cells: Any, name: str) -> list[tuple[str, Any]]:
     """One column, or one for each entry of a column of equally long lists (an embedding)."""
     kind = cells.type
     if pa.types.is_dictionary(kind):
+        if isinstance(kind.value_type, pa.BaseExtensionType):  # such as the bins of pandas.cut
+            return [(title, pa.chunked_array([[*map(_cell_text, cells.to_pylist())]], pa.string()))]
         return [(title, cells.cast(kind.value_type))]
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         lengths = pc.unique(pc.list_value_length(cells)).drop_null().to_pylist()
