@@ -23,6 +23,8 @@ _BLIND = {
     "SkewedChi2Sampler",
     "SparseRandomProjection",
 }
+_SETTERS = ("__init__", "__setstate__", "set_params")
+_GROWING = "any list"
 _BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
 
 
@@ -71,11 +73,30 @@ def learns(step: Any) -> bool:
     except (TypeError, RuntimeError, AttributeError):
         return bool(getattr(step, "__dict__", True))
     may_fill = is_own and _fit_reads_rows(step)
+    assigned = _assigned(type(step)) if may_fill else set()
     return any(
-        key not in fresh or repr(value) != repr(fresh[key]) or _holds_fitted(value, may_fill)
+        key not in fresh
+        or key in assigned
+        or (isinstance(value, list) and _GROWING in assigned)
+        or repr(value) != repr(fresh[key])
+        or _holds_fitted(value, may_fill)
         for key, value in vars(step).items()
         if key not in _BOOKKEEPING
     )
+
+
+def _assigned(kind: type) -> set[str]:
+    """The attributes that the user's methods set. A clone would copy an argument that they set."""
+    own = (base for base in kind.__mro__ if not base.__module__.startswith(LIBRARIES))
+    methods = (x for base in own for name, x in vars(base).items() if name not in _SETTERS)
+    found = set()
+    for method in filter(inspect.isfunction, map(inspect.unwrap, filter(callable, methods))):
+        for instruction in dis.get_instructions(method):
+            if instruction.opname == "STORE_ATTR":
+                found.add(instruction.argval)
+            elif instruction.argval in ("append", "extend", "insert", "remove", "pop", "sort"):
+                found.add(_GROWING)
+    return found
 
 
 def _holds_fitted(value: Any, may_fill: bool) -> bool:

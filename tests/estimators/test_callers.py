@@ -53,6 +53,33 @@ class Filling(Doubling):
         return self
 
 
+class Picking(Doubling):
+    def __init__(self, columns):
+        self.columns = columns
+
+    def fit(self, X, y=None):
+        self.columns.append(int(X.std(0).argmax()))
+        return self
+
+
+class Checking(Doubling):
+    def __init__(self, columns):
+        self.columns = columns
+
+    def fit(self, X, y=None):
+        assert max(self.columns) < X.shape[1]
+        return self
+
+
+class Defaulting(Doubling):
+    def __init__(self, centre=None):
+        self.centre = centre
+
+    def fit(self, X, y=None):
+        self.centre = self.centre or float(X.mean())
+        return self
+
+
 class Pretrained(Doubling):
     def __init__(self):
         self.network = nn.Linear(3, 3)
@@ -78,7 +105,9 @@ def alarms(call, *arguments, **options):
         ([Centring()], "Centring"),
         ([type("Normalizer", (Centring,), {})()], "Normalizer"),
         *(([Filling(held)], "Filling") for held in ({}, [GaussianNB()], nn.Linear(3, 3))),
-        ([Pretrained(), Lags()], None),
+        ([Picking([])], "Picking"),
+        ([Defaulting()], "Defaulting"),
+        ([Pretrained(), Lags(), Checking([0, 1])], None),
         ([Doubling(), "passthrough", PolynomialFeatures(include_bias=False)], None),
         ([make_column_transformer((Normalizer(), [0, 1]), remainder="passthrough")], None),
         ([FrozenEstimator(StandardScaler().fit(np.eye(3)))], None),
