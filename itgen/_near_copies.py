@@ -14,6 +14,7 @@ ROWS_IN_MEMORY, ROWS_TO_READ = 16_384, 4096
 
 _ASKED_ROWS, _BLOCK_ROWS, _TRIED_COLUMNS = 128, 64, 1024
 _FEWEST_COLUMNS, _MOST_COLUMNS, _FEW_VALUES = 8, 64, 16
+_MOST_ROW_NUMBERS = 2
 _GAP, _PLATEAU_RISE, _PLATEAU_ROWS = 2.0, 1.5, 10
 # A cluster must be far smaller than a class, or classes that lie well apart would count.
 _FEWEST_CLUSTERS, _CLUSTERS_IN_A_CLASS = 20, 4
@@ -81,7 +82,14 @@ def _ranks(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.nda
         return None
     blocks = np.array_split(rows, 1 + len(rows) // _BLOCK_ROWS)
     columns = np.concatenate([read(block)[:, chosen] for block in blocks]).T
+    # Where many columns look like row numbers, they are fine measurements.
+    if (numbering := np.array(list(map(_is_row_number, columns)))).sum() <= _MOST_ROW_NUMBERS:
+        columns = columns[~numbering]
     return np.stack([np.searchsorted(np.sort(x), x) for x in columns], 1).astype(np.float64)
+
+
+def _is_row_number(values: np.ndarray) -> bool:
+    return bool((values == np.floor(values)).all()) and len(np.unique(values)) == len(values)
 
 
 def _is_detailed(values: np.ndarray) -> bool:

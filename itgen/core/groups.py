@@ -79,7 +79,7 @@ def _names(groups: Any, rows: int) -> list[Any]:
     if isinstance(groups, torch.Tensor):
         groups = groups.detach().cpu()
     elif isinstance(groups, list | tuple) or (hasattr(groups, "iloc") and groups.ndim == 1):
-        groups = [x.tolist() if isinstance(x, torch.Tensor) else x for x in groups]
+        groups = list(map(_plain, groups))
         if all(isinstance(x, tuple) for x in groups):  # such as (site, patient)
             groups = np.fromiter(groups, object, len(groups))
     array = np.asarray(groups, dtype=object if isinstance(groups, list) else None)
@@ -95,6 +95,12 @@ def _names(groups: Any, rows: int) -> list[Any]:
                 "with no other row"
             )
     return names
+
+
+def _plain(name: Any) -> Any:
+    if isinstance(name, tuple):
+        return tuple(map(_plain, name))
+    return name.tolist() if isinstance(name, torch.Tensor) else name
 
 
 def _is_missing(name: Any) -> bool:

@@ -17,6 +17,8 @@ from itgen.data.summary import hidden_copies
 from itgen.errors import InputError
 from itgen.estimators.predictions import as_array, as_tensor
 
+_WIDEST = 1000
+
 
 def repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
     return _in_arrays(inputs, true, grouping) or _in_columns(inputs, true, grouping)
@@ -24,8 +26,8 @@ def repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> l
 
 def _in_columns(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
     """A table may hold ids and text beside its measurements, so it is searched as a file is."""
-    mixed = isinstance(inputs, np.ndarray) and inputs.dtype == object and inputs.ndim == 2
-    if not (mixed or hasattr(inputs, "columns")):
+    narrow = isinstance(inputs, np.ndarray) and inputs.ndim == 2 and inputs.shape[1] <= _WIDEST
+    if not (narrow or hasattr(inputs, "columns")):
         return []
     from itgen.data.readers.memory import NAME, memory_source  # Arrow is slow to import
 

@@ -9,7 +9,13 @@ KEYS = [("a", 1), ("b", 1), ("a", 1), ("a", 2)]
 
 
 @pytest.mark.parametrize(
-    "groups", [KEYS, pd.Series(KEYS), pd.Series(list(torch.tensor([5, 3, 5, 4])), dtype=object)]
+    "groups",
+    [
+        KEYS,
+        pd.Series(KEYS),
+        [(a, torch.tensor(b)) for a, b in KEYS],
+        pd.Series(list(torch.tensor([5, 3, 5, 4])), dtype=object),
+    ],
 )
 def test_a_group_may_be_named_by_several_parts_or_by_a_tensor(groups):
     assert Grouping(groups, 4).owners.tolist() == [0, 1, 0, 2]

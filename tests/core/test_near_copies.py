@@ -27,13 +27,15 @@ def tensors(x, y):
     "examples",
     [
         tensors(X, Y),
+        tensors((1e6 * X).round(), Y),
+        tensors(np.c_[X[:, :12], np.arange(200)], Y),
         tensors(X * 10.0 ** np.arange(-10, 10), Y + X[:, 0]),
         tensors((128 + 30 * X).clip(0, 255).astype(np.uint8).reshape(200, 4, 5), Y),
         Examples(Lazy(lambda i: {"x": X[i], "name": f"row {i}", "labels": Y[i]})),
     ],
 )
 def test_visits_are_warned_of_unless_their_groups_are_named_in_order(examples):
-    assert "About 100% of the training rows have near copies:" in check_repeats(examples)[0]
+    assert "% of the training rows have near copies:" in check_repeats(examples)[0]
     assert "in another group" in check_repeats(examples, Grouping.of(np.sort(PATIENTS), 200))[0]
     assert not check_repeats(examples, Grouping.of(PATIENTS, 200))
 

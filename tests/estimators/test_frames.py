@@ -98,6 +98,7 @@ def test_rows_may_be_dicts():
         lambda x: (100 * x).astype(int).assign(id=[f"r{k}" for k in range(200)]),
         lambda x: x.assign(notes=[[k] for k in range(200)]),
         lambda x: x.assign(sex="f").to_numpy(),
+        lambda x: x.assign(id=np.arange(200) * 7 % 200).to_numpy(),
     ],
 )
 def test_held_out_copies_are_found_beside_text_and_ids(dress):
