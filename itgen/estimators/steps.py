@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import FeatureUnion, Pipeline
 
 LIBRARIES = ("sklearn.", "imblearn.")
 # Their `fit` reads the number of columns at most.
@@ -30,15 +32,11 @@ _BOOKKEEPING = {"n_features_in_", "feature_names_in_"}
 
 def _parts(step: Any) -> list[Any] | None:
     """The steps inside a pipeline, a union or a column transformer."""
-    for key in ("steps", "transformers_", "transformer_list"):
-        named = getattr(step, "__dict__", {}).get(key)
-        if isinstance(named, list | tuple) and named and all(map(_is_named_step, named)):
-            return [part for _, part, *_ in named]
+    if isinstance(step, Pipeline | FeatureUnion | ColumnTransformer):
+        for key in ("steps", "transformers_", "transformer_list"):
+            if key in vars(step):
+                return [part for _, part, *_ in vars(step)[key]]
     return None
-
-
-def _is_named_step(item: Any) -> bool:
-    return isinstance(item, list | tuple) and len(item) > 1 and isinstance(item[0], str)
 
 
 def single_steps(step: Any) -> Iterator[Any]:

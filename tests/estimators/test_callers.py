@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.ensemble import StackingClassifier
 from sklearn.feature_selection import SelectKBest
@@ -90,6 +90,12 @@ class Lags(Doubling):
         self.steps = steps
 
 
+class Composite(Lags):
+    def fit(self, X, y=None):
+        self.fitted_ = [clone(step).fit(X, y) for _, step in self.steps]
+        return self
+
+
 def alarms(call, *arguments, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -105,6 +111,7 @@ def alarms(call, *arguments, **options):
         ([Centring()], "Centring"),
         ([type("Normalizer", (Centring,), {})()], "Normalizer"),
         *(([Filling(held)], "Filling") for held in ({}, [GaussianNB()], nn.Linear(3, 3))),
+        ([Composite([("scale", StandardScaler())])], "Composite"),
         ([Picking([])], "Picking"),
         ([Defaulting()], "Defaulting"),
         ([Pretrained(), Lags(), Checking([0, 1])], None),
