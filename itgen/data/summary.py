@@ -283,7 +283,7 @@ def _repeated_rows(source: Source, used: Sequence[Column], unused: str) -> list[
 
 def _close_rows(source: Source, used: Sequence[Column]) -> list[str]:
     array = source.matrix if source.images is None else source.images
-    if source.resized or (array is None and not used):  # Decoding image files takes too long.
+    if array is None and not used:
         return []
 
     def read(rows: Indices) -> NDArray[Any]:

@@ -19,6 +19,7 @@ from itgen.data.source import Column, Indices, array_columns
 from itgen.errors import InputError, check_integer, check_number
 
 _FORMAT = 1
+_FULL_SCALES, _NEARLY_WHITE = (1, 16), 240  # The built-in digits run to 16.
 _BLOCK_VALUES = 2**22
 
 
@@ -118,7 +119,7 @@ class Encoder:
         file = Path(path).expanduser()
         if self.image_shape and (names := image_files(file)):
             images = read_new_images(file, names, self.image_shape)
-            encode = partial(encode_images, replace(self, darkest=0.0, brightest=255.0))
+            encode = partial(encode_images, replace(self, brightest=self._white_in_files()))
             return images.map(encode) if isinstance(images, LazyRows) else encode(images)
         if (rows := on_disk(file, self.layout, self.target)) is None:
             return self._encode(file)
@@ -142,6 +143,18 @@ class Encoder:
         if self.text is not None and not self.features and is_list_of_texts(rows):
             rows = {self.text: list(rows)}
         return self._encode(as_rows(rows))
+
+    def _white_in_files(self) -> float:
+        """The 8-bit value of an image file that stands for `brightest`."""
+        if self.darkest == 0 and self.brightest in _FULL_SCALES:
+            return 255.0
+        if self.darkest == 0 and _NEARLY_WHITE <= self.brightest <= 255:
+            return self.brightest
+        raise InputError(
+            f"the run was trained on pixels from {self.darkest:g} to {self.brightest:g}, and itgen "
+            "cannot tell how image files map to that scale: save the new images as an npz file, "
+            "on the scale of the training images"
+        )
 
     def _encode(self, rows: Any) -> NDArray[np.float32]:
         from itgen.data.encoding.new_rows import read_images, read_table

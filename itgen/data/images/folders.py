@@ -1,6 +1,7 @@
 """A folder with a sub-folder of images for each class, and a folder of images to predict on."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from itgen.data.text import counted, listed, natural_order, printable, quoted, t
 from itgen.errors import InputError
 
 DEFAULT_SIDE = 32
+_MANY_FOLDERS = 20
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")  # in the order of preference
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
@@ -148,6 +150,14 @@ def _labelled(folder: Path, listing: _Listing, notes: list[str], warnings: list[
         warnings.append(
             f"Dropped {counted(len(loose), 'image')} in no class's sub-folder of {_shown(folder)}, "
             f"such as {quoted(loose[0])}. The bounds speak of labelled images only."
+        )
+    nested = Counter(name.rpartition("/")[0] for name in names if name.count("/") > 1)
+    if len(shared := [name for name, count in nested.items() if count > 1]) >= _MANY_FOLDERS:
+        warnings.append(
+            f"{len(shared):,} folders within the classes of {_shown(folder)} hold several images, "
+            f"such as {quoted(shared[0])}. If each shows one patient, object or video, the images "
+            "are not independent, and THE BOUNDS DO NOT HOLD for new ones: keep one image of each, "
+            "or save them as an npz file with an array for data.group."
         )
     return names
 
