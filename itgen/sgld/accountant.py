@@ -485,6 +485,7 @@ class Accountant:
                     "the ranks differ in their data, settings or initial weights; give each the "
                     "whole training set, and seed the model alike"
                 )
+            self._behaviour.compare_ranks(ranks)
             self._joined = ranks
 
     def _describe_batch(self, rates: Sequence[StepRates], checksums: Tensor | None) -> list[Reader]:

@@ -44,8 +44,8 @@ _SAME_ROWS = (
     "build or load the model anew for each run, or continue that run with its state_dict"
 )
 _REPLICAS_DIFFER = (
-    "the replicas' weights differ, so their gradients were not averaged; under manual "
-    "optimization call self.manual_backward, not loss.backward"
+    "the replicas' weights differ, so their optimizers differ or their gradients were not "
+    "averaged; under Lightning's manual optimization call self.manual_backward, not loss.backward"
 )
 
 

@@ -31,8 +31,10 @@ from itgen.core.guards.probes import (
     verdicts,
 )
 from itgen.core.guards.randomness import steadied
+from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
 from itgen.core.training_loss import ExampleLoss, restore_batch
+from itgen.sgld.audit.replicas import replica_warnings
 from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.gradients.engine import GradientEngine
 from itgen.sgld.precision import full_precision
@@ -129,6 +131,16 @@ class Behaviour:
             self._release.warn(f"There will be no bound: {reason}.")
         elif reason:
             self._release.warn(reason)
+
+    def compare_ranks(self, ranks: Ranks) -> None:
+        def probe() -> Any:
+            with Generators(self._rows.dataset, self._rows.collate_fn).seeded(0):
+                like = next(self._model.parameters())
+                inputs, _ = self._rows.gather(self._rows.drawn_rows(TRIAL_ROWS), like)
+            return call_model(self._model, inputs)
+
+        for message in [] if self._needless else replica_warnings(self._model, ranks, probe):
+            self._release.warn(message)
 
     def _cover(self, trained: Sequence[Tensor], chunk_size: int) -> None:
         followed = [parameter for parameter, _ in self._weights]

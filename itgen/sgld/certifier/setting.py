@@ -13,10 +13,12 @@ from itgen.core.checksums import digest
 from itgen.core.claims import check_claims, signatures
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
+from itgen.core.guards.generators import Generators
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Ledger, Setup
+from itgen.sgld.audit.replicas import replica_warnings
 from itgen.sgld.certifier.evaluation import BatchHooks, EvaluatedView
 from itgen.sgld.certifier.guards import attributes, stepping
 from itgen.sgld.certifier.guards.buffers import check_layers
@@ -141,6 +143,8 @@ class Setting:
                     "the ranks differ in their data, settings or initial weights; give each the "
                     "whole training set, and seed the model alike"
                 )
+            with Generators(self.view.rows.dataset).seeded(0):
+                self.warn(replica_warnings(self.model, self.ranks, self.view.probe))
         if not self.options.independent_start:
             if stepping.has_stepped(self.optimizer):
                 raise InputError(_TRAINED_BEFORE)
