@@ -64,12 +64,12 @@ def loss_table(
 
     A claim's loss is NaN for an example that misses a condition which is a function.
     """
-    _check_targets_keep(examples, next(model.parameters()).dtype)
+    check_targets_keep(examples, next(model.parameters()).dtype)
     shares = _shared_out(model, examples, (loss, claims), chunk_size, ranks)
     return np.concatenate([chunk for share in shares for chunk in share])
 
 
-def _check_targets_keep(examples: Examples, dtype: torch.dtype) -> None:
+def check_targets_keep(examples: Examples, dtype: torch.dtype) -> None:
     """Targets are scored in the model's dtype, which must not round their differences away."""
     with seeded_globals(0, "targets"):
         targets = examples.gather(examples.drawn_rows(_ROUNDED_ROWS))[1]

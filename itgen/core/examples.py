@@ -42,6 +42,7 @@ class Sample:
     items: np.ndarray
     collate: Callable[[np.ndarray], Any]
     like: Tensor | None
+    casts: bool = True
 
     def __len__(self) -> int:
         return len(self.items)
@@ -60,6 +61,8 @@ class Sample:
         if self.like is None:
             return inputs, targets
         placed = functools.partial(place, like=self.like)
+        if not self.casts:
+            placed = functools.partial(to_device, device=self.like.device)
         return map_tensors(placed, inputs), map_tensors(placed, targets)
 
 
@@ -109,6 +112,7 @@ class Examples:
         while type(dataset) is Subset:
             self._rows, dataset = np.asarray(dataset.indices)[self._rows], dataset.dataset
         self._source = dataset
+        self.casts = True  # whether collated floats take the model's dtype
         self.augmented = False  # found out by `fingerprint`
         self.in_memory = type(dataset) is TensorDataset and self.collate_fn is None
         self._batched = isinstance(dataset, BatchedDataset) and self.collate_fn is None
@@ -140,7 +144,7 @@ class Examples:
         if self.in_memory or self._batched:
             return Sample(self._rows[indices], self._select, like)
         rows = np.fromiter(map(self.row, indices), dtype=object, count=len(indices))
-        return Sample(rows, self._collate, like)
+        return Sample(rows, self._collate, like, self.casts)
 
     def gather(self, indices: np.ndarray, like: Tensor | None = None) -> tuple[Any, Any]:
         """Inputs and targets; on the device of `like`, and floats in its dtype."""

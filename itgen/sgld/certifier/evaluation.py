@@ -26,7 +26,13 @@ from itgen.core.calling import (
 )
 from itgen.core.claims import Claim
 from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError, with_gaps_charged
-from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
+from itgen.core.evaluation import (
+    check_targets_keep,
+    fit_claims,
+    fit_zero_one,
+    loss_table,
+    try_claims,
+)
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, check_apart, outputs_of
@@ -38,6 +44,7 @@ from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.certifier import unsaved
+from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.guards.reading import must_read_weights, target_warnings
 from itgen.sgld.certifier.guards.rows import check_same_rows
 from itgen.sgld.certifier.pooling import quick_pooling
@@ -101,8 +108,10 @@ class EvaluatedView:
         self._model, self._losses, self._chunk = model, losses, chunk
         self._scorer = model if losses is None else _Scorer(model, losses)
         self._collate_fn = (eval_set if isinstance(eval_set, DataLoader) else loader).collate_fn
+        self._casts = losses is None
         with self._explaining():
             self.rows = self.examples(loader.dataset if eval_set is None else eval_set)
+        self._casts = self.rows.casts = self._casts or not self._runs_uncast()
         self.stored = self.rows if hooks is None else self._unhooked(hooks)
         self.sources = [loader.dataset, self.rows.dataset]
         self.notes = [_AS_LOADED]
@@ -140,7 +149,37 @@ class EvaluatedView:
         collate_fn = self._with_hooks(collate_fn)
         if self._losses is not None:
             collate_fn = functools.partial(_as_pair, collate_fn)
-        return Examples(rows, collate_fn=collate_fn)
+        examples = Examples(rows, collate_fn=collate_fn)
+        examples.casts = self._casts
+        return examples
+
+    @torch.no_grad()
+    def _runs_uncast(self) -> bool:
+        """Whether `losses` takes the batches in their own dtypes, which no cast then rounds."""
+        like = next(self._model.parameters())
+        try:
+            with (
+                eagerly(),
+                attributes.preserved(self._model),
+                guards.evaluation_mode(self._model),
+                seeded_globals(0, "uncast", device=like.device),
+            ):
+                batch = self.rows.gather(self.rows.drawn_rows(2), like)[0]
+                self._losses(self._model, batch)  # type: ignore[misc]
+        except Exception:  # If the cast does not help either, a later check names the fault.
+            return False
+        return True
+
+    def _check_cast_targets(self, examples: Examples) -> None:
+        """Under `losses`, the targets lie within what the evaluation takes for inputs."""
+        paired: Any = examples.collate_fn
+        try:
+            pairs = Examples(examples.dataset, collate_fn=lambda rows: paired(rows)[0])
+            with seeded_globals(0, "targets"):
+                pairs.gather(pairs.drawn_rows(2))
+        except InputError:  # The batches have no form in which itgen knows a target.
+            return
+        check_targets_keep(pairs, next(self._model.parameters()).dtype)
 
     def _with_hooks(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
         hooks = self._hooks
@@ -155,7 +194,9 @@ class EvaluatedView:
         return Examples(self.rows.dataset, collate_fn=functools.partial(_as_pair, self._collate_fn))
 
     def part(self, indices: np.ndarray) -> Examples:
-        return Examples(Subset(self.rows.dataset, indices), collate_fn=self.rows.collate_fn)  # type: ignore[arg-type]
+        part = Examples(Subset(self.rows.dataset, indices), collate_fn=self.rows.collate_fn)  # type: ignore[arg-type]
+        part.casts = self._casts
+        return part
 
     def fit_claims(self, listed: Sequence[Claim | str]) -> tuple[Claim, ...]:
         if not listed:
@@ -173,6 +214,8 @@ class EvaluatedView:
 
     def losses(self, examples: Examples, ranks: Ranks, claims: Sequence[Claim]) -> np.ndarray:
         """The `loss_table` under the model's present weights. Every rank calls it."""
+        if self._losses is not None and examples.casts:
+            self._check_cast_targets(examples)
         with guards.evaluation_mode(self._scorer):
             self._compare_alone(examples)
         with quick_pooling(self._model), self._explaining():
