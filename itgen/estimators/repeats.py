@@ -13,7 +13,7 @@ from itgen.core import guards
 from itgen.core.examples import Examples, row_hash
 from itgen.core.groups import Grouping
 from itgen.data import DataConfig
-from itgen.data.summary import hidden_copies
+from itgen.data.tables.repeats import hidden_copies
 from itgen.errors import InputError
 from itgen.estimators.predictions import as_array, as_tensor
 

@@ -90,3 +90,16 @@ def test_an_array_of_groups_that_is_not_named_is_warned_of(tmp_path):
     np.savez(path, X=GENERATOR.normal(size=(300, 2)), y=numbers % 2, groups=numbers // 2)
     assert warned(load_split(DataConfig(path=path), seed=0), "array 'groups'")
     assert not warned(load_split(DataConfig(path=path, group="groups"), seed=0), "data.group")
+
+
+def test_sentences_that_repeat_beside_another_column_are_warned_of(load, save):
+    def table(numbers):
+        rows = (
+            [f"this is the sentence with number {k}", *cases(1, "ab"[k % 2])[0]] for k in numbers
+        )
+        return [["text", "x", "y", "label"], *rows]
+
+    assert warned(load(table([*range(50)] * 4), text="text"), "150 of 200 rows repeat another's")
+    test = str(save(table(range(30)), "test.csv"))
+    assert warned(load(table(range(200)), text="text", test_path=test), "30 of the test file's")
+    assert not load(table(range(200)), text="text").warnings
