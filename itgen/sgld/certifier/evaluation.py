@@ -5,12 +5,11 @@ Every loss that a certifier reports comes from `EvaluatedView.losses`.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, default_collate
 
@@ -25,7 +24,7 @@ from itgen.core.calling import (
     tensors_in,
 )
 from itgen.core.claims import Claim
-from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError, with_gaps_charged
+from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
 from itgen.core.evaluation import (
     check_targets_keep,
     fit_claims,
@@ -45,13 +44,18 @@ from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.certifier import unsaved
 from itgen.sgld.certifier.guards import attributes
-from itgen.sgld.certifier.guards.reading import must_read_weights, target_warnings
 from itgen.sgld.certifier.guards.rows import check_same_rows
 from itgen.sgld.certifier.pooling import quick_pooling
+from itgen.sgld.certifier.scorers import (
+    ROWS_ALONE,
+    Inputs,
+    Losses,
+    Scorer,
+    as_pair,
+    log_loss,
+    probe_on,
+)
 
-Losses = Callable[[Any, Any], Any]
-
-_ROWS_ALONE = 64
 _LOSSES = "pass losses=, a function of (model, batch) that gives each row's loss in [0, 1]"
 _AS_LOADED = "The certificate speaks of the rows as the training loader's dataset returns them."
 _FROM_EVAL_SET = "The certificate speaks of the rows as eval_set gives them."
@@ -106,7 +110,7 @@ class EvaluatedView:
     ) -> None:
         self._grouping, self._hooks, self._reading = grouping, hooks, Reading()
         self._model, self._losses, self._chunk = model, losses, chunk
-        self._scorer = model if losses is None else _Scorer(model, losses)
+        self._scorer = model if losses is None else Scorer(model, losses)
         self._collate_fn = (eval_set if isinstance(eval_set, DataLoader) else loader).collate_fn
         self._casts = losses is None
         with self._explaining():
@@ -136,7 +140,7 @@ class EvaluatedView:
                 if self._collate_fn is default_collate:
                     raise
                 raise guards.MixingError(f"{error}. {_REORDERED}") from None
-            if isinstance(self._scorer, _Scorer):
+            if isinstance(self._scorer, Scorer):
                 self.warnings += self._scorer.check_targets(self.rows)
 
     def examples(self, rows: Any) -> Examples:
@@ -148,7 +152,7 @@ class EvaluatedView:
             rows = rows.dataset if picked is None else Subset(rows.dataset, picked)
         collate_fn = self._with_hooks(collate_fn)
         if self._losses is not None:
-            collate_fn = functools.partial(_as_pair, collate_fn)
+            collate_fn = functools.partial(as_pair, collate_fn)
         examples = Examples(rows, collate_fn=collate_fn)
         examples.casts = self._casts
         return examples
@@ -191,7 +195,7 @@ class EvaluatedView:
                 pairs = Examples(self.rows.dataset, collate_fn=self._collate_fn)
                 pairs.gather(pairs.drawn_rows(2))
                 return pairs
-        return Examples(self.rows.dataset, collate_fn=functools.partial(_as_pair, self._collate_fn))
+        return Examples(self.rows.dataset, collate_fn=functools.partial(as_pair, self._collate_fn))
 
     def part(self, indices: np.ndarray) -> Examples:
         part = Examples(Subset(self.rows.dataset, indices), collate_fn=self.rows.collate_fn)  # type: ignore[arg-type]
@@ -229,7 +233,7 @@ class EvaluatedView:
         """Run the model, or its `twin`, on these rows as one batch, in the modes that it is in."""
         like, scorer = next(self._model.parameters()), self._scorer
         if twin is not None:
-            scorer = scorer.of(twin) if isinstance(scorer, _Scorer) else twin
+            scorer = scorer.of(twin) if isinstance(scorer, Scorer) else twin
         with quick_pooling(self._model):
             return tensors_in(outputs_of(scorer, self.rows.read(indices, like)))
 
@@ -244,7 +248,7 @@ class EvaluatedView:
         with seeded_globals(0, "probe"):
             like = next(self._model.parameters())
             inputs = self.rows.gather(self.rows.drawn_rows(self._chunk), like)[0]
-        return functools.partial(_probe_on, map_tensors(Tensor.cpu, inputs), self._losses)
+        return functools.partial(probe_on, map_tensors(Tensor.cpu, inputs), self._losses)
 
     def unsaved_tensors(self) -> dict[str, unsaved.Array]:
         """Tensors outside the `state_dict` that seem drawn at random, and reach the predictions."""
@@ -266,10 +270,11 @@ class EvaluatedView:
         """A warning if the weights already fit the rows."""
         rows = self.rows if self._grouping is None else self.part(self._grouping.one_row_each())
         if self._losses is None:
-            return guards.check_start(self._model, rows, _log_loss, self._chunk)  # type: ignore[arg-type]
+            return guards.check_start(self._model, rows, log_loss, self._chunk)  # type: ignore[arg-type]
         try:
             collate_fn = self._with_hooks(self._collate_fn)
             pairs = Examples(rows.dataset, collate_fn=collate_fn)
+            pairs.casts = self._casts
             batch = collate_fn([pairs.row(0)])
             inputs, _ = split_batch(batch)
         except InputError:
@@ -280,10 +285,10 @@ class EvaluatedView:
             joined = [inputs, targets] if key is None else type(batch)({**inputs, key: targets})
             return self._scorer(joined)[0].double()
 
-        return guards.check_start(_Inputs(self._model), pairs, loss, self._chunk)  # type: ignore[arg-type]
+        return guards.check_start(Inputs(self._model), pairs, loss, self._chunk)  # type: ignore[arg-type]
 
     def _fit_loss(self) -> EvaluatedLoss:
-        if isinstance(self._scorer, _Scorer):
+        if isinstance(self._scorer, Scorer):
             with torch.no_grad(), guards.evaluation_mode(self._model):
                 self._scorer.find_outputs(self.rows)
             return EvaluatedLoss(lambda outputs, _: outputs[0], low=0, high=1)
@@ -303,7 +308,7 @@ class EvaluatedView:
         """A user's function may mix rows after the model, which only a few of its losses show."""
         if self._losses is not None and len(examples) > 1:
             like = next(self._model.parameters())
-            sample = examples.read(examples.drawn_rows(_ROWS_ALONE), like)
+            sample = examples.read(examples.drawn_rows(ROWS_ALONE), like)
             run = functools.partial(outputs_of, self._scorer)
             order = stream(0, "rows alone").permutation(len(sample))
             layout = Layout([order], list(order[:, None]))
@@ -325,100 +330,3 @@ class EvaluatedView:
             if "must be a pair" in str(error):
                 raise InputError(f"{error}; for batches of another form, {_LOSSES}") from None
             raise
-
-
-class _Scorer(nn.Module):
-    """A user's `losses` as a model. It also returns the model's outputs, where they run over the
-    rows: they show a dependence on the batch that a 0-1 loss would hide."""
-
-    def __init__(self, model: nn.Module, losses: Losses, width: int = 0) -> None:
-        super().__init__()
-        self.model, self._losses, self._width = model, losses, width
-        self.training = False
-
-    def of(self, model: nn.Module) -> "_Scorer":
-        return _Scorer(model, self._losses, self._width)
-
-    def find_outputs(self, examples: Examples) -> None:
-        like, widths = next(self.model.parameters()), set()
-        for count in (3, 5):
-            sample = examples.read(examples.drawn_rows(count), like)
-            losses, last, _ = self._call(sample.batch()[0])
-            if losses.numel() != len(sample):
-                raise InputError(
-                    f"losses must give one value for each row, but for {len(sample)} rows it gave "
-                    f"shape {tuple(losses.shape)}; use reduction='none'"
-                )
-            by_row = last is not None and last.ndim in (1, 2) and len(last) == len(sample)
-            widths.add(last.numel() // len(sample) if last is not None and by_row else 0)
-        self._width = widths.pop() if len(widths) == 1 else 0
-        batch = sample.batch()[0]
-        with must_read_weights(self.model):
-            self._losses(self.model, batch)
-
-    def check_targets(self, examples: Examples) -> list[str]:
-        like = next(self.model.parameters())
-        with seeded_globals(0, "other targets"):
-            batch = examples.gather(examples.drawn_rows(_ROWS_ALONE), like)[0]
-        return target_warnings(lambda own: self._call(own)[2], batch, like)
-
-    def forward(self, batch: Any) -> tuple[Tensor, ...]:
-        losses, last, whole = self._call(batch)
-        losses, targets = losses.reshape(-1), None
-        with suppress(InputError):
-            targets = split_batch(batch)[1]
-        losses = with_gaps_charged(losses, whole, targets, 1)
-        if not self._width or last is None or last.numel() != losses.numel() * self._width:
-            return (losses,)
-        return losses, last.reshape(-1, self._width)
-
-    def _call(self, batch: Any) -> tuple[Tensor, Tensor | None, Any]:
-        """The losses; the last outputs that were one tensor; and the last ones of any form."""
-        seen: list[Any] = [None, None]
-
-        def note(module: nn.Module, inputs: Any, outputs: Any) -> None:
-            seen[1] = outputs
-            if isinstance(found := scores(outputs), Tensor):
-                seen[0] = found
-
-        with ExitStack() as hooks:
-            for module in (self.model, *self.model.children()):
-                has_weights = next(module.parameters(), None) is not None
-                if has_weights and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_hook(note))
-            return torch.as_tensor(self._losses(self.model, batch)), seen[0], seen[1]
-
-
-class _Inputs(nn.Module):
-    """Holds a model's weights, and returns its inputs for a loss that calls the model itself."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        return inputs[0] if inputs else keywords
-
-
-@torch.no_grad()
-def _probe_on(inputs: Any, losses: Losses | None, model: nn.Module) -> list[Tensor]:
-    device, scorer = next(model.parameters()).device, _Scorer(model, losses) if losses else model
-    given = map_tensors(lambda t: t.to(device, copy=True), inputs)
-    with eagerly(), guards.evaluation_mode(model), seeded_globals(0, "probe", device=device):
-        return [t.clone() for t in tensors_in(call_model(scorer, given))]
-
-
-def _as_pair(collate_fn: Callable[[Any], Any], rows: list[Any]) -> tuple[Any, Tensor]:
-    return collate_fn(rows), torch.zeros(len(rows))
-
-
-def _log_loss(outputs: Any, targets: Tensor) -> Tensor:
-    """Stands in for the training loss, which a certifier never sees."""
-    logits = scores(outputs).reshape(len(targets), -1)
-    if logits.shape[1] == 1:
-        return F.softplus(-logits[:, 0] * (2 * (targets.reshape(-1) > 0) - 1))
-    labels = (
-        targets.int().argmax(1) if targets.shape == logits.shape else targets.reshape(-1).long()
-    )
-    known = labels.clamp(0, logits.shape[1] - 1)
-    return F.cross_entropy(logits, known, reduction="none")

@@ -1,0 +1,124 @@
+"""Adapters by which the guards and the evaluation call a user's `losses` as they call a model."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from itgen.core import guards
+from itgen.core.calling import (
+    call_model,
+    eagerly,
+    map_tensors,
+    scores,
+    split_batch,
+    tensors_in,
+)
+from itgen.core.evaluated_loss import with_gaps_charged
+from itgen.core.examples import Examples
+from itgen.core.torch_streams import seeded_globals
+from itgen.errors import InputError
+from itgen.sgld.certifier.guards.reading import must_read_weights, target_warnings
+
+Losses = Callable[[Any, Any], Any]
+ROWS_ALONE = 64
+
+
+class Scorer(nn.Module):
+    """A user's `losses` as a model. It also returns the model's outputs, where they run over the
+    rows: they show a dependence on the batch that a 0-1 loss would hide."""
+
+    def __init__(self, model: nn.Module, losses: Losses, width: int = 0) -> None:
+        super().__init__()
+        self.model, self._losses, self._width = model, losses, width
+        self.training = False
+
+    def of(self, model: nn.Module) -> "Scorer":
+        return Scorer(model, self._losses, self._width)
+
+    def find_outputs(self, examples: Examples) -> None:
+        like, widths = next(self.model.parameters()), set()
+        for count in (3, 5):
+            sample = examples.read(examples.drawn_rows(count), like)
+            losses, last, _ = self._call(sample.batch()[0])
+            if losses.numel() != len(sample):
+                raise InputError(
+                    f"losses must give one value for each row, but for {len(sample)} rows it gave "
+                    f"shape {tuple(losses.shape)}; use reduction='none'"
+                )
+            by_row = last is not None and last.ndim in (1, 2) and len(last) == len(sample)
+            widths.add(last.numel() // len(sample) if last is not None and by_row else 0)
+        self._width = widths.pop() if len(widths) == 1 else 0
+        batch = sample.batch()[0]
+        with must_read_weights(self.model):
+            self._losses(self.model, batch)
+
+    def check_targets(self, examples: Examples) -> list[str]:
+        like = next(self.model.parameters())
+        with seeded_globals(0, "other targets"):
+            batch = examples.gather(examples.drawn_rows(ROWS_ALONE), like)[0]
+        return target_warnings(lambda own: self._call(own)[2], batch, like)
+
+    def forward(self, batch: Any) -> tuple[Tensor, ...]:
+        losses, last, whole = self._call(batch)
+        losses, targets = losses.reshape(-1), None
+        with suppress(InputError):
+            targets = split_batch(batch)[1]
+        losses = with_gaps_charged(losses, whole, targets, 1)
+        if not self._width or last is None or last.numel() != losses.numel() * self._width:
+            return (losses,)
+        return losses, last.reshape(-1, self._width)
+
+    def _call(self, batch: Any) -> tuple[Tensor, Tensor | None, Any]:
+        """The losses; the last outputs that were one tensor; and the last ones of any form."""
+        seen: list[Any] = [None, None]
+
+        def note(module: nn.Module, inputs: Any, outputs: Any) -> None:
+            seen[1] = outputs
+            if isinstance(found := scores(outputs), Tensor):
+                seen[0] = found
+
+        with ExitStack() as hooks:
+            for module in (self.model, *self.model.children()):
+                has_weights = next(module.parameters(), None) is not None
+                if has_weights and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(note))
+            return torch.as_tensor(self._losses(self.model, batch)), seen[0], seen[1]
+
+
+class Inputs(nn.Module):
+    """Holds a model's weights, and returns its inputs for a loss that calls the model itself."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        return inputs[0] if inputs else keywords
+
+
+@torch.no_grad()
+def probe_on(inputs: Any, losses: Losses | None, model: nn.Module) -> list[Tensor]:
+    device, scorer = next(model.parameters()).device, Scorer(model, losses) if losses else model
+    given = map_tensors(lambda t: t.to(device, copy=True), inputs)
+    with eagerly(), guards.evaluation_mode(model), seeded_globals(0, "probe", device=device):
+        return [t.clone() for t in tensors_in(call_model(scorer, given))]
+
+
+def as_pair(collate_fn: Callable[[Any], Any], rows: list[Any]) -> tuple[Any, Tensor]:
+    return collate_fn(rows), torch.zeros(len(rows))
+
+
+def log_loss(outputs: Any, targets: Tensor) -> Tensor:
+    """Stands in for the training loss, which a certifier never sees."""
+    logits = scores(outputs).reshape(len(targets), -1)
+    if logits.shape[1] == 1:
+        return F.softplus(-logits[:, 0] * (2 * (targets.reshape(-1) > 0) - 1))
+    labels = (
+        targets.int().argmax(1) if targets.shape == logits.shape else targets.reshape(-1).long()
+    )
+    known = labels.clamp(0, logits.shape[1] - 1)
+    return F.cross_entropy(logits, known, reduction="none")
