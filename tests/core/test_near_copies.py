@@ -83,3 +83,26 @@ def test_near_copies_among_outside_rows_are_warned_of():
 
     assert "100% of the certified rows have near copies" in warnings(fresh + 0.02 * other)[0]
     assert not warnings(other)
+
+
+@pytest.mark.parametrize(("paired", "warned"), [(22, False), (44, True)])
+def test_a_quarter_of_the_rows_is_the_threshold(paired, warned):
+    rows = np.random.default_rng(2).normal(size=(128, 40))
+    rows[1:paired:2] = rows[:paired:2] + 0.01
+    assert bool(check_repeats(tensors(rows, Y[:128]))) == warned
+
+
+@pytest.mark.parametrize(("noise", "warned"), [(0.25, True), (0.7, False)])
+def test_rows_must_be_under_half_as_far_apart_as_all_others(noise, warned):
+    cases, own = np.random.default_rng(3).normal(size=(2, 200, 64))
+    assert bool(check_repeats(tensors(cases[PATIENTS] + noise * own, Y))) == warned
+
+
+def test_one_equal_row_does_not_hide_the_near_copies(tmp_path):
+    found = check_repeats(tensors(np.r_[X, X[:1]], np.r_[Y, Y[:1]]))
+    assert ["near copies" in text for text in found] == [False, True]
+    fresh = np.random.default_rng(4).normal(size=(30, 20))
+    np.savez(path := tmp_path / "rows.npz", x=X, y=Y)
+    np.savez(test := tmp_path / "test.npz", x=np.r_[X[:1], fresh], y=Y[:31])
+    found = load_split(DataConfig(path=str(path), test_path=str(test)), seed=0).warnings
+    assert ["near copies" in text for text in found] == [False, True]

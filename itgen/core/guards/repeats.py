@@ -45,16 +45,24 @@ def check_repeats(examples: Examples, grouping: Grouping | None = None) -> list[
             if repeats >= max(3, len(survey.hashes) / 200):
                 _check_fixed_rows(examples, first[counts > 1][:_REREAD_ROWS])
     copies = count_copies([examples], [owners])
+    share = _share_beside(copies, [examples], owners)
+    near = _near_copies.warnings_of(share, "training rows", grouped=grouping is not None)
     if not copies.count:
-        share = share_with_near_copies([examples], owners)
-        return _near_copies.warnings_of(share, "training rows", grouped=grouping is not None)
+        return near
     rows = "training rows" if copies.checked == len(examples) else "training rows checked"
     earlier = "an earlier row" if grouping is None else "a row of another group"
     return [
         f"{copies.count:,} of the {copies.checked:,} {rows} equal {earlier}, {copies.how}. If "
         "they are repeated copies of one example, as after oversampling, the bounds do not hold: "
-        f"pass each example once. {_HONEST}"
+        f"pass each example once. {_HONEST}",
+        *near,
     ]
+
+
+def _share_beside(copies: Copies, sources: list[Examples], owners: np.ndarray) -> float:
+    """Of rows with near copies. A few equal rows must not hide those; many say it already."""
+    many = copies.count > _near_copies.NOTABLE_SHARE * copies.checked / 2
+    return 0.0 if many else share_with_near_copies(sources, owners)
 
 
 def check_shared_rows(
@@ -71,7 +79,7 @@ def check_shared_rows(
             return []
         owners = [np.zeros(len(seen), np.int64), np.ones(len(certified), np.int64)]
         copies = count_copies([seen, certified], owners)
-        share = 0 if copies.count else share_with_near_copies([seen, certified], np.hstack(owners))
+        share = _share_beside(copies, [seen, certified], np.hstack(owners))
         if share > _near_copies.NOTABLE_SHARE:
             return [
                 f"About {round(share, 1):.0%} of the certified rows have near copies among those "

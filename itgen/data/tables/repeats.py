@@ -14,6 +14,7 @@ from itgen.data.text import quoted
 
 # Columns are rarely independent, so chance gets a wide margin.
 _LOG_ODDS = 10
+_SHARED = "rows are also in"
 _LONG_TEXT, _FEWEST_TEXTS = 24, 20
 _NOTABLE_SHARE, _NOTABLE_IN_A_CLASS, _FEWEST_COPIES = 0.05, 0.25, 10
 
@@ -27,7 +28,10 @@ def repeat_warnings(source: Source, used: Sequence[Column], counters: Sequence[s
         stamps = "their dates and row numbers"
         warnings = [x for x in _repeated_rows(source, unstamped, stamps) if stamps in x]
     texts = [column for column in used if column.name == source.text]
-    return warnings or _repeated_texts(source, texts) or _close_rows(source, unstamped)
+    # A test row that is shared by chance must not hide what the other searches find.
+    if all(_SHARED in text for text in warnings):
+        warnings += _repeated_texts(source, texts) or _close_rows(source, unstamped)
+    return warnings
 
 
 def hidden_copies(source: Source) -> list[str]:
@@ -110,7 +114,7 @@ def _repeated_rows(source: Source, used: Sequence[Column], unused: str) -> list[
             )
     if source.held_out and (shared := int(np.isin(held_out, own).sum())):
         warnings.append(
-            f"{shared:,} of the test file's {len(held_out):,} rows are also in {source.name}. "
+            f"{shared:,} of the test file's {len(held_out):,} {_SHARED} {source.name}. "
             "Unless they are equal by chance, the test error and the held-out bound are too low: "
             "remove them from the test file."
         )
