@@ -1,5 +1,6 @@
-"""Finding copies among held-out rows, in whichever form the predictor takes them."""
+"""Finding copies among rows, in whichever form the predictor takes them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,10 +19,21 @@ from itgen.errors import InputError
 from itgen.estimators.predictions import as_array, as_tensor
 
 _WIDEST = 1000
+_KINDS = re.compile("near copies"), re.compile(r"If they are repeated|repeat (another|a) row")
 
 
-def repeated_rows(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
-    return _in_arrays(inputs, true, grouping) or _in_columns(inputs, true, grouping)
+def repeated_rows(
+    inputs: Any, true: np.ndarray, grouping: Grouping | None, *, noun: str = "held-out rows"
+) -> list[str]:
+    found = _in_arrays(inputs, true, grouping)
+    # A few equal rows must not hide what only the columns show, nor is anything said twice.
+    said = [kind for kind in _KINDS if any(kind.search(text) for text in found)]
+    found += [
+        text
+        for text in _in_columns(inputs, true, grouping)
+        if not any(kind.search(text) for kind in said)
+    ]
+    return [text.replace("training rows", noun) for text in found]
 
 
 def _in_columns(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
@@ -56,5 +68,4 @@ def _in_arrays(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list
         rows = np.array([row_hash(row) for row in inputs] if isinstance(inputs, Sequence) else [])
         if len(rows) != len(true):
             return []
-    found = guards.check_repeats(Examples(TensorDataset(numbers(rows), numbers(true))), grouping)
-    return [text.replace("training rows", "held-out rows") for text in found]
+    return guards.check_repeats(Examples(TensorDataset(numbers(rows), numbers(true))), grouping)

@@ -15,6 +15,7 @@ from scipy import special
 
 from itgen.errors import InputError, warn
 from itgen.sgld.bounds.records import CONDITIONAL
+from itgen.studies.carry_over import CarryOver
 from itgen.studies.gap_result import CONFIDENCE, GapStudy, Interval
 from itgen.studies.learners import Record, tally_warnings
 from itgen.studies.supersamples import Design
@@ -193,7 +194,7 @@ def estimate(
     summaries: list[Summary] = []
     described: dict[str, Sequence[Any]] = {}
     reasons: dict[str, str] = {}
-    steps, warnings = None, {}
+    steps, warnings, carry_over = None, {}, CarryOver()
     for supersample, runs in enumerate(records):
         for split, record in enumerate(runs):
             warnings[f"{supersample} {split}"] = json.loads(str(record.get("warnings", "[]")))
@@ -206,7 +207,9 @@ def estimate(
             text = json.loads(str(record["described"]))
             described, reasons = described | text["bounds"], reasons | text["unavailable"]
         coins = np.stack([design.coins(supersample, split) for split in range(design.splits)])
-        summaries.append(summarize(runs, coins, labels[design.rows(supersample)]))
+        true = labels[design.rows(supersample)]
+        summaries.append(summarize(runs, coins, true))
+        carry_over.add(np.stack([record["predictions"][-1] != true for record in runs]), coins)
     assert steps is not None
     absent = np.full(len(steps), np.nan)
     keys = dict.fromkeys(key for summary in summaries for key in summary)
@@ -228,6 +231,10 @@ def estimate(
     if design.overlapping:
         apart = design.pool // (2 * design.supersamples)
         notes = (_OVERLAP.format(design.supersamples, design.pool, design.disjoint, apart), *notes)
+    doubts = carry_over.warnings() + [
+        f"In {len(runs):,} of {len(warnings):,} runs: {text}"
+        for text, runs in tally_warnings(warnings).items()
+    ]
     return GapStudy(
         n=design.n,
         steps=int(steps[-1]),
@@ -243,9 +250,6 @@ def estimate(
         bias_floors={name: last[f"bias_floor/{name}"] for name in CMI_CONDITIONS},
         unavailable=dict(sorted(reasons.items())),
         notes=(*notes, *_NOTES),
-        warnings=tuple(
-            warn(f"In {len(runs):,} of {len(warnings):,} runs: {text}")
-            for text, runs in tally_warnings(warnings).items()
-        ),
+        warnings=tuple(map(warn, doubts)),
         curves={"step": steps.astype(np.float64), **curves},
     )

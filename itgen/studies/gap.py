@@ -1,5 +1,6 @@
 """The measured gap of any learner, over supersamples and coin splits."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 
 from itgen.config.studies import check_run_counts
-from itgen.errors import InputError, check_integer
+from itgen.data.frames import forgotten_groups, index_of, misaligned
+from itgen.errors import InputError, check_integer, warn
+from itgen.estimators.repeats import repeated_rows
 from itgen.runs import folder
 from itgen.studies import learners, store
 from itgen.studies.estimates import estimate
@@ -140,6 +143,16 @@ def _count_rows(inputs: Any, targets: Any) -> int:
     return rows
 
 
+def _pool_warnings(inputs: Any, targets: Any, design: Design) -> tuple[str, ...]:
+    """A copy of a training row among the unused members would make the gap look smaller."""
+    rows, labels = (learners.take(x, design.rows(0).ravel()) for x in (inputs, targets))
+    found = repeated_rows(rows, learners.as_array(labels), None, noun="rows of a supersample")
+    found += misaligned(inputs, {"targets": index_of(targets)})
+    found += forgotten_groups(inputs, in_columns=True)
+    no_groups = "In a study, which takes no groups, keep one row of each."
+    return tuple(warn(f"{text} {no_groups}" if "group" in text else text) for text in found)
+
+
 def _check_devices(train: Callable[..., Any], devices: Sequence[str] | None) -> list[str]:
     if not learners.takes_device(train) and devices is not None:
         raise InputError("to spread runs over devices, give train a keyword argument `device`")
@@ -233,8 +246,14 @@ def measure_gap(
         raise InputError("resume needs out, the folder of the study to continue")
     design = Design(pool=pool, n=n, supersamples=int(supersamples), splits=int(splits), seed=seed)
     study = Study(train, inputs, targets, design, None if out is None else Path(out))
+    doubts = _pool_warnings(inputs, targets, design)
+
+    def complete() -> GapStudy:
+        result = study.complete(devices=places, workers=workers, progress=progress)
+        return dataclasses.replace(result, warnings=(*doubts, *result.warnings))
+
     if study.path is None:
-        return study.complete(devices=places, workers=workers, progress=progress)
+        return complete()
 
     # A tensor's pickle holds its address.
     data = [learners.as_array(x) if isinstance(x, torch.Tensor) else x for x in (inputs, targets)]
@@ -243,7 +262,7 @@ def measure_gap(
     check = functools.partial(_check_same_learner, study, places[0]) if settings is None else None
     counts = ("supersamples", "splits")
     with store.open_study(study.path, identity, resume=resume, may_grow=counts, check=check):
-        result = study.complete(devices=places, workers=workers, progress=progress)
+        result = complete()
         learner = getattr(train, "__name__", type(train).__name__)
         write_study(study.path, result, {"learner": learner, "parameters": None, "seed": seed})
     return result

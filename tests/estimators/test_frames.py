@@ -121,3 +121,13 @@ def test_bins_are_read_as_categories():
     binned = pd.DataFrame({"bin": pd.cut(FRAME[2020], [-9, 0, 9])})
     estimator = SGLDClassifier().fit(binned, LABELS)
     assert (estimator.predict(binned) == LABELS).all()
+
+
+def test_a_few_equal_held_out_rows_do_not_hide_copies_in_a_mixed_table():
+    cases, noise = np.random.default_rng(0).normal(size=(2, 200, 12))
+    rows = cases[np.arange(200) // 4] + 0.02 * noise
+    rows[1] = rows[0]
+    table = pd.DataFrame(rows).add_prefix("x").assign(sex="f")
+    with pytest.warns(UserWarning):
+        found = itgen.certify_held_out(lambda x: np.zeros(len(x)), table, np.zeros(200)).warnings
+    assert len(found) == 2 and "1 of the 200" in found[0] and "near copies" in found[1]

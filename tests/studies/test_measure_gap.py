@@ -183,3 +183,33 @@ def test_bad_input_is_refused(options, message):
 def test_what_is_no_prediction_is_not_counted_as_an_error(predictor, message):
     with pytest.raises(RunsFailedError, match=f"5 of 6 runs failed.*{message}"):
         study(lambda inputs, labels, seed: predictor)
+
+
+@pytest.mark.parametrize("memories", [0, 1, 3])
+def test_a_learner_that_remembers_earlier_runs_is_warned_of(memories, recwarn):
+    """Three memories in turn are what three workers with a global model amount to."""
+    coins, kept = np.random.default_rng(2).integers(2, size=800), [{} for _ in range(memories)]
+
+    def memorize(rows, labels, seed):
+        kept.append(known := kept.pop(0) if memories else {})
+        known.update(zip(rows, labels, strict=True))
+        return lambda new: np.array([known.get(row, 0) for row in new])
+
+    result = study(memorize, np.arange(800), coins, n=200, splits=10)
+    assert (result.measured_gap.high < 0.45) == bool(memories)
+    assert ["not separate" in text for text in result.warnings] == [True] * bool(memories)
+    assert [str(x.message) for x in recwarn] == list(result.warnings)
+
+
+def test_copies_in_the_pool_are_warned_of(tmp_path):
+    copies = np.arange(240) % 30
+    with pytest.warns(UserWarning, match="rows of a supersample equal an earlier row"):
+        result = study(Tree(), INPUTS[copies], LABELS[copies], out=tmp_path / "study")
+    assert result.warnings[0] in (tmp_path / "study" / "result.json").read_text()
+
+
+def test_shuffled_targets_and_a_column_of_groups_are_warned_of():
+    frame = pd.DataFrame(INPUTS, columns=list("abcde")).assign(patient_id=np.arange(240) // 4)
+    with pytest.warns(UserWarning):
+        found = study(Tree(), frame, pd.Series(LABELS)[::-1]).warnings
+    assert len(found) == 2 and "targets" in found[0] and "keep one row of each" in found[1]
