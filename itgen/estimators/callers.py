@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from itgen.config.schema import Config
+from itgen.estimators.mixing import mixing_step
 from itgen.estimators.steps import LIBRARIES, learns, selects_by_function, single_steps
 
 _LOST_GROUPS = (
@@ -26,6 +27,11 @@ _SELECTOR = (
     "Before this estimator, a ColumnTransformer picks its columns by a function of the rows. If "
     "that reads their values, and not only names and types, THE CERTIFICATE DOES NOT HOLD. Pass a "
     "list of columns, or make_column_selector."
+)
+_MIXING = (
+    "Before this estimator, {} gives a row other values in other company, as a mean, a rank or a "
+    "count over the rows does, so THE CERTIFICATE DOES NOT HOLD. Let it treat each row alone. The "
+    "estimator does its own scaling, encoding and imputation."
 )
 _SEARCH = (
     "A search chose these settings among {count} by the same rows, but candidates is {paid}, so "
@@ -56,6 +62,7 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
     """Call it from the estimator's `fit`, which was given groups if `grouped`."""
     before: list[Any] = []
     inner = [estimator]
+    pipelines: dict[int, tuple[Any, Any]] = {}
     wrappers: set[str] = set()
     count, has_groups, is_trial = 1, False, False
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
@@ -67,6 +74,8 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
         if (wrapper := own.get("self")) is not None:
             before += _steps_before(wrapper, inner)
             inner.append(wrapper)
+            if "steps" in getattr(wrapper, "__dict__", {}) and "X" in own:
+                pipelines[id(wrapper)] = wrapper, own["X"]
         if module.startswith("sklearn.model_selection"):
             params = own.get("params")
             given = dict(own) | (params if isinstance(params, dict) else {})
@@ -78,6 +87,9 @@ def caller_warnings(estimator: Any, config: Config, *, grouped: bool) -> list[st
     fitted = (step for whole in before for step in single_steps(whole) if learns(step))
     names = ", ".join(dict.fromkeys(type(step).__name__ for step in fitted))
     found = [_FITTED_STEPS.format(names)] * bool(names)
+    if not names:
+        mixing = (mixing_step(pipeline, rows) for pipeline, rows in pipelines.values())
+        found += [_MIXING.format(type(step).__name__) for step in mixing if step is not None]
     found += [_SELECTOR] * any(map(selects_by_function, before))
     found += [text.format(name) for name, text in _MEDDLING.items() if name in wrappers]
     found += [_SEARCH.format(count=count, paid=config.candidates)] * (count > config.candidates)

@@ -12,7 +12,12 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer, PolynomialFeatures, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    Normalizer,
+    PolynomialFeatures,
+    StandardScaler,
+)
 from sklearn.semi_supervised import SelfTrainingClassifier
 from torch import nn
 
@@ -171,3 +176,21 @@ def test_columns_that_a_function_picks_are_warned_of():
     step = make_column_transformer(("passthrough", lambda x: x.std(0) > x.std(0).min()))
     pipeline = make_pipeline(step, SGLDClassifier(config=QUICK))
     assert "by a function" in alarms(pipeline.fit, X, Y)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "mixes"),
+    [
+        (lambda x: x - x.mean(0), True),
+        (lambda x: x.argsort(0).argsort(0), True),
+        (lambda x: np.where(x > 1, np.median(x, 0), x), True),
+        (lambda x: x - x.mean(1, keepdims=True), False),
+        (lambda x: np.multiply(x, 2, out=x), False),
+        (lambda x: np.where(x > 0, "up", "down"), False),
+        (lambda x: x + np.random.default_rng().normal(size=x.shape), False),
+    ],
+)
+def test_a_step_with_statistics_over_the_rows_of_a_call_is_warned_of(function, mixes):
+    step = make_column_transformer((FunctionTransformer(function), [0, 1]))
+    found = alarms(make_pipeline(Doubling(), step, SGLDClassifier(config=QUICK)).fit, X, Y)
+    assert ["ColumnTransformer gives a row other" in text for text in found] == [True] * mixes
