@@ -64,4 +64,9 @@ def numeric_targets(source: Source) -> tuple[NDArray[np.float64], list[str]]:
             f"Dropped {counted(len(rows), 'row')} without a number in {target}, the first at "
             f"{source.where(int(rows[0]))}. The bounds speak of rows that have one."
         )
+    if any(str(text).rstrip().endswith("%") for text in source.labels.values):
+        warnings.append(
+            f"Percentages in {target} are read as fractions, so 12% is 0.12. The cap, the errors "
+            "and the bounds are fractions too: 0.03 means 3 percentage points."
+        )
     return column.numbers.astype(np.float64), warnings

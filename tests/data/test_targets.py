@@ -91,3 +91,10 @@ def test_a_scale_that_starts_abruptly_above_two_goes_on_below(load):
 def test_other_numbered_classes_get_no_further_ones(counts, load):
     for seed in range(5):
         assert set(load(graded(counts), seed).classes) <= set(map(str, counts))
+
+
+def test_a_target_in_percent_is_said_to_be_a_fraction(table, load):
+    split = load(with_target(table, [f"{price / 100:.4f}%" for price in PRICES]))
+    np.testing.assert_allclose(sorted(all_targets(split)), sorted(PRICES / 1e4))
+    assert any("12% is 0.12" in text for text in split.warnings)
+    assert not any("12%" in text for text in load(with_target(table, PRICES)).warnings)
