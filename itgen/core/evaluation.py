@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, leaves, map_tensors, scores
+from itgen.core.calling import call_model, eagerly, leaves, map_tensors, scores, tensors_in
 from itgen.core.claims import Claim, ClassClaim, meets, spelled_out
 from itgen.core.evaluated_loss import (
     ZERO_ONE,
@@ -21,7 +21,7 @@ from itgen.core.evaluated_loss import (
     checked_losses,
     zero_one,
 )
-from itgen.core.examples import Examples, Sample
+from itgen.core.examples import Examples, Sample, like_of
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, MixingError, check_apart
 from itgen.core.guards.randomness import find_randomness, generator_states
@@ -64,7 +64,7 @@ def loss_table(
 
     A claim's loss is NaN for an example that misses a condition which is a function.
     """
-    check_targets_keep(examples, next(model.parameters()).dtype)
+    check_targets_keep(examples, like_of(model).dtype)
     shares = _shared_out(model, examples, (loss, claims), chunk_size, ranks)
     return np.concatenate([chunk for share in shares for chunk in share])
 
@@ -122,7 +122,7 @@ def _chunk_losses(
     rank: int,
 ) -> Iterator[np.ndarray]:
     """Spot-checks some of the chunks, and gives each example of a random model its own draws."""
-    like = next(model.parameters())
+    like = like_of(model)
     seed = torch.initial_seed()
 
     run = functools.partial(_run, model, wanted)
@@ -160,10 +160,12 @@ def _chunk_losses(
             return run_alone(sample, randomness.shared and randomness.steadies).cpu().numpy()
         return result[1].cpu().numpy()
 
+    exact = len(share) > 0 and _takes_exact_inputs(run, examples, like)
     together = 1 if examples.collate_fn is None else max(1, _SORTED_ROWS // chunk_size)
     with seeded_python(seed, "evaluation", rank):
         for first in range(0, len(starts), together):
             sample = examples.read(share[starts[first] :][: together * chunk_size], like)
+            sample = sample.with_exact_inputs() if exact else sample
             numbers = first + np.arange(len(sample)) // chunk_size
             if together == 1:
                 yield losses_of(sample, first in checked)
@@ -175,6 +177,23 @@ def _chunk_losses(
                 for number in np.unique(numbers)
             ]
             yield np.concatenate(tables)[np.argsort(order)]
+
+
+def _takes_exact_inputs(run: Callable[[Sample], Any], examples: Examples, like: Tensor) -> bool:
+    """Whether inputs of another dtype work as they are. The user then gives them so, too."""
+    # With a file's rows, itgen also makes the predictions, and casts there as it does here.
+    if not examples.casts or getattr(examples.dataset, "checked_for_repeats", False):
+        return False
+    with seeded_globals(0, "exact inputs", device=like.device):
+        sample = examples.read(examples.drawn_rows(2), like).with_exact_inputs()
+        floats = {t.dtype for t in tensors_in(sample.batch()[0]) if t.is_floating_point()}
+        if floats <= {like.dtype}:
+            return False
+        try:
+            run(sample)
+        except Exception:  # If the cast does not help either, the evaluation names the fault.
+            return False
+    return True
 
 
 def _by_size(sample: Sample, kept: np.ndarray) -> np.ndarray:
@@ -223,7 +242,7 @@ def try_claims(
     model: nn.Module, examples: Examples, loss: EvaluatedLoss, claims: Sequence[Claim]
 ) -> None:
     """Refuse a claim that fails on some rows, or whose answer for one depends on the others."""
-    like = next(model.parameters())
+    like = like_of(model)
     sample = examples.read(examples.varied_rows(_TRIED_ROWS), like)
     run = functools.partial(_run, model, (loss, claims))
     order = np.arange(len(sample))
@@ -300,7 +319,7 @@ def fit_claims(
             "recall and precision need one tensor of scores, and one class label for each "
             "example; for another task, list itgen.Claim(...) with a condition of your own"
         ) from None
-    like = next(model.parameters())
+    like = like_of(model)
     with torch.no_grad(), eagerly(), evaluation_mode(model), seeded_globals(0, device=like.device):
         outputs = scores(call_model(model, examples.gather(examples.drawn_rows(2), like)[0]))
     return spelled_out(claims, [str(k) for k in range(max(2, outputs[0].numel()))], errors)
@@ -327,7 +346,7 @@ def fit_zero_one(
 
     Raises NotClassificationError for another task.
     """
-    like = next(model.parameters())
+    like = like_of(model)
     with (
         torch.enable_grad(),
         eagerly(),

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from itgen.core.calling import fields, leaves, map_tensors, split_batch, tensors_in, with_fields
@@ -43,6 +44,7 @@ class Sample:
     collate: Callable[[np.ndarray], Any]
     like: Tensor | None
     casts: bool = True
+    casts_inputs: bool = True
 
     def __len__(self) -> int:
         return len(self.items)
@@ -60,10 +62,12 @@ class Sample:
             targets = map_tensors(torch.clone, targets)
         if self.like is None:
             return inputs, targets
-        placed = functools.partial(place, like=self.like)
-        if not self.casts:
-            placed = functools.partial(to_device, device=self.like.device)
-        return map_tensors(placed, inputs), map_tensors(placed, targets)
+        moved = functools.partial(to_device, device=self.like.device)
+        cast = functools.partial(place, like=self.like) if self.casts else moved
+        return map_tensors(cast if self.casts_inputs else moved, inputs), map_tensors(cast, targets)
+
+    def with_exact_inputs(self) -> "Sample":
+        return dataclasses.replace(self, casts_inputs=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -301,7 +305,15 @@ def _stack(values: list[Any], *, lists_are_tensors: bool) -> Any:
         return values
 
 
+def like_of(model: nn.Module) -> Tensor:
+    """The weight whose device and dtype batches take. Quantized weights have no say in it."""
+    floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
+    return next(itertools.chain(floats, model.parameters()))
+
+
 def place(tensor: Tensor, like: Tensor) -> Tensor:
     """On the device of `like`, and in its dtype if it holds floats."""
     tensor = to_device(tensor, like.device)
-    return tensor.to(like.dtype) if tensor.is_floating_point() else tensor
+    return (
+        tensor.to(like.dtype) if tensor.is_floating_point() and like.is_floating_point() else tensor
+    )

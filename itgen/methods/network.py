@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from itgen.config.limits import check_weights_fit
 from itgen.config.schema import Config
+from itgen.core.examples import like_of
 from itgen.errors import InputError, warn
 from itgen.methods.method import Method, Shape, Stored
 from itgen.methods.probe import Probe, passes, take_probe
@@ -86,6 +87,6 @@ class NetworkMethod(Method):
             raise InputError(
                 "the stored weights do not fit the network that model.factory builds"
             ) from None
-        dtype = next(network.eval().parameters()).dtype
+        dtype = like_of(network.eval()).dtype
         check_rebuilt(network, stored.get("probe", ()), factory)
         return lambda features: task.decode(network(features.to(dtype)))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from itgen.core.examples import like_of
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_torch
 
@@ -30,7 +31,7 @@ def _batches(shape: tuple[int, ...], seed: int) -> Iterator[Tensor]:
 @torch.no_grad()
 def _outputs(network: nn.Module, rows: Tensor) -> Tensor:
     with seeded_torch(0, "probe"):
-        return network(rows.to(next(network.parameters()), copy=True)).double()
+        return network(rows.to(like_of(network), copy=True)).double()
 
 
 def _agree(stored: Tensor, found: Tensor) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from itgen.config.schema import Config
+from itgen.core.examples import like_of
 from itgen.core.guards import evaluation_mode
 from itgen.data import Rows, Split
 from itgen.errors import InputError
@@ -189,7 +190,7 @@ class Langevin(NetworkMethod, SteppedMethod):
     def predict(self, features: Tensor) -> Tensor:
         network = self.accountant.model
         with self.accountant.optimizer.predictor_weights(), evaluation_mode(network):
-            outputs = network(features.to(next(network.parameters())))
+            outputs = network(features.to(like_of(network)))
         if outputs.isnan().any():
             raise InputError("the network's outputs are NaN; lower sgld.lr")
         return self._problem.task.decode(outputs)

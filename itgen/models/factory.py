@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from itgen.core import provenance
+from itgen.core.examples import like_of
 from itgen.errors import InputError
 from itgen.models.copying import independent_copy
 
@@ -56,9 +57,9 @@ def call_factory(factory: str, input_shape: tuple[int, ...], classes: int) -> nn
 def _check_fit(factory: str, network: nn.Module, shape: tuple[int, ...], classes: int) -> None:
     """One pass on zeros, which also gives lazy layers their weights."""
     wanted = f"model.factory {factory!r} must map rows shaped {shape} to {classes} logits each"
-    if (like := next(network.parameters(), None)) is None:
+    if next(network.parameters(), None) is None:
         raise InputError(f"model.factory {factory!r} returned a network with no weights to train")
-    modes = {module: module.training for module in network.modules()}
+    like, modes = like_of(network), {module: module.training for module in network.modules()}
     try:
         with torch.no_grad():
             outputs = network.eval()(torch.zeros(2, *shape, dtype=like.dtype, device=like.device))

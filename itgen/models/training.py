@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from itgen.core.examples import like_of
 from itgen.core.groups import Grouping
 from itgen.core.guards import evaluation_mode
 from itgen.core.samplers import Sampler
@@ -76,7 +77,7 @@ def _mean_loss(
     class_weights: Sequence[float] | None,
 ) -> float:
     """It tells two networks apart on far fewer rows than their count of errors would."""
-    like, weights, total = next(network.parameters()), _row_weights(rows, class_weights), 0.0
+    like, weights, total = like_of(network), _row_weights(rows, class_weights), 0.0
     with evaluation_mode(network):
         for batch in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _BATCH_SIZE)):
             inputs, targets = _batch(rows, batch, like)

@@ -1,6 +1,7 @@
 """Training a posterior, and certifying it on the same rows."""
 
 import copy
+import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from itgen.core.calling import call_model
 from itgen.core.ranks import Ranks
 from itgen.core.samplers import Sampler
 from itgen.core.streams import stream
@@ -25,7 +27,7 @@ from itgen.pacbayes.objective import Objective
 from itgen.pacbayes.posteriors.base import Draws, Embedded, Errors, Posterior
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.trials import NetworkIndependence
-from itgen.pacbayes.records import table_of
+from itgen.pacbayes.records import batch_of, table_of
 from itgen.pacbayes.rows import (
     Data,
     grouping_of,
@@ -34,8 +36,10 @@ from itgen.pacbayes.rows import (
     training_weights,
     unpack,
 )
+from itgen.sgld.audit.replicas import replica_warnings
 from itgen.theory import Bound, Report
 
+_PROBED_ROWS = 8
 _FORMAT = 1
 _COLUMNS = ("batch_gibbs_error", "c", "batch_bound", "kl")
 _LOG_C_RATE = 0.05
@@ -446,8 +450,18 @@ class Learner:
             if ranks.size > 1:
                 for tensor in (*self.model.parameters(), *self.model.buffers()):
                     torch.distributed.broadcast(tensor.data, 0)
+                probe = functools.partial(_outputs_on, self.model, self._inputs[:_PROBED_ROWS])
+                self._independence.warnings += map(warn, replica_warnings(self.model, ranks, probe))
             self._rows, self._joined = self._embed(), ranks
         return ranks
+
+
+def _outputs_on(model: Posterior, inputs: Any) -> Any:
+    """Of the part that is the user's: the network, or the feature map."""
+    features = model.embed(inputs)
+    if not isinstance(model, GaussianNetwork):
+        return features
+    return call_model(model.network_with({}).eval(), batch_of(features, model.shift))
 
 
 def _digest(arrays: Iterable[Any]) -> str:

@@ -53,7 +53,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
                 restore.callback(_put_back, switch, switch.fp32_precision)
                 switch.fp32_precision = "ieee"
         if torch.is_autocast_enabled(kind):
-            restore.enter_context(torch.autocast(kind, enabled=False))
+            # A model's own autocast would find earlier weights in the outer one's cache.
+            restore.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
         yield
 
 

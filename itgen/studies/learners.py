@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from itgen.core.examples import like_of, place
 from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError, check_integer, collected_warnings
 from itgen.studies.workers import isolated
@@ -122,15 +123,14 @@ def _predict(predictor: Any, inputs: Any, count: int, classes: np.ndarray) -> np
             f"object with predict), or yield Snapshots; got {type(predictor).__name__}"
         )
     module = predictor if isinstance(predictor, torch.nn.Module) else None
-    like = None if module is None else next(module.parameters(), None)
+    like = like_of(module) if module is not None and [*module.parameters()] else None
     parts = []
     with torch.no_grad(), contextlib.nullcontext() if module is None else evaluation_mode(module):
         for start in range(0, count, _CHUNK_ROWS):
             positions = np.arange(start, min(count, start + _CHUNK_ROWS))
             rows = take(inputs, positions)
             if like is not None and isinstance(rows, np.ndarray | torch.Tensor):
-                rows = torch.as_tensor(rows, device=like.device)
-                rows = rows.to(like.dtype) if rows.is_floating_point() else rows
+                rows = place(torch.as_tensor(rows), like)
             parts.append(_encode_predictions(as_array(call(rows)), classes, len(positions)))
     return np.concatenate(parts).astype(np.min_scalar_type(len(classes)))
 

@@ -1,14 +1,18 @@
 """Certifies alone and on three spawned processes, and compares. Four folds share out unevenly."""
 
+import copy
 import sys
 
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from itgen import InputError
+from itgen import InputError, pacbayes
+from itgen.pacbayes import GaussianNetwork
 from tests.certifier.problems import make, normed, same_state, train
+from tests.helpers import blobs
 from tests.lightning.learners import Learner, fit, one_cycle
 
 
@@ -17,14 +21,58 @@ class PlainLoops(pl.Callback):
 
     def __init__(self, expected):
         self.expected = expected
+        model, _, certifier = make(Projected(0))
+        train(model, certifier, 2)
+        self.saved = model.state_dict(), certifier.state_dict()
 
     def on_fit_end(self, trainer, module):
         model, _, certifier = make(DistributedDataParallel(normed()))
         assert train(model, certifier).report() == self.expected
 
         hidden = DistributedDataParallel(normed())
+        hidden.eval()(torch.zeros(2, 4).double())
+        assert train(hidden.train(), make(hidden.module)[2]).report() == self.expected
+
+        static = DistributedDataParallel(normed(), static_graph=True)
+        with pytest.raises(InputError, match="static_graph"):
+            train(static, make(static)[2])
+
+        nested = nn.Sequential(DistributedDataParallel(nn.Linear(4, 4).double()), normed())
+        plain = nn.Sequential(copy.deepcopy(nested[0].module), copy.deepcopy(nested[1]))
+        assert train(nested, make(nested)[2]).report() == train(plain, make(plain)[2]).report()
+
+        torch.manual_seed(0)
+        wide = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 3)).double()
+        wide[0].weight.register_hook(all_reduce)
         with pytest.raises(InputError, match="averages them"):
-            train(hidden, make(hidden.module)[2])
+            train(wide, make(wide, folds=6)[2])
+
+        # The run began in one process, where no other model could be compared with its own.
+        model, _, certifier = make(Projected(trainer.global_rank))
+        model.load_state_dict(self.saved[0])
+        certifier.load_state_dict(self.saved[1])
+        assert "ranks' models give different" in "".join(certifier.report().warnings)
+
+        network = GaussianNetwork(Projected(trainer.global_rank), classes=3)
+        report = pacbayes.Learner(network, blobs(120).tensors, draws=1).report()
+        assert "ranks' models give different" in "".join(report.warnings)
+        network = GaussianNetwork(Projected(0), classes=3)
+        assert not pacbayes.Learner(network, blobs(120).tensors, draws=1).report().warnings
+
+
+class Projected(nn.Linear):
+    def __init__(self, seed):
+        torch.manual_seed(0)
+        super().__init__(4, 3)
+        self.matrix = torch.randn(4, 4, generator=torch.Generator().manual_seed(seed))
+
+    def forward(self, x):
+        return super().forward(x.float() @ self.matrix)
+
+
+def all_reduce(gradient):
+    torch.distributed.all_reduce(total := gradient.clone())
+    return total
 
 
 class Gathering(Learner):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from itgen.core.calling import call_model, eagerly, map_tensors, scores
-from itgen.core.examples import Examples
+from itgen.core.examples import Examples, like_of
 from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss, graph_nodes
@@ -106,7 +106,7 @@ def _reach(model: nn.Module, inputs: Any) -> tuple[float, float]:
 @torch.no_grad()
 def _fits_as_probability(model: nn.Module, examples: Examples, chunk_size: int) -> bool:
     """Whether the outputs lie about 0 to 1, or nearer to such labels than their sigmoids do."""
-    like, rows = next(model.parameters()), examples.drawn_rows(_ROWS)
+    like, rows = like_of(model), examples.drawn_rows(_ROWS)
     parts: list[tuple[Tensor, Tensor]] = []
     with eagerly(), evaluation_mode(model), seeded_globals(0, "reading", device=like.device):
         for chunk in np.array_split(rows, 1 + (len(rows) - 1) // chunk_size):

@@ -192,6 +192,8 @@ class Fitting:
 
     def _adopt(self, run: CertifiedRun) -> tuple[CertifiedRun, Results]:
         self._begun = (run, Results(run, self._alone))
+        with self._trainer.precision_plugin.forward_context():
+            run.autocast.look()
         try:
             with self._alone(), run.isolation.pristine(), evaluation_mode(self.setting.model):
                 self.setting.view.probe()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from itgen.core.calling import Keywords, call_model, eagerly, leaves, map_tensors, scores
 from itgen.core.evaluated_loss import EvaluatedLoss, predicted_and_true
+from itgen.core.examples import like_of
 from itgen.core.guards import evaluation_mode
 from itgen.core.torch_streams import seeded_globals
 from itgen.sgld.certifier.evaluation import EvaluatedView
@@ -29,7 +30,7 @@ def has_own_step(module: Any) -> bool:
 @torch.no_grad()
 def predicts_otherwise(module: Any, view: EvaluatedView, batch_size: int) -> bool:
     """False also if the step cannot run on these rows, or gives nothing that tells of classes."""
-    rows, like = view.rows.drawn_rows(_TRIED_ROWS), next(module.parameters())
+    rows, like = view.rows.drawn_rows(_TRIED_ROWS), like_of(module)
     parts = np.array_split(rows, -(-len(rows) // batch_size))
     with seeded_globals(0, "tried rows", device=like.device):
         return any(_differs(module, view.rows.gather(part, like), view.loss) for part in parts)

@@ -7,6 +7,7 @@ import torch
 
 from itgen.core import guards
 from itgen.core.calling import leaves
+from itgen.core.examples import like_of
 from itgen.core.torch_streams import seeded_globals
 from itgen.models.copying import same_outputs
 from itgen.sgld.certifier import unsaved
@@ -53,7 +54,7 @@ def _differs(module: Any, twin: Any, view: EvaluatedView) -> bool:
     hook = getattr(module.on_load_checkpoint, "__module__", "")
     if twin is None or not hook.endswith(".core.hooks"):
         return False
-    like = next(module.parameters())
+    like = like_of(module)
     try:
         twin.to(like.device, *[like.dtype] * (like.dtype == torch.float64))
         twin.load_state_dict(module.state_dict())

@@ -18,7 +18,7 @@ from itgen.core.calling import call_loss, call_model, count_examples, eagerly, m
 from itgen.core.checksums import checksums
 from itgen.core.claims import Claim, meets
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
-from itgen.core.examples import Examples, place
+from itgen.core.examples import Examples, like_of, place
 from itgen.core.guards import evaluation_mode
 from itgen.core.guards.generators import Generators
 from itgen.core.guards.mixing import TRIAL_ROWS
@@ -135,7 +135,7 @@ class Behaviour:
     def compare_ranks(self, ranks: Ranks) -> None:
         def probe() -> Any:
             with Generators(self._rows.dataset, self._rows.collate_fn).seeded(0):
-                like = next(self._model.parameters())
+                like = like_of(self._model)
                 inputs, _ = self._rows.gather(self._rows.drawn_rows(TRIAL_ROWS), like)
             return call_model(self._model, inputs)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itgen.core.checksums import checksums
 from itgen.core.ranks import Ranks
 from itgen.errors import InputError
 from itgen.sgld.audit.recorder import Entry
@@ -54,6 +55,9 @@ class Contributions:
             else:
                 view.copy_(parameter.grad.to_dense())
         return self._flat
+
+    def gradient_checksums(self) -> list[int]:
+        return checksums(self._shaped(self.gradient()), self._flat.device).tolist()
 
     @torch.no_grad()
     def add(self, fold: int, smoothing: float) -> None:

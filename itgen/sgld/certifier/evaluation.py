@@ -24,7 +24,7 @@ from itgen.core.calling import (
     tensors_in,
 )
 from itgen.core.claims import Claim
-from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
+from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError, checked_losses
 from itgen.core.evaluation import (
     check_targets_keep,
     fit_claims,
@@ -32,7 +32,7 @@ from itgen.core.evaluation import (
     loss_table,
     try_claims,
 )
-from itgen.core.examples import Examples
+from itgen.core.examples import Examples, like_of
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, check_apart, outputs_of
 from itgen.core.guards.randomness import find_randomness
@@ -41,6 +41,7 @@ from itgen.core.guards.threshold import Reading
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
+from itgen.core.training_loss import restore_batch
 from itgen.errors import InputError
 from itgen.sgld.certifier import unsaved
 from itgen.sgld.certifier.guards import attributes
@@ -160,7 +161,7 @@ class EvaluatedView:
     @torch.no_grad()
     def _runs_uncast(self) -> bool:
         """Whether `losses` takes the batches in their own dtypes, which no cast then rounds."""
-        like = next(self._model.parameters())
+        like = like_of(self._model)
         try:
             with (
                 eagerly(),
@@ -183,7 +184,7 @@ class EvaluatedView:
                 pairs.gather(pairs.drawn_rows(2))
         except InputError:  # The batches have no form in which itgen knows a target.
             return
-        check_targets_keep(pairs, next(self._model.parameters()).dtype)
+        check_targets_keep(pairs, like_of(self._model).dtype)
 
     def _with_hooks(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
         hooks = self._hooks
@@ -225,13 +226,24 @@ class EvaluatedView:
         with quick_pooling(self._model), self._explaining():
             return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
+    @torch.no_grad()
+    def trial_losses(self, count: int) -> np.ndarray:
+        """Of some rows, for a comparison. No check runs, so they must not enter a bound."""
+        like, rows, parts = like_of(self._model), self.rows.drawn_rows(count), []
+        with eagerly(), seeded_globals(0, "trial losses", device=like.device):
+            for chunk in np.array_split(rows, -(-len(rows) // self._chunk)):
+                inputs, targets = self.rows.gather(chunk, like)
+                outputs = restore_batch(call_model(self._scorer, inputs), targets)
+                parts.append(checked_losses(self.loss, outputs, targets, len(chunk)))
+        return torch.cat(parts).cpu().numpy()
+
     def check_reading(self) -> list[str]:
         """A warning if the predictor's single output may be meant for another threshold."""
         return self._reading.warnings(self._model, self.rows, self._chunk)
 
     def outputs(self, indices: np.ndarray, twin: nn.Module | None = None) -> list[Tensor]:
         """Run the model, or its `twin`, on these rows as one batch, in the modes that it is in."""
-        like, scorer = next(self._model.parameters()), self._scorer
+        like, scorer = like_of(self._model), self._scorer
         if twin is not None:
             scorer = scorer.of(twin) if isinstance(scorer, Scorer) else twin
         with quick_pooling(self._model):
@@ -246,13 +258,13 @@ class EvaluatedView:
     def kept_probe(self) -> Callable[[nn.Module], list[Tensor]]:
         """A probe for any twin, which holds one batch and neither the model nor the dataset."""
         with seeded_globals(0, "probe"):
-            like = next(self._model.parameters())
+            like = like_of(self._model)
             inputs = self.rows.gather(self.rows.drawn_rows(self._chunk), like)[0]
         return functools.partial(probe_on, map_tensors(Tensor.cpu, inputs), self._losses)
 
     def unsaved_tensors(self) -> dict[str, unsaved.Array]:
         """Tensors outside the `state_dict` that seem drawn at random, and reach the predictions."""
-        like = next(self._model.parameters())
+        like = like_of(self._model)
 
         @functools.cache  # Read once, since the model may hold the dataset's own tensors.
         def inputs() -> Any:
@@ -307,7 +319,7 @@ class EvaluatedView:
     def _compare_alone(self, examples: Examples) -> None:
         """A user's function may mix rows after the model, which only a few of its losses show."""
         if self._losses is not None and len(examples) > 1:
-            like = next(self._model.parameters())
+            like = like_of(self._model)
             sample = examples.read(examples.drawn_rows(ROWS_ALONE), like)
             run = functools.partial(outputs_of, self._scorer)
             order = stream(0, "rows alone").permutation(len(sample))

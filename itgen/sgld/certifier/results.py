@@ -17,6 +17,7 @@ from itgen.errors import InputError
 from itgen.models.copying import independent_copy
 from itgen.sgld.bounds.records import FOLDS
 from itgen.sgld.bounds.report import PICKED_STEP, build_report
+from itgen.sgld.certifier.guards.autocast import TRIED_ROWS
 from itgen.sgld.certifier.guards.hidden import HiddenState
 from itgen.sgld.certifier.run import CertifiedRun
 from itgen.sgld.certifier.twin import twin_fault
@@ -25,9 +26,10 @@ from itgen.theory import Bound, Report
 from itgen.theory.bound import format_bound
 
 _CONDITIONS = (
-    "The certificate is about predictor(). It assumes i.i.d. rows; initial weights, settings and "
-    "preprocessing chosen without them; and training code that carries nothing from one batch to "
-    "another. The bound on the average also assumes that the number of steps was fixed in advance."
+    "The certificate is about predictor(), without autocast. It assumes i.i.d. rows; initial "
+    "weights, settings and preprocessing chosen without them; and training code that carries "
+    "nothing from one batch to another. The bound on the average also assumes that the number of "
+    "steps was fixed in advance."
 )
 _NO_TWIN = (
     "a copy of the model is not the function that was certified, since {}; reach layers and "
@@ -146,10 +148,12 @@ class Results:
 
     def report(self) -> Report:
         run, setting = self._run, self._setting
+        setting.meet_ranks()
         run.audit()
         if self._losses is None or self._losses[0] != run.steps:
             self._losses = (run.steps, self._certified_table())
             setting.warn(self._hidden.warnings())
+            self._try_autocast()
         setting.release.agree(setting.ranks)
         ledger = setting.release.settle()
         key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), ledger.step_is_picked)
@@ -157,6 +161,12 @@ class Results:
             at_plan = ledger.steps == ledger.planned
             self._report = (key, self._build(self._losses[1], at_plan))
         return self._report[1]
+
+    def _try_autocast(self) -> None:
+        setting, autocast = self._setting, self._run.autocast
+        if autocast.dtype is not None:
+            with self.predicting():
+                setting.warn(autocast.warnings(lambda: setting.view.trial_losses(TRIED_ROWS)))
 
     def _build(self, table: np.ndarray, at_plan: bool) -> Report:
         setting, losses = self._setting, table[:, 0]
@@ -180,7 +190,8 @@ class Results:
         if not at_plan and FOLDS.name in bounds:
             del bounds[FOLDS.name]
             unavailable[FOLDS.name] = PICKED_STEP
-        notes = (setting.summary(), *setting.view.notes, *self.notes, _CONDITIONS)
+        notes = (setting.summary(), *setting.view.notes, *self.notes)
+        notes += (*self._run.autocast.notes(), _CONDITIONS)
         if (certificate := bounds.get("certificate")) is not None:
             notes += _verdict(certificate, setting.options.delta, float(losses.mean()))
         return dataclasses.replace(

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from itgen.core.checksums import checksum
 from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
 from itgen.sgld.certifier.contributions import Contributions
-from itgen.sgld.certifier.guards import stepping, usage
+from itgen.sgld.certifier.guards import averaging, stepping, usage
+from itgen.sgld.certifier.guards.autocast import Autocast
 from itgen.sgld.certifier.guards.buffers import check_layers
 from itgen.sgld.certifier.guards.isolation import Isolation
 from itgen.sgld.certifier.guards.loaders import OtherLoaders
@@ -43,10 +43,6 @@ _DIRECT_STEP = (
 _OTHER_PARAMETERS = (
     "the set of trained parameters has changed, but the noise must reach the same weights in every "
     "step; freeze and unfreeze before the first step only"
-)
-_AVERAGED = (
-    "all ranks have the same gradients, so something averages them and mixes the folds; give the "
-    "certifier the DistributedDataParallel wrapper itself, or use none"
 )
 _NO_GRADIENT = (
     "A batch's gradient was {}, and counts as zero. The certificate holds, but the model learns "
@@ -76,9 +72,10 @@ class CertifiedRun:
         self.contributions = Contributions(trained, setting.sizes.folds, setting.ranks)
         self.average = Average(trained, setting.options.average_power)
         self.isolation = Isolation(model, trained)
+        self.autocast = Autocast(model)
         self.turn, self.releasing = 0, False
         self.open: Request | None = None
-        self._gradient_sums: list[int] = []
+        self._gradient_sums: averaging.Checksums = []
         self._hook: Any = None
         self._other_loaders: OtherLoaders | None = None
         self._was_read: Callable[[], bool] = lambda: True
@@ -95,6 +92,7 @@ class CertifiedRun:
     def batches(self, last_step: int) -> Generator[Any, None, None]:
         """Each batch from here to the end of `last_step`, opened."""
         self.stop()
+        self.setting.meet_ranks()
         self._hook = hook = register_optimizer_step_pre_hook(self._on_any_step)
         try:
             while self.steps < last_step:
@@ -106,6 +104,7 @@ class CertifiedRun:
                     self._open(request)
                     if self.is_checking:
                         batch, self._was_read = usage.traced(batch, self.setting.model)
+                    self.autocast.watch_once()
                     yield batch
                     if self._hook is not hook:
                         raise InputError("this loop over the batches was replaced by a later one")
@@ -137,7 +136,7 @@ class CertifiedRun:
                 self.refuse(usage.ELSEWHERE)
             setting.warn(self.isolation.learning_buffer())
             if setting.ranks.size > 1:
-                self._gradient_sums.append(int(checksum(self.contributions.gradient())))
+                self._gradient_sums.append(self.contributions.gradient_checksums())
         if not self.steps:
             self._watch_other_loaders()
         if not request.spare:
@@ -222,6 +221,7 @@ class CertifiedRun:
 
     def _close(self) -> None:
         self.open = None
+        self.autocast.stop()
         self.contributions.clear_gradients()
         self.isolation.leave()
 
@@ -261,10 +261,10 @@ class CertifiedRun:
         elif not norms.any():
             self.setting.warn([_NO_GRADIENT.format("missing; is there a backward pass?")])
         own, self._gradient_sums = self._gradient_sums, []
-        if ranks.size > 1 and all(sums == own for sums in ranks.gather(own)) and any(own):
-            self.refuse(_AVERAGED)
+        trained, batch_size = self.contributions.parameters, self.setting.sizes.batch_size
+        if ranks.size > 1 and averaging.are_averaged(ranks.gather(own), trained, batch_size):
+            self.refuse(averaging.AVERAGED)
         # Later the batches may be fitted so well that only a penalty on the weights is left.
-        batch_size = self.setting.sizes.batch_size
         if not self.steps and usage.are_identical(self.contributions.rows, batch_size):
             self.refuse(usage.IDENTICAL)
 

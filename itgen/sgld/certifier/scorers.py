@@ -18,7 +18,7 @@ from itgen.core.calling import (
     tensors_in,
 )
 from itgen.core.evaluated_loss import with_gaps_charged
-from itgen.core.examples import Examples
+from itgen.core.examples import Examples, like_of
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.certifier.guards.reading import must_read_weights, target_warnings
@@ -40,7 +40,7 @@ class Scorer(nn.Module):
         return Scorer(model, self._losses, self._width)
 
     def find_outputs(self, examples: Examples) -> None:
-        like, widths = next(self.model.parameters()), set()
+        like, widths = like_of(self.model), set()
         for count in (3, 5):
             sample = examples.read(examples.drawn_rows(count), like)
             losses, last, _ = self._call(sample.batch()[0])
@@ -57,7 +57,7 @@ class Scorer(nn.Module):
             self._losses(self.model, batch)
 
     def check_targets(self, examples: Examples) -> list[str]:
-        like = next(self.model.parameters())
+        like = like_of(self.model)
         with seeded_globals(0, "other targets"):
             batch = examples.gather(examples.drawn_rows(ROWS_ALONE), like)[0]
         return target_warnings(lambda own: self._call(own)[2], batch, like)

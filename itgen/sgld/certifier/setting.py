@@ -20,7 +20,7 @@ from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Ledger, Setup
 from itgen.sgld.audit.replicas import replica_warnings
 from itgen.sgld.certifier.evaluation import BatchHooks, EvaluatedView
-from itgen.sgld.certifier.guards import attributes, stepping
+from itgen.sgld.certifier.guards import attributes, averaging, stepping
 from itgen.sgld.certifier.guards.buffers import check_layers
 from itgen.sgld.certifier.guards.rows import overlap
 from itgen.sgld.certifier.loading import FoldBatches, batching
@@ -63,9 +63,9 @@ class Setting:
         options: Options,
         hooks: BatchHooks | None = None,
     ) -> None:
-        self._wrapper = None
+        self._wrappers, self._met = [], False
         if isinstance(model, nn.parallel.DistributedDataParallel):
-            self._wrapper, model = model, model.module
+            self._wrappers, model = [model], model.module
         if not isinstance(model, nn.Module):
             raise InputError(f"the model must be a torch module, not {type(model).__name__}")
         self.model, self.optimizer, self.options = model, optimizer, options
@@ -129,8 +129,18 @@ class Setting:
 
     def keep_gradients_local(self) -> None:
         """Averaging over the ranks would mix their folds."""
-        if self._wrapper is not None:
-            self._wrapper.require_backward_grad_sync = False
+        for wrapper in self._wrappers:
+            wrapper.require_backward_grad_sync = False
+
+    def meet_ranks(self) -> None:
+        """Before the first batch or report in this process, of a new run or a resumed one."""
+        if self.ranks.size > 1 and not self._met:
+            self._wrappers = averaging.wrappers_of(self.model)
+            self.keep_gradients_local()
+            averaging.finish_pending_averages(self._wrappers)
+            with Generators(self.view.rows.dataset).seeded(0):
+                self.warn(replica_warnings(self.model, self.ranks, self.view.probe))
+            self._met = True
 
     def check_start(self) -> None:
         """Just before the first batch of a new run."""
@@ -143,8 +153,7 @@ class Setting:
                     "the ranks differ in their data, settings or initial weights; give each the "
                     "whole training set, and seed the model alike"
                 )
-            with Generators(self.view.rows.dataset).seeded(0):
-                self.warn(replica_warnings(self.model, self.ranks, self.view.probe))
+            self.meet_ranks()
         if not self.options.independent_start:
             if stepping.has_stepped(self.optimizer):
                 raise InputError(_TRAINED_BEFORE)

@@ -104,12 +104,17 @@ class Agreement:
 
     def _measure(self, path: Path, sample: Sample, signs: np.ndarray) -> tuple[np.ndarray, Tensor]:
         try:
-            with torch.enable_grad():
-                losses, gradients = path(sample)
+            return self._norms_and_sum(path, sample, signs)
         except (RuntimeError, ValueError, IndexError) as error:
             if path is self._oracle:
                 raise
             raise UnsupportedError(f"it fails on this model: {error}") from error
+
+    def _norms_and_sum(
+        self, path: Path, sample: Sample, signs: np.ndarray
+    ) -> tuple[np.ndarray, Tensor]:
+        with torch.enable_grad():
+            losses, gradients = path(sample)
         norms = torch.linalg.vector_norm(group_norms(self._groups, losses, gradients), dim=1)
         factors = norms.new_tensor(signs)
         if self._clip_norm is not None:

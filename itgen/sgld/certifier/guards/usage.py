@@ -33,16 +33,19 @@ def are_identical(gradients: Tensor, batch_size: int) -> bool:
     return all((other - first).norm() <= 1e-5 * first.norm() for other in gradients[1:])
 
 
-def traced(batch: Any, model: nn.Module) -> tuple[Any, Callable[[], bool]]:
-    """The same batch, and a function that tells whether any of its tensors has been read."""
-    compiled = any(
+def is_compiled(model: nn.Module) -> bool:
+    return any(
         hasattr(module, "_orig_mod")
         or isinstance(module, torch.jit.ScriptModule)
         or vars(module).get("_compiled_call_impl")
         or vars(module).get("_compiler_ctx")
         for module in model.modules()
     )
-    if compiled or not all(map(_is_plain_tensor, leaves(batch))):
+
+
+def traced(batch: Any, model: nn.Module) -> tuple[Any, Callable[[], bool]]:
+    """The same batch, and a function that tells whether any of its tensors has been read."""
+    if is_compiled(model) or not all(map(_is_plain_tensor, leaves(batch))):
         return batch, lambda: True
     reads: list[bool] = []
 
