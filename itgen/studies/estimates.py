@@ -43,6 +43,11 @@ _OVERLAP = (
     "unaffected, but the intervals leave out how this pool differs from its source, and are too "
     "narrow. With n = {:,} or less they would be disjoint."
 )
+_CONTRADICTED = (
+    "At step {:,} the measured gap is clearly above the bound {}, so THE BOUNDS DO NOT HOLD: a "
+    "condition is broken. Yield each Snapshot as soon as its step is taken, with that step's "
+    "report, and let only the optimizer learn from the rows."
+)
 
 # A supersample's means, each with the steps as its first axis.
 Summary = dict[str, np.ndarray]
@@ -184,6 +189,23 @@ def _bounds(
     return bounds
 
 
+def _contradictions(
+    design: Design,
+    steps: np.ndarray,
+    rows: Sequence[Mapping[str, float]],
+    described: Mapping[str, Sequence[Any]],
+) -> list[str]:
+    """A warning for the first step at which the measured gap refutes an a priori bound."""
+    # Few supersamples may agree by luck, so the coins' own noise sets a least margin.
+    margin = 4 / math.sqrt(design.n * design.supersamples * design.splits)
+    for step, row in zip(steps, rows, strict=True):
+        least = min(row["low/measured_gap"], row["measured_gap"] - margin)
+        for name, (kind, _) in described.items():
+            if kind == "a_priori" and least > row.get(f"gap_bound/{name}", math.inf):
+                return [_CONTRADICTED.format(int(step), name)]
+    return []
+
+
 def estimate(
     design: Design,
     records: Iterable[Sequence[Record]],
@@ -231,7 +253,8 @@ def estimate(
     if design.overlapping:
         apart = design.pool // (2 * design.supersamples)
         notes = (_OVERLAP.format(design.supersamples, design.pool, design.disjoint, apart), *notes)
-    doubts = carry_over.warnings() + [
+    doubts = carry_over.warnings() + _contradictions(design, steps, rows, described)
+    doubts += [
         f"In {len(runs):,} of {len(warnings):,} runs: {text}"
         for text, runs in tally_warnings(warnings).items()
     ]

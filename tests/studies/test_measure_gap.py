@@ -9,10 +9,10 @@ import torch
 from sklearn.tree import DecisionTreeClassifier
 from threadpoolctl import threadpool_info
 
-from itgen import InputError
+from itgen import SGLD, InputError
 from itgen.report import write_report
 from itgen.runs import RunFolder, StoppedError
-from itgen.studies import RunsFailedError, measure_gap
+from itgen.studies import RunsFailedError, Snapshot, measure_gap
 
 pytestmark = pytest.mark.slow
 
@@ -213,3 +213,22 @@ def test_shuffled_targets_and_a_column_of_groups_are_warned_of():
     with pytest.warns(UserWarning):
         found = study(Tree(), frame, pd.Series(LABELS)[::-1]).warnings
     assert len(found) == 2 and "targets" in found[0] and "keep one row of each" in found[1]
+
+
+@pytest.mark.parametrize("collected", [False, True])
+def test_a_bound_that_the_measured_gap_refutes_is_warned_of(collected):
+    def steps(rows, labels):
+        weights = torch.zeros(400, requires_grad=True)
+        optimizer = SGLD([weights], lr=lambda t: t - 1, noise_std=1e-3, max_grad_norm=1, seed=0)
+        for step in (1, 2):
+            weights.grad = -(2.0 * labels - 1) @ rows
+            optimizer.step()
+            report = optimizer.report(n=len(rows))
+            yield Snapshot(step=step, predictor=lambda x: (x @ weights > 0).long(), report=report)
+
+    def train(rows, labels, seed):
+        yield from list(steps(rows, labels)) if collected else steps(rows, labels)
+
+    torch.manual_seed(0)
+    found = study(train, torch.randn(400, 400), torch.randint(2, (400,)), n=50, supersamples=4)
+    assert ["At step 1 the measured gap" in text for text in found.warnings] == [True] * collected
