@@ -38,7 +38,7 @@ def _settle() -> None:
         # A tensor that never moved may well start another run too.
         moved = set(sums.tolist()) - {0, *initial.tolist()}
         _known.extend(moved)
-        _known_with_rows.extend((value, rows) for value in moved if rows)
+        _known_with_rows.extend((value, rows) for value in moved)
 
 
 def _telling_sums(parameters: Iterable[Tensor]) -> list[int]:
@@ -53,10 +53,11 @@ def was_trained(parameters: Sequence[Tensor]) -> bool:
     return marked or not set(_telling_sums(parameters)).isdisjoint(_known)
 
 
-def was_trained_on(parameters: Sequence[Tensor], rows: str) -> bool:
-    """Whether any of them is as a run on the rows with this fingerprint left it."""
+def rows_behind(parameters: Sequence[Tensor]) -> set[str]:
+    """The fingerprints of the rows of the runs that left any of these weights; "" if unknown."""
     _settle()
-    return not {(value, rows) for value in _telling_sums(parameters)}.isdisjoint(_known_with_rows)
+    sums = set(_telling_sums(parameters))
+    return {rows for value, rows in _known_with_rows if value in sums}
 
 
 class _ExportLog:

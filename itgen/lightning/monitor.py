@@ -15,6 +15,7 @@ from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.loop import LogTimer, check_replicated, show_progress
+from itgen.lightning.monitor_checks import Checks, partial_epoch_warnings
 from itgen.lightning.sgld import tightest_gaps
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED
 from itgen.sgld.bounds.curves import step_curves
@@ -66,6 +67,7 @@ class Monitor(pl.Callback):
         self._optimizer: SGLD | None = None
         self._model: nn.Module = nn.Module()
         self._tally: Tally | None = None
+        self._checks: Checks | None = None
         self._dashboard, self._log_timer = Dashboard([]), LogTimer()
         self._steps_before = 0
 
@@ -83,6 +85,8 @@ class Monitor(pl.Callback):
             raise InputError(
                 "the monitor has seen no training in this process; call trainer.fit first"
             )
+        if self._checks is not None:
+            self._checks.check_state()
         self._optimizer.release.settle(self._model)
         return self._optimizer.report(n=self._n, evaluated_loss=self._loss, train_error=train_error)
 
@@ -99,6 +103,9 @@ class Monitor(pl.Callback):
         ranks, release = Ranks.current(), optimizer.release
         release.join(ranks)
         provenance.share_through(Path(trainer.default_root_dir) / TRAINED_FILE, pl_module)
+        self._checks = Checks(pl_module, release, trainer.train_dataloader, self._n)
+        for message in [] if self._given_n else partial_epoch_warnings(trainer, self._n):
+            release.warn(message)
 
         self._tally = Tally(release.settle(pl_module))
         if len(trainer.optimizers) > 1:

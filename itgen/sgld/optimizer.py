@@ -186,6 +186,7 @@ class SGLD(torch.optim.Optimizer):
             loss=evaluated_loss,
             train_error=train_error,
             unevaluated="needs the training error that accountant.report() measures",
+            candidates=self.release.candidates,
         )
 
     @contextmanager

@@ -21,7 +21,7 @@ from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer, warn
 from itgen.sgld.audit.ledger import Ledger, Scope
 from itgen.sgld.audit.recorder import Reader, Recorder, reads_are_free
-from itgen.sgld.audit.settings import REACTIVE, WatchedGroup
+from itgen.sgld.audit.settings import OVERWRITTEN, REACTIVE, WatchedGroup
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED, WEIGHTS_MOVED
 from itgen.sgld.bounds.information import Tally
 from itgen.sgld.fused import choice
@@ -42,6 +42,11 @@ _NO_LEDGER = (
 _SAME_ROWS = (
     "independent_start is set, but an earlier run trained these very weights on these very rows; "
     "build or load the model anew for each run, or continue that run with its state_dict"
+)
+_UNKNOWN_ROWS = (
+    "independent_start is set, but SGLD has just trained these very weights, and itgen does not "
+    "see the rows of both runs. If they share any, as when a notebook's cell is run again, THE "
+    "BOUNDS DO NOT HOLD: build or load the model anew for each run."
 )
 _REPLICAS_DIFFER = (
     "the replicas' weights differ, so their optimizers differ or their gradients were not "
@@ -73,11 +78,14 @@ class Release:
         watch: warns if state has changed that no checksum sees.
         loss_verdicts: by which the evaluated loss of the first step is known again.
         shown_steps: what the optimizer gives as its steps, while `watch` tries the model.
+        loader_rows: the fingerprint of the rows, where no accountant gives it.
         candidates: the number of configurations that this run is picked from.
         steer: what outside rows do to the coming step, after its release.
         passes: the compiled ones, if the step uses them.
         example_norms: of the last step's gradients before clipping, by example and group.
     """
+
+    loader_rows = ""
 
     def __init__(self, optimizer: Optimizer, *, seed: int | None, independent_start: bool) -> None:
         self._optimizer, self.independent_start = optimizer, independent_start
@@ -328,7 +336,7 @@ class Release:
     @property
     def _rows(self) -> str:
         setup = self.recorder.ledger.setup
-        return "" if setup is None else setup.data
+        return self.loader_rows if setup is None else setup.data
 
     def _weights(self) -> Unchanged:
         before = self._checksums if self._substitutes is None else self._substitutes
@@ -338,11 +346,16 @@ class Release:
     def _check_start(self, parameters: list[Tensor]) -> None:
         if not self.independent_start and provenance.was_trained(parameters):
             self.void(_NO_LEDGER)
-        elif self.independent_start and provenance.was_trained_on(parameters, self._rows):
-            self.void(_SAME_ROWS)
-            self.warn(f"There will be no bound: {_SAME_ROWS}.")
+        elif self.independent_start and (earlier := provenance.rows_behind(parameters)):
+            if self._rows and self._rows in earlier:
+                self.void(_SAME_ROWS)
+                self.warn(f"There will be no bound: {_SAME_ROWS}.")
+            elif "" in (self._rows, *earlier):
+                self.warn(_UNKNOWN_ROWS)
 
     def _check_settings(self) -> None:
         groups = self._optimizer.param_groups
         if self.steps and not all(isinstance(g, WatchedGroup) and g.is_explained() for g in groups):
             self.void(f"after step {self.steps}, {REACTIVE}", step=self.steps + 1)
+        elif self.steps and any(group.was_overwritten() for group in groups):  # type: ignore[attr-defined]
+            self.warn(OVERWRITTEN)

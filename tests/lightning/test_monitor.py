@@ -1,12 +1,13 @@
 import importlib
 import math
+import random
 
 import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
 import itgen
 from itgen.core import provenance
@@ -115,3 +116,76 @@ def test_early_stopping_leaves_no_bound(tmp_path):
     loader = DataLoader(blobs(dtype=torch.float32), batch_size=10)
     make_trainer(tmp_path, callbacks=callbacks, max_epochs=1).fit(Own(), loader)
     assert "EarlyStopping" in monitor.report().unavailable["gradient_norm"]
+
+
+class Memorizer(pl.LightningModule):
+    def __init__(self, *, prototypes=False, **options):
+        super().__init__()
+        self.layer, self.means = nn.Linear(200, 2), torch.zeros(2, 200)
+        self.prototypes, self.options = prototypes, options
+
+    def forward(self, x):
+        return self.layer(x) + x @ self.means.T
+
+    def training_step(self, batch, index):
+        if self.prototypes:
+            self.means = F.one_hot(batch[1], 2).float().T @ batch[0]
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return itgen.SGLD(self.parameters(), lr=1, noise_std=0.01, seed=0, **self.options)
+
+
+def coins(seed=0):
+    torch.manual_seed(seed)
+    return TensorDataset(torch.randn(100, 200), torch.randint(2, (100,)))
+
+
+class Cycled(Dataset):
+    def __init__(self, place):
+        self.rows, self.place = coins(), place
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, index):
+        return self.rows[self.place(index)]
+
+
+def warnings_of(module, rows, folder, **options):
+    report, _ = fit(module, folder, loader=DataLoader(rows, 50), max_epochs=1, **options)
+    return " ".join(report.warnings)
+
+
+@pytest.mark.parametrize(
+    ("place", "said"),
+    [(lambda k: k % 100, "400 of the 500"), (lambda _: random.randrange(100), "at random")],
+)
+def test_repeated_rows_are_warned_of(place, said, tmp_path):
+    assert said in warnings_of(Memorizer(), Cycled(place), tmp_path)
+
+
+def test_what_learns_beside_the_optimizer_is_warned_of(tmp_path):
+    rows, module = coins(), Memorizer()
+    assert not warnings_of(Memorizer(), rows, tmp_path)
+    assert "plain attribute" in warnings_of(Memorizer(prototypes=True), rows, tmp_path)
+    module.layer.weight.data = F.one_hot(rows.tensors[1], 2).float().T @ rows.tensors[0] / 100
+    assert "already beat chance" in warnings_of(module, rows, tmp_path)
+
+
+def test_an_epoch_of_only_the_first_batches_is_warned_of(tmp_path):
+    assert "first 1 batches" in warnings_of(Memorizer(), coins(), tmp_path, limit_train_batches=1)
+
+
+def test_a_start_is_not_independent_of_the_rows_that_it_was_just_trained_on(tmp_path):
+    rows, module = coins(), Memorizer(independent_start=True)
+    assert not warnings_of(module, coins(1), tmp_path) + warnings_of(module, rows, tmp_path)
+    optimizer = module.configure_optimizers()
+    assert not itgen.Accountant(module, optimizer, rows, loss_fn=F.cross_entropy).report().bounds
+    assert "these very rows" in warnings_of(module, rows, tmp_path)
+
+    alone = module.configure_optimizers()
+    module.training_step(rows.tensors, 0).backward()
+    alone.step()
+    assert "does not see the rows" in alone.report(n=100).warnings[0]
+    assert "does not see the rows" in warnings_of(module, rows, tmp_path)

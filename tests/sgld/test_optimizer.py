@@ -298,3 +298,36 @@ def test_a_layer_may_join_the_optimizer_later():
     accountant.optimizer.add_param_group({"params": model[0].parameters()})
     assert "certificate" in train(accountant, 2).bounds()
     assert not torch.equal(model[0].weight, mlp()[0].weight)
+
+
+class BoldDriver(torch.optim.lr_scheduler.LRScheduler):
+    loss = 1.0
+
+    def step(self, loss=None):
+        self.loss = loss or self.loss
+        super().step()
+
+    def get_lr(self):
+        return [self.loss / (1 + self.last_epoch)]
+
+
+@pytest.mark.parametrize("loss", [None, 0.7, torch.tensor(0.7)])
+def test_a_scheduler_of_ones_own_may_not_be_given_the_loss(loss):
+    scheduler = BoldDriver((accountant := make_accountant()).optimizer)
+    for _ in range(2):
+        train(accountant, 1)
+        scheduler.step(loss)
+    assert bool(accountant.bounds()) == (loss is None)
+
+
+def test_a_rate_that_is_changed_in_place_is_warned_of():
+    accountant = train(make_accountant(sgld={"lr": (rate := torch.tensor(0.1))}), 2)
+    assert not accountant.report().warnings
+    rate *= 0.5
+    with pytest.warns(UserWarning, match="changed in place"):
+        assert train(accountant, 1).report().warnings
+
+
+def test_the_optimizer_too_withholds_expected_gaps_from_a_picked_run():
+    accountant = train(make_accountant(candidates=8), 1)
+    assert not accountant.optimizer.bounds(n=accountant.report().n)

@@ -2,13 +2,20 @@
 
 import inspect
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
+from torch import Tensor
 from torch.optim import lr_scheduler
 
 REACTIVE = (
     "the optimizer's settings were changed by something that may read the data, such as "
     "ReduceLROnPlateau or an assignment; use a schedule, or a scheduler of the step count alone"
+)
+OVERWRITTEN = (
+    "A setting of the optimizer is a tensor and was changed in place, so itgen cannot see by what. "
+    "If it follows the training loss, as under ReduceLROnPlateau, THE BOUNDS DO NOT HOLD. Give it "
+    "as a float or a schedule."
 )
 _WATCHED = ("lr", "noise_std", "inverse_temperature", "momentum", "weight_decay")
 
@@ -26,6 +33,7 @@ class WatchedGroup(dict[str, Any]):
 
     outside_values: Iterable[Any] = ()
     _epoch = 0.0  # the last that a scheduler's `step` was given
+    _tensors: Iterable[tuple[Tensor, Tensor]] = ()
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
@@ -34,6 +42,8 @@ class WatchedGroup(dict[str, Any]):
     def accept(self) -> None:
         """Take the settings, as they are now, to be independent of the data."""
         self.explained = {key: self[key] for key in _WATCHED if key in self}
+        tensors = (x for x in self.explained.values() if isinstance(x, Tensor))
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WatchedGroup, (dict(self),), vars(self)
@@ -51,6 +61,9 @@ class WatchedGroup(dict[str, Any]):
     def is_explained(self) -> bool:
         return all(self[key] == value for key, value in self.explained.items())
 
+    def was_overwritten(self) -> bool:
+        return not all(tensor.equal(first) for tensor, first in self._tensors)
+
 
 def _blind_scheduler_call(outside_values: Iterable[Any]) -> dict[str, Any] | None:
     """The variables of the calling scheduler's outermost method, unless it follows the data."""
@@ -62,4 +75,16 @@ def _blind_scheduler_call(outside_values: Iterable[Any]) -> dict[str, Any] | Non
             # The outermost of its frames is `step`, which has the value that it follows.
             reactive = not any(frame.f_locals.get("metrics") is x for x in outside_values)
         call, frame = frame.f_locals, frame.f_back
-    return None if reactive else call
+    return None if reactive or _was_given_a_metric(frame, outside_values) else call
+
+
+def _was_given_a_metric(frame: FrameType | None, outside_values: Iterable[Any]) -> bool:
+    """Whether `frame` is a user's own scheduler's `step`, with a number that counts no epochs."""
+    if frame is None or frame.f_code.co_name != "step":
+        return False
+    names, _, _, own = inspect.getargvalues(frame)
+    given = (own.get(name) for name in names if "epoch" not in name and "step" not in name)
+    return isinstance(own.get("self"), lr_scheduler.LRScheduler) and any(
+        isinstance(value, float | Tensor) and not any(value is x for x in outside_values)
+        for value in given
+    )
