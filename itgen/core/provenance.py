@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from itgen.core.checksums import checksums
 from itgen.core.ranks import Ranks
 
-_MARK = "_itgen_trained"
+_MARK, _LOGS = "_itgen_trained", "_itgen_export_logs"
 _CPU = torch.device("cpu")
 # The checksums after recent steps of this process, each with those that its run began with, and
 # the fingerprint of its rows.
@@ -76,8 +76,8 @@ class _ExportLog:
 
 def share_through(file: Path, model: nn.Module) -> None:
     """Learn what earlier processes have trained, and tell later ones of `model`."""
-    logs = [hook for hook in model._state_dict_pre_hooks.values() if isinstance(hook, _ExportLog)]
-    if not any(log.file == file for log in logs):
+    if str(file) not in (files := getattr(model, _LOGS, ())):
+        setattr(model, _LOGS, (*files, str(file)))
         model.register_state_dict_pre_hook(_ExportLog(file))
     with contextlib.suppress(OSError, ValueError):
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -108,7 +108,7 @@ class StepHooks(_Module):
         if evaluate_every is not None:
             self._evaluate_every = check_integer("evaluate_every", evaluate_every)
         self.history = History()
-        self._reported: tuple[list[int], Report] | None = None
+        self._reported: tuple[list[Any], Report] | None = None
         self.figures: dict[str, float] = {}
         self.settings: dict[str, Any] = {}
         self.warnings: tuple[str, ...] = ()
@@ -126,7 +126,7 @@ class StepHooks(_Module):
         """The `Report` of the bounds at the current step."""
         return self._current_report() or self._new_report(final=True)
 
-    def _position(self) -> list[int]:
+    def _position(self) -> list[Any]:
         """The step, and checksums of the weights, which a user may replace between steps."""
         tensors = [*self.model.parameters(), *self.model.buffers()]
         return [self.steps_done, *checksums(tensors, torch.device("cpu")).tolist()]

@@ -5,7 +5,9 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from itgen.core.checksums import digest
 from itgen.theory import Report
 
 CERTIFICATE = "certificate/risk"
@@ -62,3 +64,14 @@ def checkpoint_entry(report: Report, about: str) -> dict[str, Any]:
     if bound is None or bound.delta is None:
         return entry | {"unavailable": report.unavailable.get("certificate", "")}
     return entry | {"delta": float(bound.delta), "conditions": bound.conditions}
+
+
+def has_weights(saved: Mapping[str, Any], module: nn.Module, trained: Container[str]) -> bool:
+    """The `trained` entries may have been renamed, and the others left out."""
+    digests = {name: digest([x]) for name, x in saved.items() if isinstance(x, Tensor)}
+    for name, value in module.state_dict(keep_vars=True).items():
+        if not (isinstance(value, Tensor) and (name in saved or name in trained)):
+            continue
+        if digest([value]) not in ([digests.get(name)] if name in saved else digests.values()):
+            return False
+    return True

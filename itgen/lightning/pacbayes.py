@@ -52,7 +52,10 @@ class PacBayesHooks(StepHooks):
 
     def _current_report(self) -> Report | None:
         report = super()._current_report()
-        return None if report and self.learner.claims and not report.claims else report
+        if report is None or (self.learner.claims and not report.claims):
+            return None
+        # It finds what no checksum shows, such as a changed attribute of the network.
+        return report if set(self.learner._check_independence()) <= set(report.warnings) else None
 
     def _backward(self) -> None:
         self.learner.backward()

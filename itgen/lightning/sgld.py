@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 from torch import Tensor
 
 from itgen.core import provenance
 from itgen.core.calling import call_model
 from itgen.core.evaluated_loss import NotClassificationError
 from itgen.core.guards import evaluation_mode
-from itgen.errors import warn
+from itgen.errors import InputError, warn
 from itgen.lightning import metrics
 from itgen.lightning.loop import StepHooks
 from itgen.sgld.accountant import Accountant
@@ -24,6 +25,14 @@ from itgen.theory import Report
 
 _SHOWN = ("n", "sampling", "batch_size", "clip_norm", "folds", "smoothing")
 _ABOUT = "accountant.predictor(), after this checkpoint is loaded into the module"
+_REPLACED = (
+    "This checkpoint carries no certificate, since a callback has replaced its weights, as weight "
+    "averaging does. For an average that is certified, use SGLD(..., average_power=...)."
+)
+_EXPORTED = (
+    "a traced or compiled SGLDModule would hold the last iterate, and not the certified average; "
+    "export or compile module.accountant.predictor()"
+)
 _REBUILT = (
     "The model has other values in {} than the one that saved this checkpoint, since no state_dict "
     "holds them. If its predictions read them, THE CHECKPOINT'S CERTIFICATE IS NOT ABOUT THIS "
@@ -78,11 +87,22 @@ class SGLDHooks(StepHooks):
         Returns:
             The model's outputs.
         """
-        with self.accountant.optimizer.predictor_weights(), evaluation_mode(self.model):
+        optimizer = self.accountant.optimizer
+        exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        if exported and any("average" in state for state in optimizer.state.values()):
+            raise InputError(_EXPORTED)
+        with optimizer.predictor_weights(), evaluation_mode(self.model):
             return call_model(self.model, inputs)
 
+    def _position(self) -> list[Any]:
+        ledger = self.accountant.optimizer.release.recorder.ledger
+        return [*super()._position(), dict(ledger.voided), list(ledger.warnings)]
+
     def _current_report(self) -> Report | None:
-        return None if self._lacks_claims else super()._current_report()
+        if self._lacks_claims or super()._current_report() is None:
+            return None
+        self.accountant.optimizer.release.settle(self.model)  # It finds what no checksum shows.
+        return super()._current_report()
 
     def on_train_start(self) -> None:
         optimizer = self.accountant.optimizer
@@ -99,6 +119,13 @@ class SGLDHooks(StepHooks):
         super().on_train_start()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get("state_dict", {})
+        trained = {name for name, p in self.named_parameters() if p.requires_grad}
+        if not metrics.has_weights(saved, self, trained):
+            if "_extra_state" in saved:  # That of an early copy would call these weights untrained.
+                saved["_extra_state"] = self.get_extra_state()
+            warn(_REPLACED)
+            return
         report = self._current_report()
         # A run folder is saved often and has its own record, so only a callback is worth a pass.
         if report is None and self.trainer.checkpoint_callbacks and not self.trainer.interrupted:
@@ -119,6 +146,9 @@ class SGLDHooks(StepHooks):
         return super()._progress() | self._tightest
 
     def _backward(self) -> None:
+        # Here too, since a subclass may replace the hooks that come before.
+        ledger = self.accountant.optimizer.release.recorder.ledger
+        ledger.step_is_picked |= bool(metrics.followers(self.trainer))
         self.accountant.backward(next(self.accountant.batches(steps=self.steps - self.steps_done)))
 
     def _new_steps(self) -> Mapping[str, np.ndarray]:

@@ -182,11 +182,12 @@ class Learner:
         self._check_independence()
         self._note_rows()
 
-    def _check_independence(self) -> None:
-        """Also before each report, since another prior may have been loaded into the model."""
+    def _check_independence(self) -> list[str]:
+        """The warnings so far. Also before each report, as another prior may have been loaded."""
         if not self._from_split:
             check_groups(self.model, self._ids, self._grouping, vouched=self._independence.vouched)
         self._independence.check(self.model)
+        return self._independence.warnings
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy of a torch optimizer has no hooks.

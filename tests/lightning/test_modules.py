@@ -1,3 +1,4 @@
+import copy
 import importlib
 from datetime import timedelta
 from pathlib import Path
@@ -5,16 +6,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.strategies import FSDPStrategy
 from tensorboard.plugins.hparams import metadata
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from itgen import InputError
-from itgen.lightning import SGLDModule
+from itgen import InputError, pacbayes
+from itgen.lightning import PacBayesModule, SGLDModule
 from itgen.lightning.dashboard import text_card
 from itgen.lightning.loop import check_replicated
 from itgen.sgld.bounds.records import RECORDS
@@ -187,3 +190,53 @@ def test_any_logger_gets_the_hyperparameters_and_callbacks_get_every_bound(tmp_p
     trainer.fit(trained := SGLDModule(make_accountant(), steps=3))
     assert trainer.logger.experiment.hparams["noise_std"] == 0.05
     assert trainer.callback_metrics["gap_bound/folds"] == trained.report.bounds["folds"].gap
+
+
+def test_a_checkpoint_with_other_weights_has_no_certificate_and_gets_none(tmp_path):
+    class Averaging(pl.Callback):
+        """It saves a copy from before the fit, with new weights, as Lightning's own does."""
+
+        def setup(self, trainer, fitted, stage):
+            self.first = copy.deepcopy(fitted.state_dict())
+
+        def on_save_checkpoint(self, trainer, fitted, checkpoint):
+            now = fitted.model.state_dict(prefix="model.")
+            checkpoint["state_dict"] = self.first | {
+                k: (x + self.first[k]) / 2 for k, x in now.items()
+            }
+
+    (trainer := make_trainer(tmp_path, callbacks=[Averaging()])).fit(module(steps=3))
+    with pytest.warns(UserWarning, match="carries no certificate"):
+        trainer.save_checkpoint(tmp_path / "file")
+    saved = torch.load(tmp_path / "file")
+    assert "certificate" not in saved
+    (loaded := module()).load_state_dict(saved["state_dict"])
+    assert not train(loaded.accountant, 1).bounds()
+
+
+@pytest.mark.parametrize("method", ["sgld", "pacbayes"])
+def test_a_kept_report_does_not_outlast_a_changed_attribute(method, tmp_path):
+    model = nn.Sequential(mlp(), nn.Threshold(-9, 0))
+    if method == "sgld":
+        fitted = SGLDModule(make_accountant(model), steps=2)
+    else:
+        posterior = pacbayes.GaussianNetwork(model, classes=3)
+        fitted = PacBayesModule(pacbayes.Learner(posterior, blobs().tensors, draws=1), steps=2)
+        model = posterior.network
+    make_trainer(tmp_path).fit(fitted)
+    assert fitted.report is fitted.report and not fitted.report.warnings
+    model[1].threshold = 9
+    with pytest.warns(UserWarning) if method == "sgld" else pytest.raises(InputError):
+        assert fitted.report.warnings
+
+
+def test_a_subclass_with_its_own_hook_still_knows_of_early_stopping(tmp_path):
+    own = type("Own", (SGLDModule,), {"on_train_start": lambda self: None})(accountant(), steps=2)
+    make_trainer(tmp_path, callbacks=[EarlyStopping("certificate/risk")]).fit(own)
+    assert list(own.report.bounds) == ["certificate"]
+
+
+def test_an_averaged_module_is_not_traced_as_its_last_iterate():
+    averaged = SGLDModule(train(make_accountant(sgld={"average_power": 0}), 2), steps=2)
+    with pytest.raises(InputError, match=r"accountant.predictor\(\)"):
+        averaged.to_torchscript(method="trace", example_inputs=blobs().tensors[0])

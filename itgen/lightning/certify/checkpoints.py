@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from itgen.core.checksums import digest
 from itgen.errors import warn
 from itgen.lightning.certify.module import attached
 from itgen.lightning.certify.outcome import marks
+from itgen.lightning.metrics import has_weights
 from itgen.models.copying import same_outputs
 from itgen.theory import Report
 
@@ -47,7 +47,7 @@ class Checkpoints:
         self, checkpoint: dict[str, Any], certified: nn.Module | None, trained: Container[str]
     ) -> None:
         """Take the certificate out, unless the file has the weights of `certified`."""
-        if certified is not None and _has_weights(
+        if certified is not None and has_weights(
             checkpoint.get("state_dict", {}), certified, trained
         ):
             self._saved[tuple(marks(certified))] = checkpoint["certificate"]
@@ -86,14 +86,3 @@ class Checkpoints:
         else:
             return report
         return dataclasses.replace(report, warnings=(*report.warnings, warn(message)))
-
-
-def _has_weights(saved: Mapping[str, Any], module: nn.Module, trained: Container[str]) -> bool:
-    """The `trained` entries may have been renamed, and the others left out."""
-    digests = {name: digest([x]) for name, x in saved.items() if isinstance(x, Tensor)}
-    for name, value in module.state_dict(keep_vars=True).items():
-        if not (isinstance(value, Tensor) and (name in saved or name in trained)):
-            continue
-        if digest([value]) not in ([digests.get(name)] if name in saved else digests.values()):
-            return False
-    return True
