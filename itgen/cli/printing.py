@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 T = TypeVar("T", "Report", "GapStudy")
 _shown: list[str] = []
 
+_CAPPED = " That risk is the mean absolute error, with each error capped at {:,.15g}."
+_GROUPED = " Each group counts once, whatever its size, so the mean over all rows may be higher."
+
 
 def speaks() -> bool:
     """Whether this is the first of the processes that a launcher started, or the only one."""
@@ -143,12 +146,16 @@ def note_predictions(run: RunFolder, *, vote: bool) -> None:
         return note("this run has no certificate for these predictions.")
     drawn = "each row gets a classifier of its own, drawn from the posterior (see --vote); "
     warned = result.get("warnings") or result.get("data", {}).get("warnings")
+    task = result.get("task") or {}
+    about = [_CAPPED.format(task["cap"])] if task.get("cap") else []
+    unit = "groups" if task.get("grouped") else "rows"
+    about += [_GROUPED] * bool(task.get("grouped"))
     note(
-        f"{drawn * ('vote' in bounds and not vote)}on rows from the source of the training rows, "
+        f"{drawn * ('vote' in bounds and not vote)}on {unit} from the source of the training rows, "
         f"the risk of {'the vote' if vote else 'these predictions'} is certified to be at most "
         f"{format_bound(bound['risk'])}, at δ = {bound['delta']:g}."
-        + f" The warnings in {run.path / RESULT} may overturn that."
-        * bool(warned)
+        + "".join(about)
+        + f" The warnings in {run.path / RESULT} may overturn that." * bool(warned)
     )
 
 

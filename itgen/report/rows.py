@@ -12,6 +12,7 @@ from itgen.runs.result import RunResult
 from itgen.sgld.bounds.records import CONDITIONAL, title_of
 from itgen.studies.gap_result import GapResult
 from itgen.studies.sweep import SweepResult
+from itgen.tasks.task import TaskFacts
 from itgen.theory.bound import ESTIMATE_MEANING, Bound
 
 NO_BOUND = "no_bound"
@@ -145,9 +146,16 @@ def _measured(run: Finished, name: str) -> dict[str, Any]:
     return values
 
 
+def _conditions(bound: Bound, task: TaskFacts) -> str:
+    """With what the risk is about, since a row may be read far from its page."""
+    about = [f"each absolute error is capped at {task.worst:,.15g}"] * (task.cap is not None)
+    about += [f"the risk is that on {task.new_examples}"] * task.grouped
+    return "; ".join([bound.conditions, *about])
+
+
 def _stated(run: Finished, name: str, bound: Bound) -> dict[str, Any]:
     result = run.result
-    values: dict[str, Any] = {"kind": bound.kind, "conditions": bound.conditions}
+    values: dict[str, Any] = {"kind": bound.kind, "conditions": _conditions(bound, result.task)}
     values |= {"information_nats": bound.information, "vacuous": bool(bound.vacuous)}
     if bound.kind == "certificate":
         information = "divergence"

@@ -121,7 +121,10 @@ def test_a_comparison_of_regressions_goes_on_without_pac_bayes(tmp_path, capsys)
     for part in ("sgld", "held-out"):
         result = json.loads((tmp_path / "all" / part / "result.json").read_text())
         assert not main(["predict", str(tmp_path / "all" / part), new])
-        predicted = np.loadtxt(io.StringIO(capsys.readouterr().out), skiprows=1)
+        printed = capsys.readouterr()
+        assert "capped at 500" in " ".join(printed.err.split())
+        assert "capped at 500" in (tmp_path / "all" / "bounds.csv").read_text()
+        predicted = np.loadtxt(io.StringIO(printed.out), skiprows=1)
         truth = np.abs(predicted - targets).clip(max=500).mean()
         certified = result["bounds"]["certificate"]["risk"]
         assert truth < certified < result["task"]["constant_train_error"]
@@ -147,6 +150,10 @@ def test_a_run_with_groups_and_claims_is_stored_shown_and_kept_on_resume(tmp_pat
             run_sgld(load_config(config, change), out, resume=True)
 
     assert not main(["report", str(out)])
+    for name in ("bounds.csv", "bounds.json", "bounds.tex", "tables/certificates.csv"):
+        assert "on average over groups" in (out / name).read_text()
+    assert not main(["predict", str(out), path])
+    assert "Each group counts once" in " ".join(capsys.readouterr().err.split())
     page = (out / "report.html").read_text()
     assert "recall/&lt;y&gt;" in page and "<y>" not in page
     assert "with probability 95%" in page and "on average over groups" in page

@@ -15,7 +15,7 @@ from itgen.report.sections import explanations
 from itgen.report.sections.verdict import attributed, cautions
 from itgen.report.text import delta_text, in_words, listed, table_bound, table_count, table_figure
 from itgen.runs.result import distinct
-from itgen.theory.bound import ESTIMATE_MEANING, KIND_MEANINGS
+from itgen.theory.bound import ESTIMATE_MEANING, GROUP_MEANING, KIND_MEANINGS
 
 _FORMAT = 1
 _ERRORS = ("train_error", "test_error", "measured_gap")
@@ -25,7 +25,7 @@ def sections(runs: Sequence[Finished], others: Sequence[Section] = ()) -> list[S
     """`bounds.tex` also takes the tables of the `others`, which are studies and claims."""
     runs, ranking = distinct_runs(runs), rank(runs)
     rows, warnings = all_rows(runs), cautions(runs)
-    notes = attributed(runs, lambda run: run.result.notes)
+    notes = attributed(runs, _notes)
     # A study of the gap has its own tables, with its notes below them.
     shown = attributed(ranking.runs, lambda run: run.result.notes)
     if mismatch := differences(ranking.runs):
@@ -66,6 +66,10 @@ def sections(runs: Sequence[Finished], others: Sequence[Section] = ()) -> list[S
     ]
 
 
+def _notes(run: Finished) -> list[str]:
+    return [GROUP_MEANING] * run.result.task.grouped + list(run.result.notes)
+
+
 def _cautioned_once(tables: Sequence[Table]) -> list[Table]:
     said: set[str] = set()
     kept = []
@@ -82,6 +86,9 @@ def _certificates(every: Sequence[BoundRow], ranking: Ranking) -> Table:
     capped = any(row.cap for row in rows)
     risk = "its mean capped error" if capped else "its share of errors"
     caption = f"Each bounds the risk of its own predictor, {risk} on new examples. "
+    if grouped := [run.label for run in ranking.runs if run.result.task.grouped]:
+        which = "" if len(grouped) == len(ranking.runs) else f" for {listed(grouped)}"
+        caption += f"An example is a group of rows{which}, and each group counts once. "
     if not ranking.confidence:
         caption += "Each holds with probability 1 − δ, but only if it was not picked by its result."
     elif ranking.size == 1:
