@@ -96,7 +96,9 @@ def held_out_bound(errors: int, *, n: int, delta: float) -> float:
         raise InputError(f"{errors} errors are more than the {n} examples")
     if errors == n:
         return 1.0
-    return min(1.0, float(special.betainccinv(errors + 1, n - errors, delta)) * (1 + 1e-12))
+    # SciPy's relative error grows with n, to about 1e-9 at n = 1e8.
+    slack = max(1e-12, 1e-15 * n)
+    return min(1.0, float(special.betainccinv(errors + 1, n - errors, delta)) * (1 + slack))
 
 
 def held_out_mean_bound(total: float, *, n: int, delta: float) -> float:

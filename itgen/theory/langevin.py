@@ -141,7 +141,7 @@ def convex_schedule(
     """
     _check_positive(radius=radius, lipschitz=lipschitz, sub_gaussian=sub_gaussian)
     _check_positive(steps=steps, parameters=parameters, n=n)
-    noise_std = radius / math.sqrt(parameters * steps)
+    noise_std = radius / math.sqrt(float(parameters) * steps)
     information_term = lipschitz * sub_gaussian * steps * math.sqrt(parameters / n) / radius
     lr = radius / math.sqrt(steps * (lipschitz**2 / 2 + information_term))
     excess_risk = convex_excess_risk(
@@ -205,6 +205,8 @@ def gaussian_case(
         rate = check_number("lr", rate, at_least=0)
         pull = (1 - rate) * pull + rate
         variance = (1 - rate) ** 2 * variance + check_number("noise_std", std, above=0) ** 2
+    if not math.isfinite(variance):
+        raise InputError("the iterates diverge, as they do with a step size above 2")
     signal = (pull * data_std) ** 2 / n
     return GaussianCase(
         information=parameters / 2 * math.log1p(signal / variance) if signal else 0.0,
