@@ -16,6 +16,14 @@ from itgen.errors import InputError
 from itgen.theory.bound import ClaimBound
 
 ERROR, RECALL, PRECISION = "error", "recall", "precision"
+OWN_RULE = "Recall and precision take the largest score as the prediction, whatever the loss does."
+_FEW_LOSSES = 16
+_OTHER_RULE = (
+    "evaluated_loss seems to predict by a rule of its own, such as a threshold. RECALL AND "
+    "PRECISION ARE NOT ABOUT THAT RULE, but about the largest score, or a single output's usual "
+    "threshold. Put your rule into the predictor, or list itgen.Claim(name, given=...), which "
+    "takes your loss."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +100,21 @@ def class_claim(kind: str, position: int, label: str, loss: EvaluatedLoss = ZERO
 
 def _is_class(_: Any, outputs: Any, targets: Any, *, position: int, true: bool, **how: Any) -> Any:
     return predicted_and_true(outputs, targets, **how)[true] == position
+
+
+def rule_warnings(losses: np.ndarray, predicted: np.ndarray, true: np.ndarray) -> list[str]:
+    """A warning if a user's loss counts errors, but not those of the `predicted` classes.
+
+    A table of costs is constant for each pair of classes, and a smooth loss has many values.
+    """
+    pairs, cells = np.unique(np.stack([predicted, true], 1), axis=0, return_inverse=True)
+    counts_errors = len(np.unique(losses)) <= _FEW_LOSSES
+    for cell, (given, wanted) in enumerate(pairs):
+        own = losses[cells.ravel() == cell]
+        forgives = given != wanted and own.min() == losses.min()
+        if own.min() < own.max() and (counts_errors or forgives):
+            return [_OTHER_RULE]
+    return []
 
 
 def check_claims(claims: Any, rows: int) -> tuple[Claim | str, ...]:

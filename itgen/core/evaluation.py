@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core.calling import call_model, eagerly, leaves, map_tensors, scores, tensors_in
-from itgen.core.claims import Claim, ClassClaim, meets, spelled_out
+from itgen.core.claims import Claim, ClassClaim, meets, rule_warnings, spelled_out
 from itgen.core.evaluated_loss import (
     ZERO_ONE,
     EvaluatedLoss,
     NotClassificationError,
     check_two_classes,
     checked_losses,
+    predicted_and_true,
     zero_one,
 )
 from itgen.core.examples import Examples, Sample, like_of
@@ -37,7 +38,7 @@ _CHUNKS_FOR_EACH_CHECK = 32
 _SORTED_ROWS = 512
 _DRAWS_AT_A_TIME = 2**23
 _ROUNDED_ROWS = 32
-_TRIED_ROWS = 48
+_TRIED_ROWS, _RULE_ROWS = 48, 8192
 _Wanted = tuple[EvaluatedLoss, Sequence[Claim]]
 
 
@@ -255,6 +256,25 @@ def try_claims(
                 "a claim's condition or loss for one example depends on the others in its batch; "
                 "compare with fixed values, and not with a mean or a quantile of the batch"
             ) from None
+
+
+@torch.no_grad()
+def check_rule(model: nn.Module, examples: Examples, wanted: _Wanted, chunk_size: int) -> list[str]:
+    """A warning if recall and precision read the outputs otherwise than a user's loss does."""
+    loss, claims = wanted
+    errors = next((claim.loss for claim in claims if isinstance(claim, ClassClaim)), None)
+    if errors is None or _is_zero_one(loss):
+        return []
+    like, rows, parts = like_of(model), examples.drawn_rows(_RULE_ROWS), []
+    reading = getattr(errors.function, "keywords", {})
+    with eagerly(), evaluation_mode(model), seeded_globals(0, "rule", device=like.device):
+        for chunk in np.array_split(rows, 1 + (len(rows) - 1) // chunk_size):
+            inputs, targets = examples.gather(chunk, like)
+            outputs = restore_batch(call_model(model, inputs), targets)
+            columns = [x.double().cpu() for x in predicted_and_true(outputs, targets, **reading)]
+            losses = _score((loss, ()), (inputs, outputs, targets), len(chunk))[:, 0]
+            parts.append(torch.stack([losses.double().cpu(), *columns]))
+    return rule_warnings(*torch.cat(parts, 1).numpy())
 
 
 def _outputs_with_own_draws(model: nn.Module, inputs: Any) -> Tensor | None:

@@ -11,14 +11,16 @@ from torch.utils.data import TensorDataset
 
 from itgen.core.calling import scores
 from itgen.core.claims import (
+    OWN_RULE,
     Claim,
     check_claims,
     given_indices,
+    rule_warnings,
     spelled_out,
     with_masks,
 )
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
-from itgen.core.evaluation import fit_claims, fit_zero_one, loss_table, try_claims
+from itgen.core.evaluation import check_rule, fit_claims, fit_zero_one, loss_table, try_claims
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.guards.threshold import Reading
@@ -34,6 +36,7 @@ from itgen.estimators.predictions import (
     copied,
     is_unsteady,
     label_keys,
+    labels_of,
     positions,
     predictions_of,
     table_of,
@@ -135,6 +138,9 @@ def certify_held_out(
         fed = copied(inputs) if any(map(_has_a_condition, listed)) else inputs
         outputs, mode = predictions_of(call, fed, count), []
         table, spelled = table_of((inputs, outputs, true), loss, listed, classes)
+        if loss is not None and outputs[0].size > 1 and any(isinstance(x, str) for x in listed):
+            mode = [OWN_RULE.rstrip(".")]
+            warnings += rule_warnings(table[:, 0], *labels_of(outputs, true, classes))
         warnings += [_UNSTEADY] * is_unsteady(call, inputs, outputs)
     table = with_masks(table, spelled)
     certificate, stated = held_out_bounds(
@@ -147,7 +153,8 @@ def certify_held_out(
         candidates=check_integer("candidates", candidates),
     )
     losses = by_example(table[:, 0], grouping)
-    conditions = ". ".join([certificate.conditions, *mode, *reading[:1]])
+    capped = [] if cap is None else [f"Each absolute error is capped at {cap:,.15g}"]
+    conditions = ". ".join([certificate.conditions, *capped, *mode, *reading[:1]])
     return HeldOutBound(
         **vars(replace(certificate, conditions=conditions)),
         error=float(losses.mean()),
@@ -204,7 +211,8 @@ def _module_table(
     if not all(isinstance(x, Tensor) for x in (rows, as_tensor(true))):
         raise InputError("a torch module needs numbers; for labels that are text, pass classes")
     examples = Examples(TensorDataset(rows.cpu(), as_tensor(true)))
-    reads_classes = loss is None or any(isinstance(claim, str) for claim in listed)
+    counts_errors = loss is None
+    reads_classes = counts_errors or any(isinstance(claim, str) for claim in listed)
     if loss is None:
         if true.dtype.kind == "f" and np.isnan(true).any():
             raise InputError("some targets are NaN; leave out the rows that have no label")
@@ -222,7 +230,9 @@ def _module_table(
         table = loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks())
         reading = fit_zero_one(model, examples, None)[1] if reads_classes else Reading()
     doubts = reading.warnings(model, examples, _CHUNK_ROWS)
-    return table, claims, [reading.note, *doubts] if reading.note else []
+    doubts += check_rule(model, examples, (loss, claims), _CHUNK_ROWS)
+    note = reading.note if counts_errors or not reads_classes else reading.claims_note
+    return table, claims, [note, *doubts] if note else []
 
 
 def _given_labels(

@@ -141,6 +141,12 @@ def _table(
     return np.stack(columns, 1), claims
 
 
+def labels_of(scored: np.ndarray, true: np.ndarray, classes: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The classes with the largest scores, and the true ones, as numbers."""
+    names = np.arange(scored.shape[1]) if classes is None else np.asarray(classes)
+    return _labels(scored, true, names.tolist(), scored=True)
+
+
 def _labels(
     outputs: np.ndarray, true: np.ndarray, classes: list[Any], *, scored: bool
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from torch import nn
 from itgen.core.claims import Claim, with_masks
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.core.evaluation import (
+    check_rule,
     commonest_class_error,
     fit_claims,
     fit_zero_one,
@@ -100,14 +101,17 @@ class Scoring:
             table = loss_table(self._model, rows, loss, listed, chunk_size, ranks)
             reads_classes = self._classifies or any(isinstance(x, str) for x in self._listed)
             if reads_classes and dataset is None and optimizer.steps:
-                for message in self._zero_one()[1].warnings(self._model, rows, chunk_size):
+                doubts = self._zero_one()[1].warnings(self._model, rows, chunk_size)
+                for message in doubts + check_rule(self._model, rows, (loss, listed), chunk_size):
                     optimizer.release.warn(message)
         table = with_masks(table, listed, slice(None) if dataset is None else None)
         return by_example(table, grouping)
 
     def notes(self) -> list[str]:
         averaged = any("average" in state for state in self._optimizer.state.values())
-        reading = self._fitted[1].note if self._fitted else ""
+        reading = ""
+        if self._fitted:
+            reading = self._fitted[1].note if self._classifies else self._fitted[1].claims_note
         return [reading, _AUGMENTED * self._units.rows.augmented, _AVERAGED * averaged]
 
     def against_constant(self, certificate: Bound, chunk_size: int) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from itgen.core.calling import call_model, eagerly, map_tensors, scores
+from itgen.core.claims import OWN_RULE
 from itgen.core.examples import Examples, like_of
 from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
@@ -41,6 +42,11 @@ class Reading(NamedTuple):
             return ""
         rule = f"predicting class 1 where the output is above {self.threshold:g}"
         return f"The errors are those of {rule}."
+
+    @property
+    def claims_note(self) -> str:
+        """In the place of `note`, where the error is a user's loss."""
+        return self.note.replace("The errors", "Recall and precision") or OWN_RULE
 
     def warnings(self, model: nn.Module, examples: Examples, chunk_size: int) -> list[str]:
         """For a model that has been trained, and holds the predictor's weights."""
