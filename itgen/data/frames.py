@@ -1,7 +1,7 @@
 """What a data frame's labels tell beyond its cells: another order, or groups of rows."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from itgen.data.groups import is_identifier, repeats_as_identifier
@@ -58,9 +58,9 @@ def forgotten_groups(inputs: Any, *, in_columns: bool) -> list[str]:
     ]
 
 
-def check_column_order(trained: Sequence[Any] | None, inputs: Any) -> None:
+def check_column_order(trained: Collection[Any] | None, inputs: Any) -> None:
     """For a model that knows its columns by their places."""
-    if _reordered(trained, columns_of(inputs)):
+    if _reordered(*([*map(str, names or ())] for names in (trained, columns_of(inputs)))):
         raise InputError(
             "the columns are in another order than in training, and this model reads them by "
             f"position; select them in the order that begins {list(trained or ())[:5]}"

@@ -75,7 +75,7 @@ class Independence:
         self._check_positions(model)
         marks = np.array(model.origin.marks, np.int64)
         shared = guards.check_shared_rows(marks, self._examples, learner="the prior")
-        for message in (*shared, *model.origin.repeats):
+        for message in (*model.origin.repeats, *shared):
             self._warn(message)
         if set_by_hand(model) and not self.vouched:
             self._warn(
@@ -174,6 +174,10 @@ def dataset_repeats(model: Posterior, rows: Any, grouping: Grouping | None) -> l
         return []
     examples = Examples(rows, collate_fn=getattr(model, "collate_fn", None))
     return guards.check_repeats(examples, grouping)
+
+
+def table_repeats(table: Tensor, targets: np.ndarray, grouping: Grouping | None) -> list[str]:
+    return guards.check_repeats(_examples(table, targets), grouping)
 
 
 def note_prior_rows(

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from itgen.core.groups import Grouping
 from itgen.core.samplers import set_aside
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, check_integer, check_number
 from itgen.pacbayes.groups import groups_are_unseen, note_groups
-from itgen.pacbayes.independence import dataset_repeats, input_marks, note_prior_rows
+from itgen.pacbayes.independence import dataset_repeats, input_marks, note_prior_rows, table_repeats
 from itgen.pacbayes.posteriors.base import Posterior, prior_sums, set_by_hand
 from itgen.pacbayes.posteriors.gaussian.network import GaussianNetwork
 from itgen.pacbayes.posteriors.gaussian.trials import check_before_learning
@@ -99,7 +100,6 @@ def learn_prior(
     note_augmentation(model, rows)
     check_before_learning(model, rest or own)
     repeats = dataset_repeats(model, rows, grouping_of(rows, len(own) + len(rest), groups))
-    repeats += index_warnings(rows, groups)
     ids = np.append(own.ids, rest.ids)
     owners = (
         None if own.groups is None or rest.groups is None else np.append(own.groups, rest.groups)
@@ -108,7 +108,10 @@ def learn_prior(
     fit_prior(model, own, steps=steps, seed=seed, class_weights=class_weights)
     note_groups(model, rest, unseen=unseen)
     tables = [table_of(model.read(part.inputs)) for part in (own, rest) if part]
-    note_prior_rows(model, tables[0], own.targets, repeats)
+    # Copies that the split has parted show in neither part.
+    labels = np.append(own.targets, rest.targets)
+    repeats = repeats or table_repeats(torch.cat(tables), labels, Grouping.of(owners, len(ids)))
+    note_prior_rows(model, tables[0], own.targets, repeats + index_warnings(rows, groups))
     if rest and np.array_equal(np.sort(ids), np.arange(len(ids))):
         model.origin.left_marks = input_marks(tables[1]).tolist()
     values = Values([table.numpy() for table in tables])

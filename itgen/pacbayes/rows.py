@@ -1,6 +1,5 @@
 """The caller's rows, checked against a model, and its errors and predictions on them."""
 
-import weakref
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,6 @@ from itgen.pacbayes.posteriors.base import Embedded, Errors, Posterior, as_ids
 from itgen.pacbayes.records import Inputs, is_augmented, is_dataset, read_dataset
 
 Data = Rows | tuple[Any, Any] | tuple[Any, Any, Any] | Dataset[Any]
-# The names of the columns in the first data frame that each model was given.
-_columns: weakref.WeakKeyDictionary[Posterior, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def unpack(model: Posterior, rows: Data) -> tuple[Inputs, np.ndarray, np.ndarray | None]:
@@ -44,7 +41,10 @@ def unpack(model: Posterior, rows: Data) -> tuple[Inputs, np.ndarray, np.ndarray
             "rows must be (inputs, labels), (inputs, labels, ids), a dataset or itgen.data.Rows"
         )
     if (names := columns_of(inputs)) is not None:
-        check_column_order(_columns.setdefault(model, names), inputs)
+        model.origin.columns = model.origin.columns or {
+            name if type(name) is int else str(name): k for k, name in enumerate(names)
+        }
+        check_column_order(model.origin.columns, inputs)
     inputs = model.read(inputs)
     counts = [len(part) for part in (inputs, targets, ids) if part is not None]
     if len(set(counts)) > 1 or counts[0] == 0:
@@ -145,7 +145,7 @@ def predict(
         >>> itgen.pacbayes.predict(model, [[2.0, 0.0], [-2.0, 0.0]], vote=True)
         array([1, 0])
     """
-    check_column_order(_columns.get(model), inputs)
+    check_column_order(model.origin.columns, inputs)
     generator = np.random.default_rng() if seed is None else stream(seed, "predict")
     positions = model.classify(model.embed(inputs), vote=vote, generator=generator)
     mixed = len(set(map(type, model.classes))) > 1

@@ -16,6 +16,7 @@ from itgen.core.groups import Grouping
 from itgen.data.overlap import Sketch
 from itgen.errors import InputError, check_integer
 from itgen.models.copying import independent_copy
+from itgen.pacbayes.posteriors import rebuilding
 
 _CHUNK_VALUES = 1 << 18
 
@@ -117,6 +118,7 @@ class Origin:
         repeats: warnings about the rows that `learn_prior` divided.
         grouped_ids, groups: the rows that `learn_prior` left in groups, and the group of each.
         groups_unseen: the prior is known to have seen no row of those groups.
+        columns: the place of each name in the first data frame that the model was given.
     """
 
     trained_map: bool = False
@@ -133,6 +135,7 @@ class Origin:
     grouped_ids: list[int] = field(default_factory=list)
     groups: list[int] = field(default_factory=list)
     groups_unseen: bool = False
+    columns: dict[int | str, int] | None = None
 
 
 def prior_sums(model: "Posterior") -> list[int]:
@@ -158,6 +161,7 @@ class Posterior(nn.Module, ABC):
     """
 
     collate_fn: Callable[[list[Any]], Any] | None = None
+    _unsaved: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, classes: int | Sequence[Any], feature_map: nn.Module | None) -> None:
         super().__init__()
@@ -169,6 +173,7 @@ class Posterior(nn.Module, ABC):
         feature_map = nn.Identity() if feature_map is None else independent_copy(feature_map)
         self.feature_map = feature_map.requires_grad_(False)
         self._freeze_map()
+        self._unsaved = rebuilding.unsaved_tensors(feature_map)
         self.seen = self.fitted = np.empty(0, np.int64)
         self.fitted_without_ids = self.sharpened = False
         self.sketches: list[Sketch] = []
@@ -257,7 +262,8 @@ class Posterior(nn.Module, ABC):
             return inputs.to(self.device, dtype)
         self._freeze_map()
         with torch.autocast(self.device.type, enabled=False):
-            chunks = (chunk.to(self.device, dtype) for chunk in inputs.split(chunk_rows(inputs)))
+            # Copies, since the map may work in place.
+            chunks = (x.to(self.device, dtype, copy=True) for x in inputs.split(chunk_rows(inputs)))
             return torch.cat([self.feature_map(chunk) for chunk in chunks])
 
     def train(self, mode: bool = True) -> Self:
@@ -287,11 +293,14 @@ class Posterior(nn.Module, ABC):
             "fitted": torch.from_numpy(self.fitted),
             "fitted_without_ids": self.fitted_without_ids,
             "sharpened": self.sharpened,
+            "built": rebuilding.describe(self.settings(), self._unsaved),
             "sketches": [sketch.to_state() for sketch in self.sketches],
             "origin": vars(self.origin) | {"fitted": [s.to_state() for s in self.origin.fitted]},
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
+        own = rebuilding.describe(self.settings(), self._unsaved)
+        rebuilding.warn_of_differences(state.get("built", {}), own)
         # A union: a feature map without weights of its own is not replaced by loading.
         self.seen = np.union1d(self.seen, as_ids(state["seen"]))
         self.fitted = as_ids(state["fitted"])
@@ -301,6 +310,7 @@ class Posterior(nn.Module, ABC):
         # An older state names rows only where they were learned from, or given to `exclude`.
         origin = Origin(**state.get("origin", {"told": bool(len(state["seen"]))}))
         origin.fitted = [Sketch.from_state(s) for s in state.get("origin", {}).get("fitted", ())]
+        origin.columns = origin.columns or self.origin.columns
         origin.told |= self.origin.told
         origin.trained_map |= self.origin.trained_map
         self.origin = origin

@@ -16,6 +16,7 @@ from itgen.errors import InputError
 from itgen.models.config import ModelConfig
 from itgen.pacbayes import defaults
 from itgen.pacbayes.config import check_scales
+from itgen.pacbayes.posteriors import rebuilding
 from itgen.pacbayes.posteriors.base import (
     Embedded,
     Errors,
@@ -87,6 +88,7 @@ class GaussianNetwork(Posterior):
         self.origin.trained_start = provenance.was_trained([*network.parameters()])
         self.origin.users_start = True
         self.network = copy_of(network).requires_grad_(False)
+        self._unsaved = rebuilding.unsaved_tensors(self.network)
         # A learned prior hides what the user's weights knew, so later rows are tried on these.
         self.first_weights = {name: p.detach().cpu().clone() for name, p in drawn.items()}
         self.collate_fn = collate_fn
