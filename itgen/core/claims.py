@@ -114,6 +114,10 @@ def rule_warnings(losses: np.ndarray, predicted: np.ndarray, true: np.ndarray) -
         forgives = given != wanted and own.min() == losses.min()
         if own.min() < own.max() and (counts_errors or forgives):
             return [_OTHER_RULE]
+        # A threshold that no score crosses makes being right cost as much as anything.
+        costs_most = own.min() == losses[true == wanted].max() > losses.min()
+        if counts_errors and given == wanted and costs_most:
+            return [_OTHER_RULE]
     return []
 
 

@@ -56,7 +56,7 @@ class Checks:
     def check_state(self) -> None:
         if self._hidden is not None:
             with suppress(Exception), attributes.preserved(self._model):
-                self._warn([_CHANGED] * bool(self._hidden.warnings()))
+                self._warn([_CHANGED] * self._hidden.has_moved())
 
     def _check_repeats(self) -> None:
         with suppress(Exception):

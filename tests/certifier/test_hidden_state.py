@@ -30,3 +30,17 @@ def test_a_start_that_cannot_be_checked_is_warned_of():
     triples = TensorDataset(*blobs(120).tensors, torch.ones(120))
     with pytest.warns(UserWarning, match="finds no target"):
         next(iter(make(data=triples, losses=losses, independent_start=False)[2].batches()))
+
+
+def test_a_report_is_made_anew_when_something_outside_changes_after_the_last():
+    rule = {"sign": 1}
+
+    def losses(model, batch):
+        return ((rule["sign"] * model(batch[0])).argmax(1) != batch[1]).double()
+
+    model, _, certifier = make(losses=losses)
+    first = train(model, certifier).report()
+    assert certifier.report() is first
+    rule["sign"] = -1
+    with pytest.warns(UserWarning, match="changed outside it"):
+        assert certifier.report().train_error > 0.7 > first.train_error

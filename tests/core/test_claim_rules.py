@@ -20,10 +20,11 @@ COSTS = torch.tensor([[0.0, 0.0], [1.0, 0.0]])
     [
         (lambda o, y: ((o.softmax(1)[:, 1] > 0.2) != y).double(), True),
         (lambda o, y: ((o.softmax(1)[:, 1] > 0.8) != y) * o[:, 0].sigmoid(), True),
+        (lambda o, y: ((o.softmax(1)[:, 1] > 0.9999) != y).double(), True),
         (lambda o, y: COSTS[y, o.argmax(1)], False),
         (lambda o, y: (o.softmax(1)[:, 1] - y).square(), False),
     ],
-    ids=["threshold", "weighed threshold", "costs", "brier"],
+    ids=["threshold", "weighed threshold", "never crossed", "costs", "brier"],
 )
 def test_a_loss_with_a_threshold_of_its_own_is_warned_of(function, own_rule, way):
     model = nn.Linear(2, 2, bias=False).double()

@@ -75,6 +75,7 @@ def test_the_usual_predict_steps_pass(tmp_path, rule):
         lambda m, x, y: (m(x), m(x).softmax(1)[:, 1] > 0.2, y),
         lambda m, x, y: (m(x) + m(x.flip(1))).softmax(1),
         lambda m, x, y: m(F.dropout(x)).argmax(1),
+        lambda m, x, y: (m(x).argmax(1) + 1) % 3,
     ],
 )
 def test_a_predict_step_with_another_rule_is_warned_of(tmp_path, rule):
@@ -229,3 +230,15 @@ def test_the_other_trainers_tell_of_unsaved_tensors_too():
     )
     list(certifier.batches(0))
     assert any("such as mix." in note for note in certifier.report().notes)
+
+
+def test_a_global_that_changes_after_the_fit_is_warned_of_in_reports_and_files(tmp_path):
+    rule = {"sign": 1}
+    module = type("Reading", (Learner,), {"forward": lambda m, x: rule["sign"] * m.net(x)})()
+    _, certify, trainer = fit(tmp_path, module, max_epochs=1)
+    assert not certify.report().warnings
+    rule["sign"] = -1
+    with pytest.warns(UserWarning, match="until that is put back"):
+        trainer.save_checkpoint(tmp_path / "file")
+        assert certify.report().warnings
+    assert torch.load(tmp_path / "file")["certificate"]["warnings"]

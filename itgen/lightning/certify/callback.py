@@ -393,5 +393,6 @@ class Certify(pl.Callback):
             reporting.stamp(checkpoint, evaluate=reporting.is_due and not self._failed)
             checkpoint.update({"itgen": fitting.state_dict()} if resumable else {})
         elif self._outcome is not None and self._outcome.marks == marks(trainer.lightning_module):
-            checkpoint["certificate"] = metrics.checkpoint_entry(self._outcome.report, ABOUT)
+            report = self._checkpoints.report(self._outcome.report, self._outcome.marks)
+            checkpoint["certificate"] = metrics.checkpoint_entry(report, ABOUT)
             checkpoint.update({"itgen": self._outcome.state} if resumable else {})

@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,6 +29,11 @@ _OTHER_OUTPUTS = (
     "another attribute has been set. This report is about predictor(), and no longer about the "
     "module."
 )
+_MOVED = (
+    "predictor() or losses= gives other results than at the end of training, so it reads something "
+    "that has changed since, such as a global threshold. THE CERTIFICATE DOES NOT HOLD until that "
+    "is put back."
+)
 _OF_CHECKPOINT = " The module has the weights of step {steps}, whose certificate is {risk:.4f}."
 
 
@@ -38,6 +44,7 @@ class Checkpoints:
         self._saved: dict[tuple[int, ...], Mapping[str, Any]] = {}
         self._module: weakref.ref[nn.Module] | None = None
         self._compared: tuple[Callable[[nn.Module], list[Tensor]], nn.Module] | None = None
+        self._certified: list[Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process gets a module of its own.
@@ -59,7 +66,15 @@ class Checkpoints:
         self._module, self._compared = weakref.ref(module), None
 
     def compare_with(self, frozen: nn.Module, probe: Callable[[nn.Module], list[Tensor]]) -> None:
-        self._compared = probe, frozen
+        self._compared, self._certified = (probe, frozen), None
+        with suppress(Exception):
+            self._certified = probe(frozen)
+
+    def _predictor_has_moved(self) -> bool:
+        with suppress(Exception):  # The user's forward may fail in any way.
+            if self._compared is not None and self._certified is not None:
+                return not same_outputs(self._certified, self._compared[0](self._compared[1]))
+        return False
 
     def predicts_otherwise(self, module: nn.Module) -> bool:
         """False also if the two cannot be compared, as on different devices."""
@@ -74,6 +89,8 @@ class Checkpoints:
 
     def report(self, report: Report, left: list[int]) -> Report:
         """The fit's report, with a warning if the module is no longer as the fit `left` it."""
+        if self._predictor_has_moved():
+            report = dataclasses.replace(report, warnings=(*report.warnings, warn(_MOVED)))
         module = None if self._module is None else self._module()
         if module is None:
             return report

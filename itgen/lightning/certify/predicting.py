@@ -94,5 +94,7 @@ def _disagree(columns: list[np.ndarray], classes: np.ndarray, width: int) -> boo
 
 
 def _is_renaming(labels: np.ndarray, classes: np.ndarray) -> bool:
+    if set(labels.tolist()) == set(classes.tolist()):  # The same codes must mean the same.
+        return bool((labels == classes).all())
     pairs = set(zip(labels.tolist(), classes.tolist(), strict=True))
     return len(pairs) == len(np.unique(labels)) == len(np.unique(classes))

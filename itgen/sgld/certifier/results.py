@@ -150,8 +150,9 @@ class Results:
         run, setting = self._run, self._setting
         setting.meet_ranks()
         run.audit()
-        if self._losses is None or self._losses[0] != run.steps:
-            self._losses = (run.steps, self._certified_table())
+        moved = any(setting.ranks.gather(self._hidden.has_moved()))
+        if moved or self._losses is None or self._losses[0] != run.steps:
+            self._losses, self._report = (run.steps, self._certified_table()), None
             setting.warn(self._hidden.warnings())
             self._try_autocast()
         setting.release.agree(setting.ranks)

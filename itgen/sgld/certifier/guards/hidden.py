@@ -37,18 +37,24 @@ class HiddenState:
         self._model, self._trained, self._probe, self._pristine = model, trained, probe, pristine
         with self._trial():
             self._values = [tensor.detach().cpu().clone() for tensor in self._tensors()]
-            self._first = Reading.of(probe())
+            self._first = self._last = Reading.of(probe())
             # Rows that a generator of the dataset's own augments differ at every reading.
             self._repeats = not self._first.differs(Reading.of(probe()))
 
     def warnings(self) -> list[str]:
+        """As of the last `has_moved`."""
+        return [_CHANGED] * self._first.differs(self._last)
+
+    def has_moved(self) -> bool:
+        """Whether the predictions have changed since this was last asked."""
         if not self._repeats:
-            return []
+            return False
         with self._trial():
             for tensor, value in zip(self._tensors(), self._values, strict=False):
                 if tensor.shape == value.shape:
                     tensor.data.copy_(value)
-            return [_CHANGED] * self._first.differs(Reading.of(self._probe()))
+            before, self._last = self._last, Reading.of(self._probe())
+        return before.differs(self._last)
 
     def _tensors(self) -> list[Tensor]:
         return [*self._trained, *self._model.buffers()]
