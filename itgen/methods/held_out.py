@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from itgen.config.schema import Config
+from itgen.core import provenance
 from itgen.core.claims import measured
 from itgen.core.evaluation import loss_table
 from itgen.core.examples import Examples
@@ -11,15 +12,21 @@ from itgen.core.groups import Grouping, by_example
 from itgen.core.held_out import held_out_bounds
 from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
-from itgen.data import Split
-from itgen.errors import InputError
+from itgen.data import Rows, Split
+from itgen.errors import InputError, warn
 from itgen.methods.method import Words
 from itgen.methods.network import NetworkMethod, count_parameters, network_for
 from itgen.methods.problem import Problem, as_dataset
+from itgen.methods.sgld_start import start_warnings
 from itgen.models.training import train_plainly
 from itgen.theory import Report
 
 _BATCH_SIZE = 1024
+_TRAINED_START = (
+    "model.factory returns weights that were trained, or already beat chance on these rows. If "
+    "they saw any of the test rows, as they did if they were trained on the whole file, THE "
+    "HELD-OUT BOUND DOES NOT HOLD. If they saw none, set sgld.independent_start=true."
+)
 
 
 class HeldOut(NetworkMethod):
@@ -44,6 +51,16 @@ class HeldOut(NetworkMethod):
         self._groupings = [Grouping.of(x.groups, len(x)) for x in (problem.train, problem.test)]
         self._rows, self._steps = problem.train, 0
         self.parameters = count_parameters(self._network)
+        self._warnings = tuple(map(warn, self._start_warnings(problem.train, problem.test)))
+
+    def _start_warnings(self, *parts: Rows) -> list[str]:
+        """The test rows are mostly drawn from the training rows' file, and are fewer to tell by."""
+        if self.config.model.factory is None or self.config.sgld.independent_start:
+            return []
+        knows = provenance.was_trained(list(self._network.parameters())) or any(
+            start_warnings(self._network, self._task, rows) for rows in parts if len(rows) > 1
+        )
+        return [_TRAINED_START] * knows
 
     def train(self) -> None:
         config, task = self.config, self._task
@@ -84,6 +101,7 @@ class HeldOut(NetworkMethod):
             train_error=float(train[:, 0].mean()),
             bounds={"certificate": certificate},
             claims=stated,
+            warnings=self._warnings,
             grouped=grouping is not None,
         )
         return report, {"test_error": float(by_example(test[:, 0], test_grouping).mean())}

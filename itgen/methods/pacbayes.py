@@ -33,6 +33,9 @@ from itgen.theory import Bound, Report
 if TYPE_CHECKING:
     from itgen.lightning.loop import StepHooks
 
+_UNUSED_FACTORY = (
+    "This is a sign network, and not that of model.factory; for that, set pacbayes.network=model."
+)
 _KL = "the KL from the prior, for a classifier drawn from the posterior"
 
 
@@ -162,7 +165,9 @@ class PacBayes(SteppedMethod):
         report, figures = self.module.report, self.module.figures
         # The model knows its classes by their positions.
         claims = {x.name: report.claims[f"{x.kind}/{x.position}"] for x in self._claims}
-        return dataclasses.replace(report, claims=claims), {
+        unused = self.config.model.factory is not None and self.config.pacbayes.network == "sign"
+        notes = (*report.notes, *[_UNUSED_FACTORY] * unused)
+        return dataclasses.replace(report, claims=claims, notes=notes), {
             "test_error": figures.get("error/test"),
             "posterior": self.model.describe(),
             "prior_rows": len(self.model.seen),

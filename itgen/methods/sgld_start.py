@@ -45,6 +45,14 @@ def positions_in(whole: Rows, config: Config) -> np.ndarray:
     return divide(config, numbered)[1].ids
 
 
+def start_warnings(network: nn.Module, task: Task, rows: Rows) -> list[str]:
+    """A warning if the weights already know these rows."""
+    if (grouping := Grouping.of(rows.groups, len(rows))) is not None:
+        rows = rows.take(grouping.one_row_each())
+    examples = Examples(as_dataset(rows))
+    return guards.check_start(network, examples, ExampleLoss(task.loss), _CHUNK_SIZE)
+
+
 def learn_start(
     network: nn.Module, config: Config, task: Task, own: Rows, certified: Rows
 ) -> list[str]:
@@ -57,10 +65,7 @@ def learn_start(
                 "model.factory returns weights that an earlier run trained; build a new model, or "
                 "set sgld.independent_start=true if they never saw these rows"
             )
-        if (grouping := Grouping.of(certified.groups, len(certified))) is not None:
-            certified = certified.take(grouping.one_row_each())
-        rows = Examples(as_dataset(certified))
-        warnings = guards.check_start(network, rows, ExampleLoss(task.loss), _CHUNK_SIZE)
+        warnings = start_warnings(network, task, certified)
     weights = task.class_weights
     train_plainly(network, config.model, own, task.loss, seed=config.seed, class_weights=weights)
     return warnings

@@ -86,3 +86,10 @@ def test_a_network_that_refuses_some_rows_or_draws_is_probed_on_what_it_takes():
     probe = take_probe(network, (5,), 0)
     assert 0 < len(probe) < 4 and passes(network, probe)
     assert not passes(Lookup(2, 2), probe)
+
+
+@pytest.mark.parametrize("vouched", [False, True])
+def test_the_held_out_bound_warns_of_pretrained_weights_too(rows, vouched):
+    settings = rows | {"sgld.independent_start": vouched}
+    warnings = fitted(settings, "tests.runs.networks:pretrained", "held_out").result.warnings
+    assert ["HELD-OUT BOUND DOES NOT HOLD" in text for text in warnings] == [True] * (not vouched)
