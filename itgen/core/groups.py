@@ -23,6 +23,7 @@ class Grouping:
         names = _names(groups, rows)
         self.owners = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
         self.names = list(numbers)
+        _check_spelling(self.names)
         self.sizes = np.bincount(self.owners)
         self._order = np.argsort(self.owners, kind="stable")
         self._starts = np.cumsum(self.sizes) - self.sizes
@@ -73,6 +74,17 @@ def by_example(values: np.ndarray, grouping: Grouping | None) -> np.ndarray:
 def count_independent(groups: np.ndarray | None, rows: int) -> int:
     """The number of independent examples among so many rows."""
     return rows if groups is None else len(np.unique(groups))
+
+
+def _check_spelling(names: list[Any]) -> None:
+    """One group under two names would count as two independent examples."""
+    spelled: dict[str, Any] = {}
+    for name in names if any(isinstance(name, str) for name in names) else ():
+        if (other := spelled.setdefault(str(name).strip(), name)) is not name:
+            raise InputError(
+                f"the groups {other!r} and {name!r} differ only in spaces or in type; give one "
+                "group one name, and different groups clearly different ones"
+            )
 
 
 def _names(groups: Any, rows: int) -> list[Any]:

@@ -18,29 +18,28 @@ def mixing_step(pipeline: Any, inputs: Any) -> Any:
     """The first step before the last whose output for some rows changes with the other rows."""
     with seeded_globals(0, "pipeline steps"), warnings.catch_warnings(action="ignore"):
         try:
-            inputs = inputs.tocsr() if sparse.issparse(inputs) else inputs
-            order = stream(0, "pipeline steps").permutation(_count(inputs))
-            rows = _safe_indexing(inputs, order[:_TRIED_ROWS])
             for _, step in pipeline.steps[:-1]:
                 if hasattr(step, "transform"):
-                    outputs = step.transform(copy.deepcopy(rows))
-                    if _mixes(step, rows, outputs):
+                    outputs = step.transform(copy.deepcopy(inputs))
+                    if _mixes(step, inputs, outputs):
                         return step
-                    rows = outputs
+                    inputs = outputs
         except Exception:  # The fit itself went through, and a trial must not undo it.
             return None
     return None
 
 
-def _mixes(step: Any, rows: Any, outputs: Any) -> bool:
+def _mixes(step: Any, inputs: Any, outputs: Any) -> bool:
+    inputs, outputs = (x.tocsr() if sparse.issparse(x) else x for x in (inputs, outputs))
+
+    def apart(part: np.ndarray) -> Any:
+        return step.transform(copy.deepcopy(_safe_indexing(inputs, part)))
+
+    rows = stream(0, "pipeline steps").permutation(_count(inputs))[:_TRIED_ROWS]
     # A step that adds noise differs from itself, and says nothing about its company.
-    if not _agree(outputs, step.transform(copy.deepcopy(rows))):
-        return False
-    for part in np.array_split(np.arange(_count(rows)), _PARTS):
-        apart = step.transform(copy.deepcopy(_safe_indexing(rows, part)))
-        if not _agree(_safe_indexing(outputs, part), apart):
-            return True
-    return False
+    return _agree(apart(rows), apart(rows)) and not all(
+        _agree(_safe_indexing(outputs, part), apart(part)) for part in np.array_split(rows, _PARTS)
+    )
 
 
 def _count(rows: Any) -> int:

@@ -24,3 +24,9 @@ def test_a_group_may_be_named_by_several_parts_or_by_a_tensor(groups):
 def test_a_name_that_lacks_a_part_is_refused():
     with pytest.raises(InputError, match="row 4 has no group"):
         Grouping([*KEYS, ("a", float("nan"))], 5)
+
+
+@pytest.mark.parametrize("groups", [["p1", "p2", "p1 "], [1, 2, "1"]])
+def test_one_group_under_two_spellings_is_refused(groups):
+    with pytest.raises(InputError, match="only in spaces or in type"):
+        Grouping(groups, 3)

@@ -24,6 +24,7 @@ from torch import nn
 from itgen import InputError
 from itgen.data import DataConfig, load_split
 from itgen.estimators import PacBayesClassifier, SGLDClassifier, SGLDRegressor
+from itgen.estimators.mixing import mixing_step
 
 X = np.random.default_rng(0).normal(size=(120, 3))
 Y = (X[:, 0] > 0).astype(int)
@@ -194,3 +195,13 @@ def test_a_step_with_statistics_over_the_rows_of_a_call_is_warned_of(function, m
     step = make_column_transformer((FunctionTransformer(function), [0, 1]))
     found = alarms(make_pipeline(Doubling(), step, SGLDClassifier(config=QUICK)).fit, X, Y)
     assert ["ColumnTransformer gives a row other" in text for text in found] == [True] * mixes
+
+
+def test_a_count_over_rare_keys_is_found_among_all_rows():
+    def counted(x):
+        _, codes, counts = np.unique(x[:, 0], return_inverse=True, return_counts=True)
+        return counts[codes, None]
+
+    keys = np.arange(400_000)[:, None] // 2
+    step = FunctionTransformer(counted)
+    assert mixing_step(make_pipeline(step, SGLDClassifier()), keys) is step
