@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, leaves, map_tensors, scores, tensors_in
+from itgen.core.calling import (
+    call_model,
+    count_examples,
+    eagerly,
+    leaves,
+    map_tensors,
+    scores,
+    tensors_in,
+)
 from itgen.core.claims import Claim, ClassClaim, meets, rule_warnings, spelled_out
 from itgen.core.evaluated_loss import (
     ZERO_ONE,
@@ -68,6 +76,14 @@ def loss_table(
     check_targets_keep(examples, like_of(model).dtype)
     shares = _shared_out(model, examples, (loss, claims), chunk_size, ranks)
     return np.concatenate([chunk for share in shares for chunk in share])
+
+
+@torch.no_grad()
+def trial_table(model: nn.Module, batch: tuple[Any, Any], wanted: _Wanted) -> Tensor:
+    """A `loss_table` of one batch, for a comparison. No check runs, so it must enter no bound."""
+    inputs, targets = batch
+    outputs = restore_batch(call_model(model, map_tensors(torch.clone, inputs)), targets)
+    return _score(wanted, (inputs, outputs, targets), count_examples(targets))
 
 
 def check_targets_keep(examples: Examples, dtype: torch.dtype) -> None:

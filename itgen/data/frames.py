@@ -60,7 +60,11 @@ def forgotten_groups(inputs: Any, *, in_columns: bool) -> list[str]:
 
 def check_column_order(trained: Collection[Any] | None, inputs: Any) -> None:
     """For a model that knows its columns by their places."""
-    if _reordered(*([*map(str, names or ())] for names in (trained, columns_of(inputs)))):
+    old, new = ([*map(str, names or ())] for names in (trained, columns_of(inputs)))
+    # Numbers are often only places, so a shift in them alone means nothing.
+    named = {name for name in set(old) & set(new) if not name.isdecimal()}
+    moved = len(old) == len(new) and any(old.index(name) != new.index(name) for name in named)
+    if moved or _reordered(old, new):
         raise InputError(
             "the columns are in another order than in training, and this model reads them by "
             f"position; select them in the order that begins {list(trained or ())[:5]}"

@@ -89,6 +89,7 @@ class SGLDHooks(StepHooks):
         """
         optimizer = self.accountant.optimizer
         exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        exported |= isinstance(inputs, torch.fx.Proxy)
         if exported and any("average" in state for state in optimizer.state.values()):
             raise InputError(_EXPORTED)
         with optimizer.predictor_weights(), evaluation_mode(self.model):

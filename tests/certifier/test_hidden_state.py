@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import itgen
 from tests.certifier.problems import make, normed, train
 from tests.helpers import blobs
 
@@ -44,3 +45,13 @@ def test_a_report_is_made_anew_when_something_outside_changes_after_the_last():
     rule["sign"] = -1
     with pytest.warns(UserWarning, match="changed outside it"):
         assert certifier.report().train_error > 0.7 > first.train_error
+
+
+def test_a_claim_whose_condition_changes_between_reports_is_warned_of():
+    limit = {"low": -9}
+    claim = itgen.Claim("high", given=lambda x, outputs, y: x[:, 0] > limit["low"])
+    model, _, certifier = make(claims=[claim], steps=1)
+    everyone = train(model, certifier).report().claims["high"].n
+    limit["low"] = 1
+    with pytest.warns(UserWarning, match="than in the last report"):
+        assert certifier.report().claims["high"].n < everyone / 2

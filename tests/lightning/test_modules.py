@@ -240,3 +240,5 @@ def test_an_averaged_module_is_not_traced_as_its_last_iterate():
     averaged = SGLDModule(train(make_accountant(sgld={"average_power": 0}), 2), steps=2)
     with pytest.raises(InputError, match=r"accountant.predictor\(\)"):
         averaged.to_torchscript(method="trace", example_inputs=blobs().tensors[0])
+    with pytest.raises(InputError, match=r"accountant.predictor\(\)"):
+        torch.fx.symbolic_trace(averaged)

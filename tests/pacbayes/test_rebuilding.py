@@ -29,6 +29,8 @@ class RandomFeatures(nn.Module):
     [
         (lambda k: SignNetwork(4, classes=["ab"[k], "ba"[k]]), "classes"),
         (lambda k: GaussianNetwork(nn.Linear(4, 2), classes=[k, 1 - k]), "classes"),
+        (lambda k: SignNetwork(4, classes=[(True, False), 2][k]), "classes"),
+        (lambda k: SignNetwork(4, classes=[(1.0, 2.0), 2][k]), "classes"),
         (lambda k: SignNetwork(4, input_scale=5 + k), "input_scale"),
         (lambda k: SignNetwork(4, hidden=(2, 2), posterior=["shared", "tree"][k]), "posterior"),
         (lambda k: SignNetwork(4, feature_map=RandomFeatures(k)), "matrix"),

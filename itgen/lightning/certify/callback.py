@@ -304,7 +304,8 @@ class Certify(pl.Callback):
         self._fit = None
         self._checkpoints.watch(pl_module)
         if not isinstance(frozen, str):
-            self._checkpoints.compare_with(frozen, fitting.setting.view.kept_probe())
+            probe = fitting.setting.view.kept_probe(fitting.setting.claims)
+            self._checkpoints.compare_with(frozen, probe)
         if trainer.is_global_zero:
             self._mailbox.post(self._outcome)
 

@@ -30,9 +30,9 @@ _OTHER_OUTPUTS = (
     "module."
 )
 _MOVED = (
-    "predictor() or losses= gives other results than at the end of training, so it reads something "
-    "that has changed since, such as a global threshold. THE CERTIFICATE DOES NOT HOLD until that "
-    "is put back."
+    "predictor(), losses= or a claim gives other results than at the end of training, so it reads "
+    "something that has changed since, such as a global threshold. THE CERTIFICATE DOES NOT HOLD "
+    "until that is put back."
 )
 _OF_CHECKPOINT = " The module has the weights of step {steps}, whose certificate is {risk:.4f}."
 

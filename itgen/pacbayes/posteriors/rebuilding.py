@@ -23,16 +23,21 @@ def describe(settings: Mapping[str, Any], tensors: Iterable[tuple[str, str]]) ->
     Names are keys and all values are numbers, so that `assert_close` still compares two states.
     """
     listed = {name: [settings[name]] for name in _SETTINGS if name in settings}
-    listed["classes"] = settings["classes"]
+    # True and 1.0 are the label 1.
+    listed["classes"] = [int(x) if _is_whole(x) else x for x in settings["classes"]]
     places = {name: {str(x): k for k, x in enumerate(own)} for name, own in listed.items()}
     return places | {"tensors": {name: int(digest[:12], 16) for name, digest in tensors}}
+
+
+def _is_whole(label: Any) -> bool:
+    return isinstance(label, int | float) and label % 1 == 0
 
 
 def warn_of_differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Both are from `describe`, but an older state has nothing `saved`."""
     # Other names for the classes are the user's own translation.
-    same_names = set(saved.get("classes", ())) == set(own["classes"])
-    for name in (*_SETTINGS, *["classes"] * same_names):
+    moved = any(own["classes"].get(x, k) != k for x, k in saved.get("classes", {}).items())
+    for name in (*_SETTINGS, *["classes"] * moved):
         if name in saved and name in own and saved[name] != own[name]:
             old, new = (", ".join(values[name]) for values in (saved, own))
             warn(f"The state was saved with {name} {old}, and not {new}, {_OTHER_MODEL}")

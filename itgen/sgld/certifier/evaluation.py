@@ -24,12 +24,13 @@ from itgen.core.calling import (
     tensors_in,
 )
 from itgen.core.claims import Claim
-from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError, checked_losses
+from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
 from itgen.core.evaluation import (
     check_targets_keep,
     fit_claims,
     fit_zero_one,
     loss_table,
+    trial_table,
     try_claims,
 )
 from itgen.core.examples import Examples, like_of
@@ -41,7 +42,6 @@ from itgen.core.guards.threshold import Reading
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
-from itgen.core.training_loss import restore_batch
 from itgen.errors import InputError
 from itgen.sgld.certifier import unsaved
 from itgen.sgld.certifier.guards import attributes
@@ -226,15 +226,13 @@ class EvaluatedView:
         with quick_pooling(self._model), self._explaining():
             return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
-    @torch.no_grad()
-    def trial_losses(self, count: int) -> np.ndarray:
-        """Of some rows, for a comparison. No check runs, so they must not enter a bound."""
-        like, rows, parts = like_of(self._model), self.rows.drawn_rows(count), []
+    def trial_losses(self, count: int, claims: Sequence[Claim] = ()) -> np.ndarray:
+        """The `trial_table` of some rows, with the same rows and random draws in every call."""
+        like, rows = like_of(self._model), self.rows.drawn_rows(count)
         with eagerly(), seeded_globals(0, "trial losses", device=like.device):
-            for chunk in np.array_split(rows, -(-len(rows) // self._chunk)):
-                inputs, targets = self.rows.gather(chunk, like)
-                outputs = restore_batch(call_model(self._scorer, inputs), targets)
-                parts.append(checked_losses(self.loss, outputs, targets, len(chunk)))
+            chunks = np.array_split(rows, -(-len(rows) // self._chunk))
+            batches = (self.rows.gather(chunk, like) for chunk in chunks)
+            parts = [trial_table(self._scorer, batch, (self.loss, claims)) for batch in batches]
         return torch.cat(parts).cpu().numpy()
 
     def check_reading(self) -> list[str]:
@@ -255,12 +253,13 @@ class EvaluatedView:
         with eagerly(), seeded_globals(0, "probe", device=next(self._model.parameters()).device):
             return [t.clone() for t in self.outputs(self.rows.drawn_rows(self._chunk), twin)]
 
-    def kept_probe(self) -> Callable[[nn.Module], list[Tensor]]:
+    def kept_probe(self, claims: Sequence[Claim]) -> Callable[[nn.Module], list[Tensor]]:
         """A probe for any twin, which holds one batch and neither the model nor the dataset."""
         with seeded_globals(0, "probe"):
             like = like_of(self._model)
-            inputs = self.rows.gather(self.rows.drawn_rows(self._chunk), like)[0]
-        return functools.partial(probe_on, map_tensors(Tensor.cpu, inputs), self._losses)
+            batch = self.rows.gather(self.rows.drawn_rows(self._chunk), like)
+        wanted = (self.loss, claims)
+        return functools.partial(probe_on, map_tensors(Tensor.cpu, batch), self._losses, wanted)
 
     def unsaved_tensors(self) -> dict[str, unsaved.Array]:
         """Tensors outside the `state_dict` that seem drawn at random, and reach the predictions."""

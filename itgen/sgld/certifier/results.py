@@ -40,7 +40,17 @@ _LEARNS_LITTLE = (
     "learning rate, since the optimizer takes fewer steps; then more epochs, or less noise. Try "
     "settings on other rows, or list them beforehand and give their number as candidates."
 )
-_HIGH_ERROR = 0.3
+_RESCORED = (
+    "The model, losses= or a claim gives other results than in the last report of this step, so it "
+    "reads something that has changed, such as a global threshold. If you chose that by the "
+    "results, THE CERTIFICATE DOES NOT HOLD: list the values beforehand, and count them as "
+    "candidates."
+)
+_HIGH_ERROR, _SAMPLED_ROWS = 0.3, 256
+
+
+def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    return np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
 def _verdict(certificate: Bound, delta: float, train_error: float) -> tuple[str, ...]:
@@ -67,6 +77,7 @@ class Results:
         self._alone = alone
         self._run, self._setting = run, run.setting
         self._losses: tuple[int, np.ndarray] | None = None
+        self._sampled = np.empty(0)
         self._report: tuple[Any, Report] | None = None
         model, trained = run.setting.model, run.contributions.parameters
         self.notes: list[str] = []
@@ -150,9 +161,14 @@ class Results:
         run, setting = self._run, self._setting
         setting.meet_ranks()
         run.audit()
-        moved = any(setting.ranks.gather(self._hidden.has_moved()))
-        if moved or self._losses is None or self._losses[0] != run.steps:
+        is_kept = self._losses is not None and self._losses[0] == run.steps
+        sample, moved = self._sample(), self._hidden.has_moved()
+        # Rows that a generator of the dataset's own augments differ at every reading.
+        rescored = is_kept and not _same(sample, self._sampled) and _same(sample, self._sample())
+        setting.warn([_RESCORED] * (rescored and not moved))
+        if any(setting.ranks.gather(moved or rescored)) or self._losses is None or not is_kept:
             self._losses, self._report = (run.steps, self._certified_table()), None
+            self._sampled = sample
             setting.warn(self._hidden.warnings())
             self._try_autocast()
         setting.release.agree(setting.ranks)
@@ -162,6 +178,11 @@ class Results:
             at_plan = ledger.steps == ledger.planned
             self._report = (key, self._build(self._losses[1], at_plan))
         return self._report[1]
+
+    def _sample(self) -> np.ndarray:
+        """The predictor's losses and claims on some rows, which show if a kept table is stale."""
+        with self.predicting():
+            return self._setting.view.trial_losses(_SAMPLED_ROWS, self._setting.claims)
 
     def _try_autocast(self) -> None:
         setting, autocast = self._setting, self._run.autocast

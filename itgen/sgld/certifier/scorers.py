@@ -1,6 +1,6 @@
 """Adapters by which the guards and the evaluation call a user's `losses` as they call a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -17,7 +17,9 @@ from itgen.core.calling import (
     split_batch,
     tensors_in,
 )
-from itgen.core.evaluated_loss import with_gaps_charged
+from itgen.core.claims import Claim
+from itgen.core.evaluated_loss import EvaluatedLoss, with_gaps_charged
+from itgen.core.evaluation import trial_table
 from itgen.core.examples import Examples, like_of
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
@@ -101,11 +103,18 @@ class Inputs(nn.Module):
 
 
 @torch.no_grad()
-def probe_on(inputs: Any, losses: Losses | None, model: nn.Module) -> list[Tensor]:
+def probe_on(
+    batch: tuple[Any, Any],
+    losses: Losses | None,
+    wanted: tuple[EvaluatedLoss, Sequence[Claim]],
+    model: nn.Module,
+) -> list[Tensor]:
+    """The outputs, and the table of any claims."""
     device, scorer = next(model.parameters()).device, Scorer(model, losses) if losses else model
-    given = map_tensors(lambda t: t.to(device, copy=True), inputs)
+    inputs, targets = map_tensors(lambda t: t.to(device, copy=True), batch)
     with eagerly(), guards.evaluation_mode(model), seeded_globals(0, "probe", device=device):
-        return [t.clone() for t in tensors_in(call_model(scorer, given))]
+        table = [trial_table(scorer, (inputs, targets), wanted).nan_to_num(-1)] if wanted[1] else []
+        return [t.clone() for t in tensors_in(call_model(scorer, inputs))] + table
 
 
 def as_pair(collate_fn: Callable[[Any], Any], rows: list[Any]) -> tuple[Any, Tensor]:
