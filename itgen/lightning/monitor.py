@@ -1,6 +1,7 @@
 """Bounds for a LightningModule of your own that trains with `itgen.SGLD`."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,10 @@ class Monitor(pl.Callback):
         if self._checks is not None:
             self._checks.check_state()
         self._optimizer.release.settle(self._model)
-        return self._optimizer.report(n=self._n, evaluated_loss=self._loss, train_error=train_error)
+        report = self._optimizer.report(
+            n=self._n, evaluated_loss=self._loss, train_error=train_error
+        )
+        return replace(report, notes=(*report.notes, *(self._checks.notes if self._checks else ())))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         Dashboard.announce(trainer, ["gap_bound/pensia", "gap_bound/gradient_norm"])
@@ -103,7 +107,7 @@ class Monitor(pl.Callback):
         ranks, release = Ranks.current(), optimizer.release
         release.join(ranks)
         provenance.share_through(Path(trainer.default_root_dir) / TRAINED_FILE, pl_module)
-        self._checks = Checks(pl_module, release, trainer.train_dataloader, self._n)
+        self._checks = Checks(trainer, release, self._n)
         for message in [] if self._given_n else partial_epoch_warnings(trainer, self._n):
             release.warn(message)
 
@@ -128,6 +132,10 @@ class Monitor(pl.Callback):
             guards.check_layers(pl_module)
         except InputError as error:
             self._optimizer.release.void(str(error), step=self._optimizer.steps)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._checks is not None:
+            self._checks.check_start()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         optimizer = self._optimizer

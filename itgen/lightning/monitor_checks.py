@@ -5,18 +5,22 @@ cannot run is left out, and none of them stops the training.
 """
 
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
 from itgen.core import guards
 from itgen.core.calling import call_model, eagerly
+from itgen.core.checksums import digest
 from itgen.core.examples import Examples, like_of
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
+from itgen.lightning.certify.module import batch_hooks
+from itgen.sgld.certifier.evaluation import BatchHooks
 from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.guards.hidden import HiddenState
 from itgen.sgld.certifier.scorers import as_pair, log_loss
@@ -29,6 +33,14 @@ _CHANGED = (
     "from the training rows, THE BOUNDS DO NOT HOLD: make it a parameter, for the optimizer to "
     "train. A schedule of the step count is harmless."
 )
+_TOO_MANY = (
+    "n is {:,}, but the loader's dataset has {:,} rows. Unless other processes or later epochs "
+    "read the rest, THE BOUNDS DO NOT HOLD: n must count the training examples alone."
+)
+_UNCHECKED = (
+    "itgen could not call the module's forward on the loader's rows, so it has not checked that "
+    "the initial weights do not know them, or that only the optimizer learns."
+)
 _PART = (
     "The Trainer reads only the same first {:,} batches in each epoch. The bounds are about the "
     "error on all {:,} rows, and not on those that it reads; for these, pass Monitor(n=...)."
@@ -38,48 +50,73 @@ _PART = (
 class Checks:
     """Made when training starts. What it finds goes to the warnings of `release`."""
 
-    def __init__(self, model: nn.Module, release: Release, loader: Any, n: int) -> None:
-        self._model, self._release = model, release
+    def __init__(self, trainer: Any, release: Release, n: int) -> None:
+        self._model, self._release = trainer.lightning_module, release
         self._hidden: HiddenState | None = None
-        if not isinstance(loader, DataLoader) or (rows := _examples(loader)) is None:
+        self._pairs: Examples | None = None
+        self._checked_start = ""
+        loader = trainer.train_dataloader
+        if not isinstance(loader, DataLoader):
             return
-        self._rows, self._chunk = rows, loader.batch_size or _PROBED_ROWS
-        with suppress(Exception), seeded_globals(0, "fingerprint"):
-            release.loader_rows = rows.fingerprint()
-        # A smaller n is the user's own count of the separate examples.
-        if n >= len(rows):
-            self._check_repeats()
-        if getattr(rows.collate_fn, "func", None) is not as_pair:
-            with suppress(Exception), attributes.preserved(model):
-                self._check_model()
+        with suppress(TypeError):
+            count = len(loader.dataset)  # type: ignore[arg-type]
+            self._warn([_TOO_MANY.format(n, count)] * (n > count))
+        self._chunk, collate = loader.batch_size or _PROBED_ROWS, loader.collate_fn
+        whole = functools.partial(as_pair, collate)
+        if (rows := _examples(loader, collate) or _examples(loader, whole)) is not None:
+            with suppress(Exception), seeded_globals(0, "fingerprint"):
+                release.loader_rows = rows.fingerprint()
+            # A smaller n is the user's own count of the separate examples.
+            if n >= len(rows):
+                self._check_repeats(rows)
+        if (hooks := batch_hooks(trainer)) is not None:
+            collate = functools.partial(_hooked, hooks, collate)
+        with suppress(Exception), attributes.preserved(self._model):
+            self._pairs = _examples(loader, collate)
+            self._hidden = HiddenState(self._model, self._trained(), self._probe, nullcontext)
+        self.check_start()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (_UNCHECKED,) * (self._hidden is None)
+
+    def check_start(self) -> None:
+        """Also just before the first step, since the module's own hooks may load weights."""
+        release, model = self._release, self._model
+        if release.steps or release.independent_start or self._hidden is None:
+            return
+        if (weights := digest([*model.parameters(), *model.buffers()])) != self._checked_start:
+            self._checked_start = weights
+            with (
+                suppress(Exception),
+                attributes.preserved(model),
+                guards.trial_weights(model, self._trained(), shake=0),
+                guards.evaluation_mode(model),
+            ):
+                self._warn(guards.check_start(model, self._pairs, log_loss, self._chunk))  # type: ignore[arg-type]
 
     def check_state(self) -> None:
         if self._hidden is not None:
             with suppress(Exception), attributes.preserved(self._model):
                 self._warn([_CHANGED] * self._hidden.has_moved())
 
-    def _check_repeats(self) -> None:
+    def _check_repeats(self, rows: Examples) -> None:
         with suppress(Exception):
             try:
-                self._warn(guards.check_repeats(self._rows))
+                self._warn(guards.check_repeats(rows))
             except InputError as error:
                 self._warn([f"THE BOUNDS DO NOT HOLD if, as it seems, {error}."])
 
-    def _check_model(self) -> None:
-        release = self._release
-        trained = [p for group in release.trainable() for p in group]
-        self._hidden = HiddenState(self._model, trained, self._probe, nullcontext)
-        if not (release.steps or release.independent_start):
-            model = self._model
-            with guards.trial_weights(model, trained, shake=0), guards.evaluation_mode(model):
-                self._warn(guards.check_start(model, self._rows, log_loss, self._chunk))  # type: ignore[arg-type]
+    def _trained(self) -> list[Tensor]:
+        return [p for group in self._release.trainable() for p in group]
 
     @torch.no_grad()
     def _probe(self) -> Any:
+        assert self._pairs is not None
         like = like_of(self._model)
         with eagerly(), seeded_globals(0, "probe", device=like.device):
-            rows = self._rows.drawn_rows(min(self._chunk, _PROBED_ROWS))
-            return call_model(self._model, self._rows.gather(rows, like)[0])
+            rows = self._pairs.drawn_rows(min(self._chunk, _PROBED_ROWS))
+            return call_model(self._model, self._pairs.gather(rows, like)[0])
 
     def _warn(self, messages: list[str]) -> None:
         for message in messages:
@@ -96,11 +133,14 @@ def partial_epoch_warnings(trainer: Any, n: int) -> list[str]:
     )
 
 
-def _examples(loader: DataLoader) -> Examples | None:
-    """As pairs of input and target, or else as whole batches."""
-    for collate_fn in (loader.collate_fn, functools.partial(as_pair, loader.collate_fn)):
-        with suppress(Exception), seeded_globals(0, "form"):
-            rows = Examples(loader.dataset, collate_fn=collate_fn)
-            rows.gather(rows.drawn_rows(2))
-            return rows
+def _hooked(hooks: BatchHooks, collate_fn: Callable[[Any], Any], rows: Any) -> Any:
+    return hooks.apply(collate_fn(rows))
+
+
+def _examples(loader: DataLoader, collate_fn: Callable[[Any], Any]) -> Examples | None:
+    """None unless `collate_fn` gives inputs and targets."""
+    with suppress(Exception), seeded_globals(0, "form"):
+        rows = Examples(loader.dataset, collate_fn=collate_fn)
+        rows.gather(rows.drawn_rows(2))
+        return rows
     return None

@@ -189,3 +189,27 @@ def test_a_start_is_not_independent_of_the_rows_that_it_was_just_trained_on(tmp_
     alone.step()
     assert "does not see the rows" in alone.report(n=100).warnings[0]
     assert "does not see the rows" in warnings_of(module, rows, tmp_path)
+
+
+def test_a_start_is_checked_after_the_modules_own_hooks(tmp_path):
+    x, y = coins().tensors
+
+    class Late(Memorizer):
+        def on_train_start(self):
+            self.layer.weight.data = F.one_hot(y, 2).float().T @ x / 100
+
+        def on_after_batch_transfer(self, batch, index):
+            return (batch[0] - 128.0) / 20, batch[1]
+
+    rows = TensorDataset((20 * x + 128).to(torch.uint8), y)
+    assert "already beat chance" in warnings_of(Late(), rows, tmp_path)
+
+
+def test_a_module_that_cannot_be_tried_gets_a_note(tmp_path):
+    assert any("could not call" in note for note in fit(Own(), tmp_path, max_epochs=1)[0].notes)
+
+
+def test_an_n_above_the_number_of_rows_is_warned_of(tmp_path):
+    trainer = make_trainer(tmp_path, callbacks=[monitor := Monitor(n=101)], max_epochs=1)
+    trainer.fit(Memorizer(), DataLoader(coins(), 100))
+    assert "has 100 rows" in monitor.report().warnings[0]
