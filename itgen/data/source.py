@@ -96,6 +96,8 @@ class Column:
         for key in keys:
             with contextlib.suppress(ValueError):
                 numbers = np.where(numbers == float(key), np.nan, numbers)
+                if float(key) % 1 > 0:  # It may have passed through single precision.
+                    numbers = np.where(numbers == float(np.float32(key)), np.nan, numbers)
         if keys and words is not None:
             gone = words.lookup([word in keys for word in words.values], False, bool)
             words = Words(np.where(gone, np.int32(-1), words.codes), words.values)

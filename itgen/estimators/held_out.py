@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from itgen.core import provenance
 from itgen.core.calling import scores
 from itgen.core.claims import (
     OWN_RULE,
@@ -46,6 +47,10 @@ from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
 _EVALUATION_MODE = "It is about the module in evaluation mode, so call eval() before you predict"
+_TRAINING_ROWS = (
+    "itgen has just trained this model on these very rows, so they are not held out, and THE BOUND "
+    "DOES NOT HOLD. Pass rows that it never saw, or quote the certificate of its training."
+)
 _UNSTEADY = (
     "The predictor gave other predictions when it was asked for some of the rows again. If it "
     "draws afresh for each row, the bound holds. If one draw serves a whole call, or it takes "
@@ -154,7 +159,7 @@ def certify_held_out(
     )
     losses = by_example(table[:, 0], grouping)
     capped = [] if cap is None else [f"Each absolute error is capped at {cap:,.15g}"]
-    conditions = ". ".join([certificate.conditions, *capped, *mode, *reading[:1]])
+    conditions = ". ".join([certificate.conditions, *capped, *mode, *filter(None, reading[:1])])
     return HeldOutBound(
         **vars(replace(certificate, conditions=conditions)),
         error=float(losses.mean()),
@@ -230,9 +235,15 @@ def _module_table(
         table = loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks())
         reading = fit_zero_one(model, examples, None)[1] if reads_classes else Reading()
     doubts = reading.warnings(model, examples, _CHUNK_ROWS)
+    doubts += [_TRAINING_ROWS] * _trained_on(model, examples)
     doubts += check_rule(model, examples, (loss, claims), _CHUNK_ROWS)
     note = reading.note if counts_errors or not reads_classes else reading.claims_note
-    return table, claims, [note, *doubts] if note else []
+    return table, claims, [note, *doubts]
+
+
+def _trained_on(model: nn.Module, examples: Examples) -> bool:
+    earlier = provenance.rows_behind(list(model.parameters()))
+    return bool(earlier) and examples.fingerprint() in earlier
 
 
 def _given_labels(

@@ -164,6 +164,7 @@ def _labels(
         )
     labels = list(dict.fromkeys([*known, *wanted]))
     predicted = positions(given, labels)
+    predicted[[label is None for label in given]] = -1  # as NaN, which equals nothing
     if scored:
         predicted[np.isnan(outputs).any(1)] = -1
     return predicted, positions(wanted, labels)

@@ -131,3 +131,11 @@ def test_a_few_equal_held_out_rows_do_not_hide_copies_in_a_mixed_table():
     with pytest.warns(UserWarning):
         found = itgen.certify_held_out(lambda x: np.zeros(len(x)), table, np.zeros(200)).warnings
     assert len(found) == 2 and "1 of the 200" in found[0] and "near copies" in found[1]
+
+
+def test_a_fractional_missing_value_is_known_in_either_precision():
+    frame = FRAME.mask(np.outer(LABELS, [1] + [0] * (FRAME.shape[1] - 1)) > 0, -99.9)
+    model = SGLDClassifier(config={"data.missing": [-99.9], "sgld.steps": 1}).fit(frame, LABELS)
+    np.testing.assert_allclose(
+        model.predict_proba(frame.astype("float32")), model.predict_proba(frame), atol=1e-4
+    )

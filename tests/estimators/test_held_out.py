@@ -13,6 +13,7 @@ from torch import nn
 import itgen
 from itgen.errors import collected_warnings
 from itgen.theory.generalization import held_out_mean_bound
+from tests.helpers import blobs, make_accountant, train
 
 GENERATOR = np.random.default_rng(0)
 ROWS = GENERATOR.normal(size=(400, 2))
@@ -258,3 +259,16 @@ def test_a_nan_in_any_of_several_outputs_is_charged():
     never = itgen.EvaluatedLoss(lambda o, t: o["mean"].flatten() > 1e9, low=0, high=1)
     inputs = torch.arange(-4.5, 15)[:, None]
     assert itgen.certify_held_out(Two(1, 1), inputs, inputs, evaluated_loss=never).error == 0.25
+
+
+def test_the_rows_that_itgen_has_just_trained_on_are_not_held_out():
+    predictor = train(make_accountant(), 2).predictor()
+    assert not itgen.certify_held_out(predictor, *blobs(seed=1).tensors).warnings
+    with pytest.warns(UserWarning, match="not held out"):
+        assert itgen.certify_held_out(predictor, *blobs().tensors).warnings
+
+
+def test_no_prediction_is_wrong_even_without_a_label():
+    labels = np.array(["a", None] * 10, object)
+    rows = np.arange(20)[:, None]
+    assert itgen.certify_held_out(lambda x: labels[x[:, 0]], rows, labels).error == 0.5

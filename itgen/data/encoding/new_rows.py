@@ -33,6 +33,12 @@ def _grid(path: Path, hints: Hints) -> Grid:
     for note in grid.notes:
         if "skipped" in note:
             _log.warning("%s", note)
+    if grid.header is None and _starts_by_counting(grid):
+        _log.warning(
+            "%s counts the columns, as a header that pandas writes does, but is read as a row. If "
+            "it is a header, EVERY PREDICTION IS SHIFTED BY ONE ROW: write with header=False.",
+            grid.where(0),
+        )
     above = any("above the data" in note for note in grid.notes)
     before = grid.lines[0] - 1 if above else int(grid.header is not None)
     steps = np.diff(grid.lines, prepend=before)
@@ -47,6 +53,11 @@ def _grid(path: Path, hints: Hints) -> Grid:
             f"{gaps[0] + 1:,}",
         )
     return grid
+
+
+def _starts_by_counting(grid: Grid) -> bool:
+    first = [str(cells[0].as_py()) for cells in grid.cells if len(cells)]
+    return bool(first) and first == list(map(str, range(len(first))))
 
 
 def _opened(rows: Path | Grid | NDArray[Any], hints: Hints) -> tuple[Grid | NDArray[Any], str]:

@@ -1,0 +1,16 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from itgen.data import DataConfig, load_split
+
+
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("width", [1, 3])
+def test_new_rows_below_a_short_counting_header_are_warned_of(width, header, tmp_path, caplog):
+    inputs = np.random.default_rng(0).normal(size=(200, width))
+    np.savez(tmp_path / "rows.npz", x=inputs, y=inputs[:, 0] > 0)
+    encoder = load_split(DataConfig(name=None, path=str(tmp_path / "rows.npz")), seed=0).encoder
+    pd.DataFrame(inputs).to_csv(tmp_path / "new.csv", index=False, header=header)
+    assert len(encoder.encode_file(tmp_path / "new.csv")) == 200 + header
+    assert ("SHIFTED BY ONE ROW" in caplog.text) == header
