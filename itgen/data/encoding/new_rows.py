@@ -25,7 +25,7 @@ from itgen.errors import InputError
 
 _log = logging.getLogger("itgen")
 # Half of the rows that were trained on lie within one spread of their median.
-_FAR_SPREADS, _FAR_SHARE, _FEWEST_ROWS = 10, 0.75, 20
+_FAR_SPREADS, _FAR_SHARE, _FEWEST_ROWS, _VERY_FAR_SPREADS = 10, 0.75, 20, 50
 
 
 def _grid(path: Path, hints: Hints) -> Grid:
@@ -197,7 +197,9 @@ def _far_rows(feature: NumberFeature, column: Column) -> Indices:
     with np.errstate(over="ignore"):
         spreads = np.abs(column.numbers.astype(np.float64) - feature.median) / feature.spread
     far = np.flatnonzero(spreads > _FAR_SPREADS)
-    most = len(far) >= max(_FEWEST_ROWS, _FAR_SHARE * len(column.numbers))
+    most = len(far) >= _FAR_SHARE * int(np.count_nonzero(~np.isnan(spreads)))
+    if len(far) < _FEWEST_ROWS:  # A few rows may all be outliers, so they must lie farther out.
+        most = most and bool((spreads[far] > _VERY_FAR_SPREADS).all())
     return far if most and feature.kind == "number" else far[:0]
 
 

@@ -14,3 +14,12 @@ def test_new_rows_below_a_short_counting_header_are_warned_of(width, header, tmp
     pd.DataFrame(inputs).to_csv(tmp_path / "new.csv", index=False, header=header)
     assert len(encoder.encode_file(tmp_path / "new.csv")) == 200 + header
     assert ("SHIFTED BY ONE ROW" in caplog.text) == header
+
+
+@pytest.mark.parametrize(("factor", "noted"), [(1, False), (100, True)])
+def test_a_few_new_rows_in_other_units_are_noted(factor, noted, tmp_path, caplog):
+    shares = np.random.default_rng(0).uniform(0.3, 0.7, (200, 1))
+    np.savez(tmp_path / "rows.npz", x=shares, y=shares[:, 0] > 0.5)
+    encoder = load_split(DataConfig(name=None, path=str(tmp_path / "rows.npz")), seed=0).encoder
+    encoder.encode(factor * shares[:2])
+    assert ("far from those" in caplog.text) == noted
