@@ -21,12 +21,15 @@ class Keywords(dict[str, Any]):
     """Inputs that the model takes as `model(**inputs)`."""
 
 
+def label_key(batch: Mapping[str, Any]) -> str | None:
+    return next((name for name in _LABEL_KEYS if name in batch), None)
+
+
 def split_batch(batch: Any) -> tuple[Any, Any]:
     """The inputs and targets of a row or batch: a pair, or a dict with `labels`."""
     if isinstance(batch, Mapping):
-        for name in _LABEL_KEYS:
-            if name in batch:
-                return Keywords({k: v for k, v in batch.items() if k != name}), batch[name]
+        if (name := label_key(batch)) is not None:
+            return Keywords({k: v for k, v in batch.items() if k not in _LABEL_KEYS}), batch[name]
     elif isinstance(batch, tuple | list) and len(batch) == 2:
         return batch[0], batch[1]
     raise InputError(

@@ -169,11 +169,12 @@ def input_marks(table: Tensor) -> np.ndarray:
 
 
 def dataset_repeats(model: Posterior, rows: Any, grouping: Grouping | None) -> list[str]:
-    """`check_repeats` for a dataset. Once it is read, nothing shows its fields or augmentation."""
+    """The checks of a dataset. Once it is read, nothing shows its fields or augmentation."""
     if isinstance(rows, Rows) or not is_dataset(rows):
         return []
     examples = Examples(rows, collate_fn=getattr(model, "collate_fn", None))
-    return guards.check_repeats(examples, grouping)
+    leaks = guards.check_targets_stay_out(examples, examples.collate_fn)
+    return guards.check_repeats(examples, grouping) + leaks
 
 
 def table_repeats(table: Tensor, targets: np.ndarray, grouping: Grouping | None) -> list[str]:

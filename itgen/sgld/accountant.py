@@ -236,7 +236,8 @@ class Accountant:
         self._differentiated: Differentiated | None = None
         optimizer.release.recorder.flush().adopt(self._given)
         optimizer.release.contributions = self._describe_batch
-        for warning in (*repeats, *units.warnings):
+        leaks = guards.check_targets_stay_out(examples, examples.collate_fn)
+        for warning in (*repeats, *leaks, *units.warnings):
             optimizer.release.warn(warning)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from itgen.core.guards.state import (
     evaluation_mode,
     trial_weights,
 )
+from itgen.core.guards.targets import check_targets_stay_out
 
 __all__ = [
     "EDITED",
@@ -23,6 +24,7 @@ __all__ = [
     "check_repeats",
     "check_shared_rows",
     "check_start",
+    "check_targets_stay_out",
     "evaluation_mode",
     "row_marks",
     "trial_weights",

@@ -18,6 +18,7 @@ from itgen.core.calling import (
     Keywords,
     call_model,
     eagerly,
+    label_key,
     map_tensors,
     scores,
     split_batch,
@@ -130,6 +131,9 @@ class EvaluatedView:
         self.warnings = (
             guards.check_repeats(self.stored, grouping) + [_AUGMENTED] * self.stored.augmented
         )
+        if hooks is not None or self._collate_fn is not default_collate:
+            collate_fn = self._with_hooks(self._collate_fn)
+            self.warnings += guards.check_targets_stay_out(self.rows, collate_fn)
         weights = [p for p in model.parameters() if p.is_floating_point()]
         with guards.trial_weights(model, weights), guards.evaluation_mode(self._scorer):
             try:
@@ -290,7 +294,7 @@ class EvaluatedView:
             inputs, _ = split_batch(batch)
         except InputError:
             return [_UNCHECKED_START]  # With no target to swap, there is no measure of chance.
-        key = next(iter(set(batch) - set(inputs))) if isinstance(inputs, Keywords) else None
+        key = label_key(batch) if isinstance(inputs, Keywords) else None
 
         def loss(inputs: Any, targets: Any) -> Tensor:
             joined = [inputs, targets] if key is None else type(batch)({**inputs, key: targets})

@@ -1,0 +1,39 @@
+"""Targets that find their way into the model's inputs."""
+
+import pytest
+from torch.utils.data import DataLoader, default_collate
+
+from itgen.core.calling import split_batch
+from itgen.pacbayes import GaussianNetwork, Learner
+from tests.certifier.problems import make
+from tests.helpers import blobs, make_accountant, mlp
+from tests.lightning import learners
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+@pytest.mark.parametrize("way", ["accountant", "certifier", "pacbayes"])
+def test_a_collate_fn_that_reads_the_labels_is_warned_of(way, by_class, recwarn):
+    def collate_fn(rows):
+        x, y = default_collate(rows)
+        return x + y[:, None] * by_class, y
+
+    if way == "accountant":
+        make_accountant(collate_fn=collate_fn)
+    elif way == "certifier":
+        make(loader=DataLoader(blobs(120), 8, collate_fn=collate_fn))
+    else:
+        Learner(GaussianNetwork(mlp(), classes=3, collate_fn=collate_fn), blobs())
+    assert any("WITHOUT THE TARGETS" in str(x.message) for x in recwarn) == by_class
+
+
+def test_so_is_a_batch_hook(tmp_path):
+    class Leaking(learners.Learner):
+        def on_after_batch_transfer(self, batch, index):
+            return batch[0] + batch[1][:, None], batch[1]
+
+    with pytest.warns(UserWarning, match="WITHOUT THE TARGETS"):
+        learners.fit(tmp_path, Leaking(), max_steps=1, enable_checkpointing=False)
+
+
+def test_a_second_key_for_the_label_is_no_input():
+    assert split_batch({"x": 0, "label": 1, "labels": 2}) == ({"x": 0}, 2)
