@@ -20,7 +20,7 @@ from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 
-_FINGERPRINT_ROWS = 128
+_FINGERPRINT_ROWS, _MOST_KINDS = 128, 256
 # Tensors in memory are surveyed whole. Other rows may each be a file to decode.
 _SURVEYED_ROWS = 60_000
 _SURVEY_BLOCK = 2**20
@@ -211,6 +211,16 @@ class Examples:
         """As `drawn_rows`, with the rows first that are most unlike the others."""
         rows = [*self.survey.extremes.tolist(), *self.drawn_rows(count).tolist()]
         return np.array(list(dict.fromkeys(rows))[:count])
+
+    def rows_of_all_kinds(self, count: int) -> np.ndarray:
+        """As `drawn_rows`, but up to half are picked for rare values, such as a rare label."""
+        survey, rare = self.survey, list[tuple[int, int]]()
+        for field in survey.fields.T:
+            _, firsts, counts = np.unique(field, return_index=True, return_counts=True)
+            if 1 < len(counts) <= _MOST_KINDS:
+                rare += zip(counts.tolist(), survey.indices[firsts].tolist(), strict=True)
+        picked = [row for _, row in sorted(rare)[: count // 2]]
+        return np.array(list(dict.fromkeys([*picked, *self.drawn_rows(count).tolist()]))[:count])
 
 
 def row_hash(row: Any) -> int:

@@ -10,11 +10,12 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
 from itgen.core import guards
-from itgen.core.calling import call_model, eagerly
+from itgen.core.calling import call_model, eagerly, scores, tensors_in
 from itgen.core.checksums import digest
 from itgen.core.examples import Examples, like_of
 from itgen.core.torch_streams import seeded_globals
@@ -38,8 +39,9 @@ _TOO_MANY = (
     "read the rest, THE BOUNDS DO NOT HOLD: n must count the training examples alone."
 )
 _UNCHECKED = (
-    "itgen could not call the module's forward on the loader's rows, so it has not checked that "
-    "the initial weights do not know them, or that only the optimizer learns."
+    "itgen could not call the module's forward on the loader's rows, or could not score its "
+    "outputs. So it has not checked that the initial weights do not know the rows, and may have "
+    "missed state that learns beside the optimizer."
 )
 _PART = (
     "The Trainer reads only the same first {:,} batches in each epoch. The bounds are about the "
@@ -54,7 +56,7 @@ class Checks:
         self._model, self._release = trainer.lightning_module, release
         self._hidden: HiddenState | None = None
         self._pairs: Examples | None = None
-        self._checked_start = ""
+        self._checked_start, self._start_failed = "", False
         loader = trainer.train_dataloader
         if not isinstance(loader, DataLoader):
             return
@@ -78,7 +80,7 @@ class Checks:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (_UNCHECKED,) * (self._hidden is None)
+        return (_UNCHECKED,) * (self._hidden is None or self._start_failed)
 
     def check_start(self) -> None:
         """Also just before the first step, since the module's own hooks may load weights."""
@@ -86,14 +88,15 @@ class Checks:
         if release.steps or release.independent_start or self._hidden is None:
             return
         if (weights := digest([*model.parameters(), *model.buffers()])) != self._checked_start:
-            self._checked_start = weights
+            self._checked_start, self._start_failed = weights, True
             with (
                 suppress(Exception),
                 attributes.preserved(model),
                 guards.trial_weights(model, self._trained(), shake=0),
                 guards.evaluation_mode(model),
             ):
-                self._warn(guards.check_start(model, self._pairs, log_loss, self._chunk))  # type: ignore[arg-type]
+                self._warn(guards.check_start(model, self._pairs, _any_loss, self._chunk))  # type: ignore[arg-type]
+                self._start_failed = False
 
     def check_state(self) -> None:
         if self._hidden is not None:
@@ -131,6 +134,20 @@ def partial_epoch_warnings(trainer: Any, n: int) -> list[str]:
     return [_PART.format(read, n)] * (
         in_order and loader.batch_size is not None and read < len(loader)
     )
+
+
+def _any_loss(outputs: Any, targets: Tensor) -> Tensor:
+    """Stands in for the training loss: of a regression, of labels by position, or of one label."""
+    first, rows = tensors_in(scores(outputs))[0], len(targets)
+    if first.numel() == targets.numel():
+        first, targets = first.reshape(rows, -1), targets.reshape(rows, -1).to(first)
+        if ((targets == 0) | (targets.abs() == 1)).all():
+            return F.softplus(-first * (2 * (targets > 0) - 1)).mean(1)
+        return (first - targets).square().mean(1)
+    if targets.numel() > rows:
+        logits = first.movedim(-1, 1) if first.shape[:-1] == targets.shape else first
+        return F.cross_entropy(logits, targets, reduction="none").reshape(rows, -1).mean(1)
+    return log_loss(first, targets)
 
 
 def _hooked(hooks: BatchHooks, collate_fn: Callable[[Any], Any], rows: Any) -> Any:

@@ -1,7 +1,8 @@
 """Targets that find their way into the model's inputs."""
 
 import pytest
-from torch.utils.data import DataLoader, default_collate
+import torch
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from itgen.core.calling import split_batch
 from itgen.pacbayes import GaussianNetwork, Learner
@@ -35,5 +36,26 @@ def test_so_is_a_batch_hook(tmp_path):
         learners.fit(tmp_path, Leaking(), max_steps=1, enable_checkpointing=False)
 
 
+def test_a_forecaster_that_is_given_its_targets_is_warned_of_though_they_look_like_inputs():
+    def losses(model, batch):
+        return (model(batch[0] + batch[1]) - batch[1]).abs().mean(1).clamp(max=1)
+
+    windows = TensorDataset(*torch.randn(2, 120, 4, generator=torch.Generator().manual_seed(0)))
+    with pytest.warns(UserWarning, match="teacher forcing.*another input"):
+        make(torch.nn.Linear(4, 4), windows, losses=losses)
+
+
 def test_a_second_key_for_the_label_is_no_input():
     assert split_batch({"x": 0, "label": 1, "labels": 2}) == ({"x": 0}, 2)
+
+
+@pytest.mark.parametrize("row", [7, 500, 998])
+def test_a_leak_in_one_row_of_a_thousand_is_found(row):
+    def collate_fn(rows):
+        x, y = default_collate(rows)
+        return x + (y == 2)[:, None], y
+
+    data = blobs(1000, classes=2)
+    data.tensors[1][row] = 2
+    with pytest.warns(UserWarning, match="WITHOUT THE TARGETS"):
+        make_accountant(data=data, collate_fn=collate_fn)

@@ -213,3 +213,26 @@ def test_an_n_above_the_number_of_rows_is_warned_of(tmp_path):
     trainer = make_trainer(tmp_path, callbacks=[monitor := Monitor(n=101)], max_epochs=1)
     trainer.fit(Memorizer(), DataLoader(coins(), 100))
     assert "has 100 rows" in monitor.report().warnings[0]
+
+
+@pytest.mark.parametrize("task", ["regression", "tagging", "tuple", "unknown"])
+def test_a_trained_start_is_found_or_noted_whatever_the_task(task, tmp_path):
+    x, y = coins().tensors
+    targets, shaped = {
+        "regression": (y + 5.0, lambda z: z[:, 1] - z[:, 0] + 5.5),
+        "tagging": (y[:, None].repeat(1, 3), lambda z: z[..., None].expand(-1, -1, 3)),
+        "tuple": (y, lambda z: (z, z[:, :1])),
+        "unknown": (y[:, None].repeat(1, 3), lambda z: z),
+    }[task]
+
+    class Shaped(Memorizer):
+        def forward(self, x):
+            return shaped(self.layer(x))
+
+        def training_step(self, batch, index):
+            return self.layer(batch[0]).mean()
+
+    (module := Shaped()).layer.weight.data = F.one_hot(y, 2).float().T @ x / 400
+    report, _ = fit(module, tmp_path, loader=DataLoader(TensorDataset(x, targets), 50), max_steps=1)
+    assert any("beat chance" in text for text in report.warnings) == (task != "unknown")
+    assert any("could not score" in text for text in report.notes) == (task == "unknown")

@@ -31,7 +31,7 @@ def check_targets_stay_out(
 
     try:
         with generators.seeded(1):
-            rows = [examples.row(index) for index in examples.drawn_rows(_ROWS)]
+            rows = [examples.row(index) for index in examples.rows_of_all_kinds(_ROWS)]
         exchanged = list(map(_with_target_of, rows, [*rows[1:], rows[0]]))
         first = inputs_of(rows)
         return [_LEAK] * (first != inputs_of(exchanged) and first == inputs_of(rows))

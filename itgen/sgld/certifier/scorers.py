@@ -61,7 +61,7 @@ class Scorer(nn.Module):
     def check_targets(self, examples: Examples) -> list[str]:
         like = like_of(self.model)
         with seeded_globals(0, "other targets"):
-            batch = examples.gather(examples.drawn_rows(ROWS_ALONE), like)[0]
+            batch = examples.gather(examples.rows_of_all_kinds(ROWS_ALONE), like)[0]
         return target_warnings(lambda own: self._call(own)[2], batch, like)
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:

@@ -22,6 +22,7 @@ _SEES_TARGETS = (
     "certificate is about that loss, and NOT ABOUT PREDICTIONS WITHOUT THE TARGETS, such as "
     "generated text. To certify those, let losses= predict from the inputs alone."
 )
+_SECOND_VIEW = " If the second field is no target but another input, this does not apply."
 
 
 class _Reads(TorchFunctionMode):
@@ -56,7 +57,7 @@ def target_warnings(outputs_for: Callable[[Any], Any], batch: Any, like: Tensor)
         inputs, targets = split_batch(batch)
     except InputError:
         return []
-    if not isinstance(targets, Tensor) or _is_second_view(inputs, targets):
+    if not isinstance(targets, Tensor):
         return []
 
     def run(given: Tensor) -> list[Tensor]:
@@ -68,8 +69,8 @@ def target_warnings(outputs_for: Callable[[Any], Any], batch: Any, like: Tensor)
         same = same_outputs(run(targets), run(targets.roll(1, 0)))
     except (RuntimeError, ValueError, IndexError):  # A target may fit only its own row.
         return []
-    return [] if same else [_SEES_TARGETS]
+    return [] if same else [_SEES_TARGETS + _SECOND_VIEW * _may_be_second_view(inputs, targets)]
 
 
-def _is_second_view(inputs: Any, targets: Tensor) -> bool:
+def _may_be_second_view(inputs: Any, targets: Tensor) -> bool:
     return targets.is_floating_point() and getattr(inputs, "shape", None) == targets.shape
