@@ -16,6 +16,7 @@ from itgen.config.schema import Config
 from itgen.data.frames import check_column_order, columns_of, forgotten_groups, index_of, misaligned
 from itgen.errors import InputError, warn
 from itgen.estimators.callers import caller_warnings
+from itgen.estimators.repeats import mark_of
 from itgen.methods import Method
 from itgen.methods.problem import Prepared
 from itgen.runs.fit import fit, prepare_arrays
@@ -55,6 +56,7 @@ class CertifiedEstimator(BaseEstimator):
         if groups is None and config.data.group is None:
             doubts += forgotten_groups(X, in_columns=False)  # Loading looks at the columns.
         found = [*map(warn, doubts)]
+        self._trained_rows = mark_of(X)
         self._numbered_columns = None if inputs is X else columns_of(X)
         self._note_columns(inputs, y)
         targets = self._targets(column_or_1d(np.asarray(y), warn=True))

@@ -42,7 +42,7 @@ from itgen.estimators.predictions import (
     predictions_of,
     table_of,
 )
-from itgen.estimators.repeats import repeated_rows
+from itgen.estimators.repeats import mark_of, repeated_rows
 from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
@@ -130,6 +130,8 @@ def certify_held_out(
     indices = {"targets": index_of(targets), "groups": index_of(groups), **given_indices(listed)}
     warnings += misaligned(inputs, indices)
     warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []
+    if (trained := getattr(predictor, "_trained_rows", None)) and trained == mark_of(inputs):
+        warnings.append(_TRAINING_ROWS)
     classes = getattr(predictor, "classes_", None) if classes is None else classes
     plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
     if plain_module and any(True for _ in predictor.parameters()):

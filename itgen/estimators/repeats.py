@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import joblib
 import numpy as np
 from scipy import sparse
 from torch import Tensor
@@ -34,6 +35,15 @@ def repeated_rows(
         if not any(kind.search(text) for kind in said)
     ]
     return [text.replace("training rows", noun) for text in found]
+
+
+def mark_of(inputs: Any) -> str | None:
+    """Equal for the same rows in the same order, as an array or as a frame."""
+    try:
+        rows = as_array(inputs)
+    except (ValueError, TypeError):
+        return None
+    return joblib.hash(np.ascontiguousarray(rows) if rows.dtype != object else rows.tolist())
 
 
 def _in_columns(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:

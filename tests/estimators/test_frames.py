@@ -139,3 +139,10 @@ def test_a_fractional_missing_value_is_known_in_either_precision():
     np.testing.assert_allclose(
         model.predict_proba(frame.astype("float32")), model.predict_proba(frame), atol=1e-4
     )
+
+
+def test_an_estimators_own_training_rows_are_not_held_out():
+    model = SGLDClassifier(config={"sgld.steps": 1}).fit(FRAME, LABELS)
+    assert not itgen.certify_held_out(model, -FRAME, LABELS).warnings
+    with pytest.warns(UserWarning, match="not held out"):
+        itgen.certify_held_out(model, FRAME.copy(), LABELS)
