@@ -59,3 +59,26 @@ def test_a_leak_in_one_row_of_a_thousand_is_found(row):
     data.tensors[1][row] = 2
     with pytest.warns(UserWarning, match="WITHOUT THE TARGETS"):
         make_accountant(data=data, collate_fn=collate_fn)
+
+
+class Coder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.ModuleDict({"main": mlp(), "further": mlp()})
+
+    def decode(self, x, y):
+        return self.net["main"](x + y[:, None]), self.net["further"](x)
+
+
+def test_targets_are_followed_through_methods_and_past_a_further_head():
+    with pytest.warns(UserWarning, match="teacher forcing"):
+        make(Coder(), losses=lambda m, batch: (m.decode(*batch)[0].argmax(1) != batch[1]).double())
+
+
+def test_a_nan_output_of_an_inner_layer_counts_as_an_error():
+    def losses(model, batch):
+        return (model.net["main"](batch[0].sqrt())[:, 0].abs() > 99).double()
+
+    data = blobs(120)
+    gaps = (data.tensors[0] < 0).any(1).double().mean().item()
+    assert make(Coder(), data, losses=losses)[2].report().train_error == pytest.approx(gaps)

@@ -56,6 +56,7 @@ def begin(module, folder):
     "rule",
     [
         lambda m, x, y: m(x).softmax(1),
+        lambda m, x, y: [(int(row.argmax()), row) for row in m(x)],
         lambda m, x, y: {
             "label": m(x).argmax(1).numpy() + 1,
             "true": y,
@@ -75,6 +76,7 @@ def test_the_usual_predict_steps_pass(tmp_path, rule):
         lambda m, x, y: (m(x), m(x).softmax(1)[:, 1] > 0.2, y),
         lambda m, x, y: (m(x) + m(x.flip(1))).softmax(1),
         lambda m, x, y: m(F.dropout(x)).argmax(1),
+        lambda m, x, y: [{"label": int(p > 0.2), "p": p} for p in m(x).softmax(1)[:, 1]],
         lambda m, x, y: (m(x).argmax(1) + 1) % 3,
     ],
 )

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from itgen.core.calling import Keywords, call_model, eagerly, leaves, map_tensors, scores
+from itgen.core.calling import Keywords, call_model, eagerly, fields, leaves, map_tensors, scores
 from itgen.core.evaluated_loss import EvaluatedLoss, predicted_and_true
 from itgen.core.examples import like_of
 from itgen.core.guards import evaluation_mode
@@ -68,11 +69,23 @@ def _differs(module: Any, batch: tuple[Any, Any], loss: EvaluatedLoss) -> bool:
 
 
 def _columns(value: Any, count: int) -> Iterator[np.ndarray]:
-    for leaf in leaves(value):
+    for leaf in leaves(_by_columns(value, count)):
         if isinstance(leaf, Tensor):
             leaf = (leaf.double() if leaf.is_floating_point() else leaf).cpu().numpy()
         if (array := np.asarray(leaf)).shape[:1] == (count,) and array.dtype.kind in "biufU":
             yield array.reshape(count) if array.size == count else array
+
+
+def _by_columns(value: Any, count: int) -> Any:
+    """With columns in the place of any list that has a record, or a tensor, for each row."""
+    if (parts := fields(value)) is None:
+        return value
+    if isinstance(value, list | tuple) and len(value) == count:
+        with suppress(ValueError, TypeError):
+            rows = [(fields(row) or {0: row}).values() for row in value]
+            cells = map_tensors(lambda t: t.tolist(), [list(row) for row in rows])
+            return [np.array(column) for column in zip(*cells, strict=True)]
+    return [_by_columns(part, count) for part in parts.values()]
 
 
 def _disagree(columns: list[np.ndarray], classes: np.ndarray, width: int) -> bool:

@@ -26,7 +26,7 @@ from itgen.errors import InputError
 from itgen.sgld.certifier.guards.reading import must_read_weights, target_warnings
 
 Losses = Callable[[Any, Any], Any]
-ROWS_ALONE = 64
+ROWS_ALONE, _KEPT_NUMBERS = 64, 2**16
 
 
 class Scorer(nn.Module):
@@ -62,7 +62,7 @@ class Scorer(nn.Module):
         like = like_of(self.model)
         with seeded_globals(0, "other targets"):
             batch = examples.gather(examples.rows_of_all_kinds(ROWS_ALONE), like)[0]
-        return target_warnings(lambda own: self._call(own)[2], batch, like)
+        return target_warnings(self._all_outputs, batch, like)
 
     def forward(self, batch: Any) -> tuple[Tensor, ...]:
         losses, last, whole = self._call(batch)
@@ -78,17 +78,37 @@ class Scorer(nn.Module):
         """The losses; the last outputs that were one tensor; and the last ones of any form."""
         seen: list[Any] = [None, None]
 
-        def note(module: nn.Module, inputs: Any, outputs: Any) -> None:
+        def note(outputs: Any) -> None:
             seen[1] = outputs
             if isinstance(found := scores(outputs), Tensor):
                 seen[0] = found
 
+        return self._watched(batch, note), seen[0], seen[1]
+
+    def _all_outputs(self, batch: Any) -> list[Tensor]:
+        """Of every call, since the last may be that of a further head."""
+        seen: list[Tensor] = []
+        self._watched(
+            batch, lambda outputs: seen.extend(map(_sampled, tensors_in(scores(outputs))))
+        )
+        return seen
+
+    def _watched(self, batch: Any, note: Callable[[Any], None]) -> Tensor:
+        """All layers are watched, since `losses` may reach them through methods of their owners."""
         with ExitStack() as hooks:
-            for module in (self.model, *self.model.children()):
+            for module in self.model.modules():
                 has_weights = next(module.parameters(), None) is not None
                 if has_weights and not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_hook(note))
-            return torch.as_tensor(self._losses(self.model, batch)), seen[0], seen[1]
+                    hook = module.register_forward_hook(lambda _, __, outputs: note(outputs))
+                    hooks.enter_context(hook)
+            return torch.as_tensor(self._losses(self.model, batch))
+
+
+def _sampled(tensor: Tensor) -> Tensor:
+    """A copy of a size that can be kept for every layer."""
+    if tensor.numel() <= _KEPT_NUMBERS:
+        return tensor.clone()
+    return tensor.flatten()[:: 1 + tensor.numel() // _KEPT_NUMBERS].clone()
 
 
 class Inputs(nn.Module):
