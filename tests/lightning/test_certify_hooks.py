@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -49,7 +50,7 @@ class Predicting(Learner):
 
 
 def begin(module, folder):
-    fit(folder, module, max_steps=1, enable_checkpointing=False)
+    return fit(folder, module, max_steps=1, enable_checkpointing=False)[1].report()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,8 @@ def begin(module, folder):
     ],
 )
 def test_the_usual_predict_steps_pass(tmp_path, rule):
-    begin(type("Usual", (Predicting,), {"rule": rule})(), tmp_path)
+    report = begin(type("Usual", (Predicting,), {"rule": rule})(), tmp_path)
+    assert not report.warnings and any("predict_step" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,10 @@ def test_the_usual_predict_steps_pass(tmp_path, rule):
         lambda m, x, y: (m(x), m(x).softmax(1)[:, 1] > 0.2, y),
         lambda m, x, y: (m(x) + m(x.flip(1))).softmax(1),
         lambda m, x, y: m(F.dropout(x)).argmax(1),
+        lambda m, x, y: np.array(["a", "b"], object)[(m(x).softmax(1)[:, 1] > 0.2).long()],
+        lambda m, x, y: m(x).argmax(1).where(m(x).softmax(1).amax(1) > 0.42, -1),
+        lambda m, x, y: F.one_hot(m(x).argmin(1), 3),
+        lambda m, x, y: m.results.append(m(x)),
         lambda m, x, y: [{"label": int(p > 0.2), "p": p} for p in m(x).softmax(1)[:, 1]],
         lambda m, x, y: (m(x).argmax(1) + 1) % 3,
     ],

@@ -200,6 +200,8 @@ class Fitting:
         except (RuntimeError, AttributeError):
             self._needs_trainer = True
             self.setting.warn([_NEEDS_TRAINER])
+        if predicting.has_own_step(self._trainer.lightning_module):
+            self.results.notes.append(predicting.OWN_STEP)
         with self.results.trying():
             self._compare_predict_step()
             lost = rebuilding_warnings(self._trainer.lightning_module, self.setting.view)
@@ -212,8 +214,7 @@ class Fitting:
         if self.setting.options.losses is None and predicting.has_own_step(module):
             size = max(8, 2 * self.setting.sizes.batch_size)
             with attached(module, self._trainer):
-                differs = predicting.predicts_otherwise(module, view, size)
-            self.setting.warn([predicting.OTHER_RULE] * differs)
+                self.setting.warn(predicting.step_warnings(module, view, size))
 
     def _alone(self) -> AbstractContextManager[None]:
         """Copies and loaded checkpoints have no trainer, so the module is certified without."""

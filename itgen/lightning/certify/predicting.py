@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from itgen.core.calling import Keywords, call_model, eagerly, fields, leaves, map_tensors, scores
+from itgen.core.calling import call_model, eagerly, fields, leaves, map_tensors, scores, split_batch
 from itgen.core.evaluated_loss import EvaluatedLoss, predicted_and_true
-from itgen.core.examples import like_of
+from itgen.core.examples import like_of, place
 from itgen.core.guards import evaluation_mode
 from itgen.core.torch_streams import seeded_globals
 from itgen.sgld.certifier.evaluation import EvaluatedView
@@ -21,6 +21,14 @@ OTHER_RULE = (
     "augmentation, dropout or other weights. The certificate is about forward, and NOT ABOUT "
     "trainer.predict. To certify that rule, put it into forward, or into losses=."
 )
+NOT_RUN = (
+    "predict_step fails on the training rows outside trainer.predict, so itgen cannot compare it "
+    "with forward. If it predicts by another rule, the certificate is NOT ABOUT trainer.predict."
+)
+OWN_STEP = (
+    "The module has a predict_step of its own. The certificate is about forward, or about losses=, "
+    "and covers that step only if it predicts the same."
+)
 _TRIED_ROWS = 256
 
 
@@ -29,17 +37,21 @@ def has_own_step(module: Any) -> bool:
 
 
 @torch.no_grad()
-def predicts_otherwise(module: Any, view: EvaluatedView, batch_size: int) -> bool:
-    """False also if the step cannot run on these rows, or gives nothing that tells of classes."""
+def step_warnings(module: Any, view: EvaluatedView, batch_size: int) -> list[str]:
+    """There are none also if the step gives nothing that tells of classes."""
     rows, like = view.rows.drawn_rows(_TRIED_ROWS), like_of(module)
-    parts = np.array_split(rows, -(-len(rows) // batch_size))
+    verdicts = []
     with seeded_globals(0, "tried rows", device=like.device):
-        return any(_differs(module, view.rows.gather(part, like), view.loss) for part in parts)
+        for part in np.array_split(rows, -(-len(rows) // batch_size)):
+            sample = view.rows.read(part)
+            batch = map_tensors(lambda tensor: place(tensor, like), sample.collate(sample.items))
+            verdicts.append(_differs(module, batch, view.loss))
+    return [OTHER_RULE] if any(verdicts) else [NOT_RUN] * (None in verdicts)
 
 
-def _differs(module: Any, batch: tuple[Any, Any], loss: EvaluatedLoss) -> bool:
-    inputs, targets = batch
-    whole = {**inputs, "labels": targets} if isinstance(inputs, Keywords) else [inputs, targets]
+def _differs(module: Any, whole: Any, loss: EvaluatedLoss) -> bool | None:
+    """None if the step does not run."""
+    inputs, targets = split_batch(whole)
 
     def run(function: Any, given: Any) -> Any:
         with eagerly(), evaluation_mode(module), seeded_globals(0, "step", device=module.device):
@@ -65,14 +77,17 @@ def _differs(module: Any, batch: tuple[Any, Any], loss: EvaluatedLoss) -> bool:
             if not any(np.array_equal(column, known) for known in given)
         ]
         return _disagree(found, classes, outputs[0].numel())
-    return False
+    return None
 
 
 def _columns(value: Any, count: int) -> Iterator[np.ndarray]:
     for leaf in leaves(_by_columns(value, count)):
         if isinstance(leaf, Tensor):
             leaf = (leaf.double() if leaf.is_floating_point() else leaf).cpu().numpy()
-        if (array := np.asarray(leaf)).shape[:1] == (count,) and array.dtype.kind in "biufU":
+        if (array := np.asarray(leaf)).dtype == object:
+            with suppress(ValueError):
+                array = np.array(array.tolist())
+        if array.shape[:1] == (count,) and array.dtype.kind in "biufU":
             yield array.reshape(count) if array.size == count else array
 
 
@@ -94,16 +109,23 @@ def _disagree(columns: list[np.ndarray], classes: np.ndarray, width: int) -> boo
     for column in columns:
         is_whole = column.dtype.kind != "f" or not (column % 1).any()
         if column.ndim == 1 and is_whole:
-            if len(np.unique(column)) <= max(2, width):
+            if len(np.unique(column)) <= max(2, width) + 1:  # One may stand for no answer.
                 labels.append(_is_renaming(column, classes))
         elif column.ndim == 1 and width == 1:
             low, high = column[classes == 0], column[classes == 1]
             apart = not (len(low) and len(high)) or low.max() <= high.min()
             scored.append(apart or high.max() <= low.min())
-        elif column.shape[1:] == (width,) and column.dtype.kind == "f":
+        elif column.shape[1:] == (width,) and _are_scores(column):
             scored.append(np.allclose(column[rows, classes.clip(0)], column.max(1), equal_nan=True))
     verdicts = labels or scored
     return bool(verdicts) and not any(verdicts)
+
+
+def _are_scores(table: np.ndarray) -> bool:
+    """Whole numbers are if they mark one class, and otherwise may list the classes in order."""
+    kind = table.dtype.kind
+    one_hot = kind in "biu" and table.shape[1] > 2 and bool((table.sum(1) == 1).all())
+    return kind == "f" or one_hot
 
 
 def _is_renaming(labels: np.ndarray, classes: np.ndarray) -> bool:
