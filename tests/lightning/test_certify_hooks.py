@@ -250,3 +250,17 @@ def test_a_global_that_changes_after_the_fit_is_warned_of_in_reports_and_files(t
         trainer.save_checkpoint(tmp_path / "file")
         assert certify.report().warnings
     assert torch.load(tmp_path / "file")["certificate"]["warnings"]
+
+
+def test_a_users_file_may_be_named_as_lightnings_is(tmp_path):
+    def predict_step(self, batch, index):
+        return self(batch[0]).argmin(1)
+
+    def on_after_batch_transfer(self, batch, index):
+        return batch
+
+    predict_step.__module__, on_after_batch_transfer.__module__ = "my.core.module", "my.core.hooks"
+    own = {"predict_step": predict_step, "on_after_batch_transfer": on_after_batch_transfer}
+    with pytest.warns(UserWarning, match="other classes"):
+        report = begin(type("Own", (Learner,), own)(), tmp_path)
+    assert any("batch hooks" in note for note in report.notes)

@@ -15,10 +15,16 @@ from itgen.sgld.certifier.evaluation import BatchHooks
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
+def is_users(method: Any) -> bool:
+    """Whether a hook or a step is other than Lightning's default."""
+    home = getattr(method, "__module__", None) or ""
+    return not home.startswith(("pytorch_lightning.core.", "lightning.pytorch.core."))
+
+
 def _batch_hook(trainer: Any, name: str) -> Callable[..., Any] | None:
     for owner in (trainer.datamodule, trainer.lightning_module):
         hook = getattr(owner, name, None)
-        if hook is not None and not getattr(hook, "__module__", "").endswith(".core.hooks"):
+        if hook is not None and is_users(hook):
             return hook
     return None
 

@@ -14,6 +14,7 @@ from itgen.core.evaluated_loss import EvaluatedLoss, predicted_and_true
 from itgen.core.examples import like_of, place
 from itgen.core.guards import evaluation_mode
 from itgen.core.torch_streams import seeded_globals
+from itgen.lightning.certify.module import is_users
 from itgen.sgld.certifier.evaluation import EvaluatedView
 
 OTHER_RULE = (
@@ -33,7 +34,7 @@ _TRIED_ROWS = 256
 
 
 def has_own_step(module: Any) -> bool:
-    return not getattr(module.predict_step, "__module__", "").endswith("core.module")
+    return is_users(module.predict_step)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from itgen.core import guards
 from itgen.core.calling import leaves
 from itgen.core.examples import like_of
 from itgen.core.torch_streams import seeded_globals
+from itgen.lightning.certify.module import is_users
 from itgen.models.copying import same_outputs
 from itgen.sgld.certifier import unsaved
 from itgen.sgld.certifier.evaluation import EvaluatedView
@@ -51,8 +52,7 @@ def _lost_tensors(suspects: Mapping[str, unsaved.Array], twin: Any) -> list[str]
 
 def _differs(module: Any, twin: Any, view: EvaluatedView) -> bool:
     """False also if the twin fails, as loading then would, or if a hook may restore the rest."""
-    hook = getattr(module.on_load_checkpoint, "__module__", "")
-    if twin is None or not hook.endswith(".core.hooks"):
+    if twin is None or is_users(module.on_load_checkpoint):
         return False
     like = like_of(module)
     try:
