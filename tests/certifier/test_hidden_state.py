@@ -5,7 +5,7 @@ from torch.utils.data import TensorDataset
 
 import itgen
 from tests.certifier.problems import make, normed, train
-from tests.helpers import blobs
+from tests.helpers import Apply, blobs
 
 
 @pytest.mark.parametrize("learns", [False, True])
@@ -55,3 +55,9 @@ def test_a_claim_whose_condition_changes_between_reports_is_warned_of():
     limit["low"] = 1
     with pytest.warns(UserWarning, match="than in the last report"):
         assert certifier.report().claims["high"].n < everyone / 2
+
+
+def test_a_random_model_keeps_its_report_without_a_warning():
+    model, _, certifier = make(nn.Sequential(normed(), Apply(lambda x: x + torch.randn_like(x))))
+    first = train(model, certifier, 1).report()
+    assert certifier.report() == first and not first.warnings

@@ -230,12 +230,18 @@ class EvaluatedView:
         with quick_pooling(self._model), self._explaining():
             return loss_table(self._scorer, examples, self.loss, claims, self._chunk, ranks)
 
-    def trial_losses(self, count: int, claims: Sequence[Claim] = ()) -> np.ndarray:
+    def trial_losses(
+        self, examples: Examples, count: int, claims: Sequence[Claim] = ()
+    ) -> np.ndarray:
         """The `trial_table` of some rows, with the same rows and random draws in every call."""
-        like, rows = like_of(self._model), self.rows.drawn_rows(count)
-        with eagerly(), seeded_globals(0, "trial losses", device=like.device):
+        like, rows = like_of(self._model), examples.drawn_rows(count)
+        with (
+            eagerly(),
+            quick_pooling(self._model),
+            seeded_globals(0, "trial losses", device=like.device),
+        ):
             chunks = np.array_split(rows, -(-len(rows) // self._chunk))
-            batches = (self.rows.gather(chunk, like) for chunk in chunks)
+            batches = (examples.gather(chunk, like) for chunk in chunks)
             parts = [trial_table(self._scorer, batch, (self.loss, claims)) for batch in batches]
         return torch.cat(parts).cpu().numpy()
 

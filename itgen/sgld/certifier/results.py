@@ -1,6 +1,7 @@
 """What a certified run gives: its predictor, that predictor's losses, and the report."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -137,10 +138,10 @@ class Results:
         """The predictor's loss on each row."""
         return self._table(examples, ())[:, 0]
 
-    def _certified_table(self) -> np.ndarray:
+    def _by_example(self, table: np.ndarray) -> np.ndarray:
         """With a row for each of the n examples, and a column for the error and for each claim."""
         setting, rows = self._setting, self._setting.rows.certified
-        table = with_masks(self._table(setting.certified, setting.claims), setting.claims, rows)
+        table = with_masks(table, setting.claims, rows)
         groups = None if setting.grouping is None else setting.grouping.owners[rows]
         return by_example(table, Grouping.of(groups, len(rows)))
 
@@ -161,34 +162,50 @@ class Results:
         run, setting = self._run, self._setting
         setting.meet_ranks()
         run.audit()
-        is_kept = self._losses is not None and self._losses[0] == run.steps
-        sample, moved = self._sample(), self._hidden.has_moved()
-        # Rows that a generator of the dataset's own augments differ at every reading.
-        rescored = is_kept and not _same(sample, self._sampled) and _same(sample, self._sample())
-        setting.warn([_RESCORED] * (rescored and not moved))
-        if any(setting.ranks.gather(moved or rescored)) or self._losses is None or not is_kept:
-            self._losses, self._report = (run.steps, self._certified_table()), None
-            self._sampled = sample
-            setting.warn(self._hidden.warnings())
-            self._try_autocast()
+        table = self._current_table()
         setting.release.agree(setting.ranks)
         ledger = setting.release.settle()
         key = (ledger.steps, dict(ledger.voided), list(ledger.warnings), ledger.step_is_picked)
         if self._report is None or self._report[0] != key:
             at_plan = ledger.steps == ledger.planned
-            self._report = (key, self._build(self._losses[1], at_plan))
+            self._report = (key, self._build(table, at_plan))
         return self._report[1]
 
-    def _sample(self) -> np.ndarray:
-        """The predictor's losses and claims on some rows, which show if a kept table is stale."""
+    def _current_table(self) -> np.ndarray:
+        """That of the last report, unless a step was taken or something outside has changed."""
+        setting, steps = self._setting, self._run.steps
+        kept = self._losses[1] if self._losses is not None and self._losses[0] == steps else None
+        moved, sample = self._hidden.has_moved(), None if kept is None else self._other_sample()
+        if not any(setting.ranks.gather(moved or sample is not None)) and kept is not None:
+            return kept
+        rows = self._table(setting.certified, setting.claims)
+        table = self._by_example(rows)
+        # A random model's sample differs from its table by its draws alone.
+        drawn = rows[setting.certified.drawn_rows(_SAMPLED_ROWS)]
+        self._losses, self._report = (steps, table), None
+        self._sampled = drawn if sample is None else sample
+        setting.warn([_RESCORED] * (kept is not None and not moved and not _same(kept, table)))
+        setting.warn(self._hidden.warnings())
+        self._try_autocast()
+        return table
+
+    def _other_sample(self) -> np.ndarray | None:
+        """The predictor's losses and claims on some rows, if they are not those that were kept."""
+        setting = self._setting
+        take = functools.partial(
+            setting.view.trial_losses, setting.certified, _SAMPLED_ROWS, setting.claims
+        )
         with self.predicting():
-            return self._setting.view.trial_losses(_SAMPLED_ROWS, self._setting.claims)
+            # Rows that a generator of the dataset's own augments differ at every reading.
+            changed = not _same(sample := take(), self._sampled) and _same(sample, take())
+        return sample if changed else None
 
     def _try_autocast(self) -> None:
         setting, autocast = self._setting, self._run.autocast
         if autocast.dtype is not None:
             with self.predicting():
-                setting.warn(autocast.warnings(lambda: setting.view.trial_losses(TRIED_ROWS)))
+                losses = functools.partial(setting.view.trial_losses, setting.certified, TRIED_ROWS)
+                setting.warn(autocast.warnings(losses))
 
     def _build(self, table: np.ndarray, at_plan: bool) -> Report:
         setting, losses = self._setting, table[:, 0]
