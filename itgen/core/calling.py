@@ -15,6 +15,14 @@ from torch import Tensor
 from itgen.errors import InputError
 
 _LABEL_KEYS = ("labels", "label")
+_PREDICTING = (
+    "predict",
+    "predict_step",
+    "on_predict_start",
+    "on_predict_model_eval",
+    "on_predict_epoch_start",
+    "on_predict_batch_start",
+)
 
 
 class Keywords(dict[str, Any]):
@@ -60,6 +68,18 @@ def call_loss(function: Callable[..., Any], outputs: Any, targets: Any) -> Any:
         if scores(outputs) is outputs:
             raise
         return function(scores(outputs), targets)
+
+
+def is_users(method: Any) -> bool:
+    """Whether a hook or a step is other than Lightning's default."""
+    home = getattr(method, "__module__", None) or ""
+    return not home.startswith(("pytorch_lightning.core.", "lightning.pytorch.core."))
+
+
+def own_ways_to_predict(module: Any) -> list[str]:
+    """The user's methods and hooks by which a module may predict otherwise than by `forward`."""
+    found = (name for name in _PREDICTING if callable(getattr(type(module), name, None)))
+    return [name for name in found if is_users(getattr(module, name))]
 
 
 def eagerly() -> AbstractContextManager[Any]:

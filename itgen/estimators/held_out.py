@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from sklearn.pipeline import Pipeline
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from itgen.core import provenance
-from itgen.core.calling import scores
+from itgen.core.calling import own_ways_to_predict, scores
 from itgen.core.claims import (
     OWN_RULE,
     Claim,
@@ -47,6 +48,10 @@ from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
 _EVALUATION_MODE = "It is about the module in evaluation mode, so call eval() before you predict"
+_OWN_STEP = (
+    "The module has its own {}, but the bound is about forward. If that predicts otherwise, THE "
+    "BOUND IS NOT ABOUT trainer.predict; pass a function that predicts as you do."
+)
 _TRAINING_ROWS = (
     "itgen has just trained this model on these very rows, so they are not held out, and THE BOUND "
     "DOES NOT HOLD. Pass rows that it never saw, or quote the certificate of its training."
@@ -130,13 +135,14 @@ def certify_held_out(
     indices = {"targets": index_of(targets), "groups": index_of(groups), **given_indices(listed)}
     warnings += misaligned(inputs, indices)
     warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []
-    if (trained := getattr(predictor, "_trained_rows", None)) and trained == mark_of(inputs):
-        warnings.append(_TRAINING_ROWS)
+    warnings += [_TRAINING_ROWS] * _fitted_on(predictor, inputs)
     classes = getattr(predictor, "classes_", None) if classes is None else classes
     plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
     if plain_module and any(True for _ in predictor.parameters()):
         table, spelled, reading = _module_table(predictor, inputs, true, loss, listed, classes)
         warnings, mode = warnings + reading[1:], [_EVALUATION_MODE]
+        own = own_ways_to_predict(predictor)
+        warnings += [_OWN_STEP.format(", ".join(own))] * bool(own)
     else:
         call = getattr(predictor, "predict", predictor)
         if not callable(call):
@@ -241,6 +247,17 @@ def _module_table(
     doubts += check_rule(model, examples, (loss, claims), _CHUNK_ROWS)
     note = reading.note if counts_errors or not reads_classes else reading.claims_note
     return table, claims, [note, *doubts]
+
+
+def _fitted_on(predictor: Any, inputs: Any) -> bool:
+    """For one of itgen's estimators, which may have won a search or may end a pipeline."""
+    predictor = getattr(predictor, "best_estimator_", predictor)
+    last = predictor[-1] if isinstance(predictor, Pipeline) else predictor
+    if (trained := getattr(last, "_trained_rows", None)) is None:
+        return False
+    if last is not predictor and len(predictor) > 1:
+        inputs = predictor[:-1].transform(copied(inputs))
+    return bool(trained == mark_of(inputs))
 
 
 def _trained_on(model: nn.Module, examples: Examples) -> bool:

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer
 
 import itgen
 from itgen.estimators import SGLDClassifier
@@ -146,3 +148,6 @@ def test_an_estimators_own_training_rows_are_not_held_out():
     assert not itgen.certify_held_out(model, -FRAME, LABELS).warnings
     with pytest.warns(UserWarning, match="not held out"):
         itgen.certify_held_out(model, FRAME.copy(), LABELS)
+    pipeline = make_pipeline(Normalizer(), model).fit(FRAME.to_numpy(), LABELS)
+    with pytest.warns(UserWarning, match="not held out"):
+        itgen.certify_held_out(pipeline, FRAME.to_numpy(), LABELS)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import itgen
+from itgen import certify_held_out
 from tests.certifier.problems import same_state
 from tests.helpers import blobs, make_trainer
 from tests.lightning.learners import Learner, fit, make_certify, training_loader, validation_loader
@@ -264,3 +265,11 @@ def test_a_users_file_may_be_named_as_lightnings_is(tmp_path):
     with pytest.warns(UserWarning, match="other classes"):
         report = begin(type("Own", (Learner,), own)(), tmp_path)
     assert any("batch hooks" in note for note in report.notes)
+
+
+def test_other_ways_to_predict_are_named_beside_either_bound(tmp_path):
+    own = type("Own", (Learner,), {"on_predict_start": lambda self: self.train()})()
+    assert any("its own on_predict_start." in note for note in begin(own, tmp_path).notes)
+    assert not certify_held_out(Learner(), *blobs().tensors).warnings
+    with pytest.warns(UserWarning, match="its own predict_step, but"):
+        certify_held_out(Predicting(), *blobs().tensors)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from itgen.core.calling import own_ways_to_predict
 from itgen.core.checksums import checksum
 from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
@@ -200,8 +201,8 @@ class Fitting:
         except (RuntimeError, AttributeError):
             self._needs_trainer = True
             self.setting.warn([_NEEDS_TRAINER])
-        if predicting.has_own_step(self._trainer.lightning_module):
-            self.results.notes.append(predicting.OWN_STEP)
+        if own := own_ways_to_predict(self._trainer.lightning_module):
+            self.results.notes.append(predicting.OWN_STEP.format(", ".join(own)))
         with self.results.trying():
             self._compare_predict_step()
             lost = rebuilding_warnings(self._trainer.lightning_module, self.setting.view)

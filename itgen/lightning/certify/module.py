@@ -9,16 +9,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from itgen.core.calling import is_users
 from itgen.core.guards import evaluation_mode
 from itgen.sgld.certifier.evaluation import BatchHooks
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-def is_users(method: Any) -> bool:
-    """Whether a hook or a step is other than Lightning's default."""
-    home = getattr(method, "__module__", None) or ""
-    return not home.startswith(("pytorch_lightning.core.", "lightning.pytorch.core."))
 
 
 def _batch_hook(trainer: Any, name: str) -> Callable[..., Any] | None:

@@ -9,12 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from itgen.core.calling import call_model, eagerly, fields, leaves, map_tensors, scores, split_batch
+from itgen.core.calling import (
+    call_model,
+    eagerly,
+    fields,
+    is_users,
+    leaves,
+    map_tensors,
+    scores,
+    split_batch,
+)
 from itgen.core.evaluated_loss import EvaluatedLoss, predicted_and_true
 from itgen.core.examples import like_of, place
 from itgen.core.guards import evaluation_mode
 from itgen.core.torch_streams import seeded_globals
-from itgen.lightning.certify.module import is_users
 from itgen.sgld.certifier.evaluation import EvaluatedView
 
 OTHER_RULE = (
@@ -27,8 +35,8 @@ NOT_RUN = (
     "with forward. If it predicts by another rule, the certificate is NOT ABOUT trainer.predict."
 )
 OWN_STEP = (
-    "The module has a predict_step of its own. The certificate is about forward, or about losses=, "
-    "and covers that step only if it predicts the same."
+    "The module has its own {}. The certificate is about forward, or about losses=, and covers "
+    "other ways to predict only if they give the same."
 )
 _TRIED_ROWS = 256
 

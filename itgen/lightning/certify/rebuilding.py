@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from itgen.core import guards
-from itgen.core.calling import leaves
+from itgen.core.calling import is_users, leaves
 from itgen.core.examples import like_of
 from itgen.core.torch_streams import seeded_globals
-from itgen.lightning.certify.module import is_users
 from itgen.models.copying import same_outputs
 from itgen.sgld.certifier import unsaved
 from itgen.sgld.certifier.evaluation import EvaluatedView
