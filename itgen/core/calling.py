@@ -78,6 +78,7 @@ def is_users(method: Any) -> bool:
 
 def own_ways_to_predict(module: Any) -> list[str]:
     """The user's methods and hooks by which a module may predict otherwise than by `forward`."""
+    module = getattr(module, "_orig_mod", module)  # if it is compiled
     found = (name for name in _PREDICTING if callable(getattr(type(module), name, None)))
     return [name for name in found if is_users(getattr(module, name))]
 

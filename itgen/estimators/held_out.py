@@ -49,7 +49,7 @@ from itgen.theory.bound import Bound, ClaimBound
 _CHUNK_ROWS = 256
 _EVALUATION_MODE = "It is about the module in evaluation mode, so call eval() before you predict"
 _OWN_STEP = (
-    "The module has its own {}, but the bound is about forward. If that predicts otherwise, THE "
+    "The module has its own {}, but the bound is about {}. If they predict otherwise, THE "
     "BOUND IS NOT ABOUT trainer.predict; pass a function that predicts as you do."
 )
 _TRAINING_ROWS = (
@@ -137,14 +137,19 @@ def certify_held_out(
     warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []
     warnings += [_TRAINING_ROWS] * _fitted_on(predictor, inputs)
     classes = getattr(predictor, "classes_", None) if classes is None else classes
-    plain_module = isinstance(predictor, nn.Module) and not hasattr(predictor, "predict")
+    # A layer that is named predict is only a part of the model.
+    has_method = not isinstance(getattr(predictor, "predict", None), nn.Module | None)
+    if isinstance(predictor, nn.Module):
+        own = [name for name in own_ways_to_predict(predictor) if name != "predict"]
+        called = "predict" if has_method else "forward"
+        warnings += [_OWN_STEP.format(", ".join(own), called)] * bool(own)
+        warnings += [_TRAINING_ROWS] * (has_method and _trained_on(predictor, inputs, true))
+    plain_module = isinstance(predictor, nn.Module) and not has_method
     if plain_module and any(True for _ in predictor.parameters()):
         table, spelled, reading = _module_table(predictor, inputs, true, loss, listed, classes)
         warnings, mode = warnings + reading[1:], [_EVALUATION_MODE]
-        own = own_ways_to_predict(predictor)
-        warnings += [_OWN_STEP.format(", ".join(own))] * bool(own)
     else:
-        call = getattr(predictor, "predict", predictor)
+        call = predictor.predict if has_method else predictor
         if not callable(call):
             raise InputError("the predictor must be a function, or have a predict method")
         # The predictor may overwrite the rows that a condition reads afterwards.
@@ -243,7 +248,7 @@ def _module_table(
         table = loss_table(model, examples, loss, claims, _CHUNK_ROWS, Ranks())
         reading = fit_zero_one(model, examples, None)[1] if reads_classes else Reading()
     doubts = reading.warnings(model, examples, _CHUNK_ROWS)
-    doubts += [_TRAINING_ROWS] * _trained_on(model, examples)
+    doubts += [_TRAINING_ROWS] * _trained_on(model, rows, true)
     doubts += check_rule(model, examples, (loss, claims), _CHUNK_ROWS)
     note = reading.note if counts_errors or not reads_classes else reading.claims_note
     return table, claims, [note, *doubts]
@@ -251,18 +256,21 @@ def _module_table(
 
 def _fitted_on(predictor: Any, inputs: Any) -> bool:
     """For one of itgen's estimators, which may have won a search or may end a pipeline."""
+    predictor = getattr(predictor, "__self__", predictor)  # if its predict method was given
     predictor = getattr(predictor, "best_estimator_", predictor)
     last = predictor[-1] if isinstance(predictor, Pipeline) else predictor
-    if (trained := getattr(last, "_trained_rows", None)) is None:
+    if (trained := getattr(getattr(last, "best_estimator_", last), "_trained_rows", None)) is None:
         return False
     if last is not predictor and len(predictor) > 1:
         inputs = predictor[:-1].transform(copied(inputs))
     return bool(trained == mark_of(inputs))
 
 
-def _trained_on(model: nn.Module, examples: Examples) -> bool:
+def _trained_on(model: nn.Module, inputs: Any, true: np.ndarray) -> bool:
     earlier = provenance.rows_behind(list(model.parameters()))
-    return bool(earlier) and examples.fingerprint() in earlier
+    if not (earlier and isinstance(inputs, Tensor) and true.dtype.kind in "biuf"):
+        return False
+    return Examples(TensorDataset(inputs.cpu(), as_tensor(true))).fingerprint() in earlier
 
 
 def _given_labels(

@@ -46,3 +46,10 @@ def test_a_loss_with_a_threshold_of_its_own_is_warned_of(function, own_rule, way
         said = result.conditions
     assert ["NOT ABOUT THAT RULE" in text for text in result.warnings] == [True] * own_rule
     assert "take the largest score" in said
+
+
+def test_a_single_output_that_is_fitted_to_the_labels_may_be_meant_for_one_half():
+    model, rows = nn.Linear(2, 1, bias=False).double(), TensorDataset(X, Y.double()[:, None])
+    accountant = train(make_accountant(model, rows, loss_fn=nn.functional.mse_loss), 1)
+    with pytest.warns(UserWarning, match="suggests a threshold of 0.5"):
+        accountant.report()

@@ -81,7 +81,7 @@ def test_the_threshold_is_the_users_own(train, width, finish, loss_fn, threshold
 @pytest.mark.parametrize(
     ("train", "finish", "loss_fn", "cause"),
     [
-        (by_accountant, first, F.mse_loss, "like probabilities"),
+        (by_accountant, first, F.mse_loss, "the labels 0 and 1"),
         (by_certifier, first, F.mse_loss, "like probabilities"),
         (by_certifier, lambda h: F.logsigmoid(h[:, 0]), lambda o, y: -(o * y).mean(), "its sign"),
         (by_accountant, lambda h: h[:, 0].sigmoid(), F.binary_cross_entropy_with_logits, "a logit"),

@@ -273,3 +273,13 @@ def test_other_ways_to_predict_are_named_beside_either_bound(tmp_path):
     assert not certify_held_out(Learner(), *blobs().tensors).warnings
     with pytest.warns(UserWarning, match="its own predict_step, but"):
         certify_held_out(Predicting(), *blobs().tensors)
+
+
+def test_a_module_with_predict_is_still_asked_for_its_step():
+    both = type("Both", (Predicting,), {"predict": lambda m, x: m.eval()(x).argmax(1)})()
+    with pytest.warns(UserWarning, match="its own predict_step, but the bound is about predict"):
+        certify_held_out(both, *blobs().tensors)
+    (headed := Learner()).predict = torch.nn.Linear(6, 3)
+    assert certify_held_out(headed, *blobs().tensors) == certify_held_out(
+        Learner(), *blobs().tensors
+    )

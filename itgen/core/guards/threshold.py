@@ -18,7 +18,9 @@ _ROWS, _ROUNDING = 256, 1e-5
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Select", "Slice", "Reshape", "Clone", "ToCopy")
 _KEEP_ONE_HALF = (*_RESHAPES, "Alias", "Expand", "Permute", "Clamp", "Hardtanh")
 _READ_LOGITS = ("BinaryCrossEntropyWithLogits", "Sigmoid", "LogSigmoid", "Softplus", "SoftMargin")
+_DISTANCES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 
+_FITTED_TO_LABELS = "loss_fn fits it to the labels 0 and 1, which suggests a threshold of 0.5"
 _ONE_SIDED = "it never changes its sign"
 _TWO_SIGMOIDS = "loss_fn treats it as a logit, although it lies between 0 and 1"
 _LIKE_PROBABILITIES = "its values look like probabilities"
@@ -80,6 +82,9 @@ def read_single_output(
     sigmoid = producer is not None and producer.name().startswith("Sigmoid")
     if sigmoid or (low >= -_ROUNDING and max(low, _ROUNDING) < high <= 1 + _ROUNDING):
         return Reading(0.5, _TWO_SIGMOIDS * as_logit)
+    distance = any(node.name().startswith(_DISTANCES) for node in consumers)
+    if distance and not as_logit and set(targets.flatten().tolist()) <= {0, 1}:
+        return Reading(0.0, _FITTED_TO_LABELS)
     one_sided = low < high and not low < 0 < high
     return Reading(0.0, _ONE_SIDED * (one_sided and not as_logit), settled=as_logit)
 
