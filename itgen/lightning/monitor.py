@@ -108,6 +108,8 @@ class Monitor(pl.Callback):
         release.join(ranks)
         provenance.share_through(Path(trainer.default_root_dir) / TRAINED_FILE, pl_module)
         self._checks = Checks(trainer, release, self._n)
+        if self._loss is ZERO_ONE:
+            self._checks.check_classification()
         for message in [] if self._given_n else partial_epoch_warnings(trainer, self._n):
             release.warn(message)
 

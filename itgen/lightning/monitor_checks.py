@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, SequentialSampler
 from itgen.core import guards
 from itgen.core.calling import call_model, eagerly, scores, tensors_in
 from itgen.core.checksums import digest
+from itgen.core.evaluated_loss import NotClassificationError
+from itgen.core.evaluation import fit_zero_one
 from itgen.core.examples import Examples, like_of
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
@@ -33,6 +35,11 @@ _CHANGED = (
     "something else that has changed, such as a tensor in a plain attribute. If that was learned "
     "from the training rows, THE BOUNDS DO NOT HOLD: make it a parameter, for the optimizer to "
     "train. A schedule of the step count is harmless."
+)
+_NO_CLASSES = (
+    "The module does not give one class for each row, but the gaps are for a loss between 0 and 1. "
+    "THEY DO NOT HOLD for a loss with a wider range, such as the squared error; for yours, pass "
+    "Monitor(evaluated_loss=...)."
 )
 _TOO_MANY = (
     "n is {:,}, but the loader's dataset has {:,} rows. Unless other processes or later epochs "
@@ -97,6 +104,17 @@ class Checks:
             ):
                 self._warn(guards.check_start(model, self._pairs, _any_loss, self._chunk))  # type: ignore[arg-type]
                 self._start_failed = False
+
+    def check_classification(self) -> None:
+        """For a monitor that was given no `evaluated_loss`."""
+        if self._hidden is None or self._pairs is None:
+            return
+        with suppress(Exception), attributes.preserved(self._model):
+            try:
+                with guards.trial_weights(self._model, self._trained(), shake=0):
+                    fit_zero_one(self._model, self._pairs, None)
+            except NotClassificationError:
+                self._warn([_NO_CLASSES])
 
     def check_state(self) -> None:
         if self._hidden is not None:

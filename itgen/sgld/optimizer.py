@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from itgen.sgld.bounds.report import build_report
 from itgen.sgld.rates import GroupRates, StepRates
 from itgen.sgld.release import SYNC_INTERVAL, Release, check_distinct
 from itgen.theory import Bound, Report
+
+_UNIT_LOSS = "The gaps are for a loss between 0 and 1. For another, pass evaluated_loss."
 
 
 class SGLD(torch.optim.Optimizer):
@@ -180,7 +183,7 @@ class SGLD(torch.optim.Optimizer):
         if train_error is not None:
             low, high = evaluated_loss.low, evaluated_loss.high
             train_error = check_number("train_error", train_error, at_least=low, at_most=high)
-        return build_report(
+        report = build_report(
             self.release.tally,
             n=check_integer("n", n),
             loss=evaluated_loss,
@@ -188,6 +191,7 @@ class SGLD(torch.optim.Optimizer):
             unevaluated="needs the training error that accountant.report() measures",
             candidates=self.release.candidates,
         )
+        return replace(report, notes=(*report.notes, *[_UNIT_LOSS] * (evaluated_loss is ZERO_ONE)))
 
     @contextmanager
     def predictor_weights(self) -> Iterator[None]:

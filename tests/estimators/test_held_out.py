@@ -266,6 +266,8 @@ def test_the_rows_that_itgen_has_just_trained_on_are_not_held_out():
     assert not itgen.certify_held_out(predictor, *blobs(seed=1).tensors).warnings
     with pytest.warns(UserWarning, match="not held out"):
         assert itgen.certify_held_out(predictor, *blobs().tensors).warnings
+        x, y = blobs().tensors
+        assert itgen.certify_held_out(predictor, x.numpy(), y.int().numpy()).warnings
 
 
 def test_no_prediction_is_wrong_even_without_a_label():

@@ -236,3 +236,18 @@ def test_a_trained_start_is_found_or_noted_whatever_the_task(task, tmp_path):
     report, _ = fit(module, tmp_path, loader=DataLoader(TensorDataset(x, targets), 50), max_steps=1)
     assert any("beat chance" in text for text in report.warnings) == (task != "unknown")
     assert any("could not score" in text for text in report.notes) == (task == "unknown")
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_regression_is_warned_of_unless_its_loss_is_given(given, tmp_path):
+    class Regressor(Memorizer):
+        def training_step(self, batch, index):
+            return F.mse_loss(self(batch[0]), batch[1])
+
+    own = itgen.EvaluatedLoss(lambda outputs, y: (outputs - y).abs().sum(1), sub_gaussian=9)
+    monitor = Monitor(evaluated_loss=own) if given else Monitor()
+    rows = TensorDataset(coins().tensors[0], torch.randn(100, 2))
+    make_trainer(tmp_path, callbacks=[monitor], max_steps=1).fit(Regressor(), DataLoader(rows, 50))
+    report = monitor.report()
+    assert ["wider range" in text for text in report.warnings] == [True] * (not given)
+    assert any("between 0 and 1" in note for note in report.notes) != given
