@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import itgen
-from itgen.core import evaluation
+from itgen.core.evaluation import losses as evaluation
 from itgen.core.examples import Examples
 from itgen.core.guards import MixingError
 from itgen.core.ranks import Ranks

@@ -1,0 +1,31 @@
+"""Scoring a model with frozen weights on a dataset."""
+
+from itgen.core.evaluation.classes import (
+    commonest_class_error,
+    fit_claims,
+    fit_zero_one,
+    read_labels,
+)
+from itgen.core.evaluation.losses import (
+    check_rule,
+    check_targets_keep,
+    example_losses,
+    loss_table,
+    mean_loss,
+    trial_table,
+    try_claims,
+)
+
+__all__ = [
+    "check_rule",
+    "check_targets_keep",
+    "commonest_class_error",
+    "example_losses",
+    "fit_claims",
+    "fit_zero_one",
+    "loss_table",
+    "mean_loss",
+    "read_labels",
+    "trial_table",
+    "try_claims",
+]
