@@ -119,7 +119,8 @@ class Checks:
     def check_state(self) -> None:
         if self._hidden is not None:
             with suppress(Exception), attributes.preserved(self._model):
-                self._warn([_CHANGED] * self._hidden.has_moved())
+                self._hidden.has_moved()
+                self._warn([_CHANGED] * bool(self._hidden.warnings()))
 
     def _check_repeats(self, rows: Examples) -> None:
         with suppress(Exception):

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import itgen
 from itgen import Certifier, InputError
+from itgen.sgld.certifier.guards.autocast import Autocast
 from tests.certifier.problems import make, train
 
 X = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
@@ -136,3 +137,16 @@ def test_an_outer_autocast_does_not_lend_its_cached_weights_to_an_inner_one():
         report = train(model, certifier).report()
     errors = certifier.predictor()(X).argmax(1) != labels
     assert report.train_error == pytest.approx(errors.double().mean().item())
+
+
+@pytest.mark.parametrize(
+    ("worse", "rows", "warned"),
+    [(8, 100, False), (10, 100, True), (40, 10_000, False), (60, 10_000, True)],
+)
+def test_autocast_must_cost_three_standard_errors_and_half_a_percent(worse, rows, warned):
+    (autocast := Autocast(nn.Linear(1, 1))).dtype = torch.bfloat16
+
+    def losses():
+        return (torch.arange(rows) < worse * torch.is_autocast_enabled("cpu")).double().numpy()
+
+    assert bool(autocast.warnings(losses)) == warned
