@@ -276,3 +276,22 @@ def test_a_layer_that_merges_its_weights_for_evaluation_is_refused_and_left_as_i
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and not model.merged
     make_accountant(Merging(merges=False), blobs(40))
+
+
+def test_a_draw_by_another_thread_does_not_change_the_run():
+    def weights(disturbed):
+        calls = []
+
+        def layer(x):
+            calls.append(None)
+            if len(calls) == disturbed:
+                random.random()
+            return x
+
+        accountant = train(make_accountant(mlp(Apply(layer)), blobs(12)), 1)
+        return flat(accountant.model.parameters()), accountant.gradient_path, len(calls)
+
+    expected, path, count = weights(0)
+    for call in range(1, count + 1):
+        found = weights(call)
+        assert torch.equal(found[0], expected) and found[1] == path

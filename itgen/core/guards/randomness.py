@@ -22,6 +22,8 @@ from itgen.core.torch_streams import seeded_globals
 
 # A computation on a batch of rows, from collating them on.
 Pass = Callable[[Sample], Any]
+# Another thread, such as Dask's, may draw while a pass runs. It hardly does so every time.
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,28 @@ def generator_states(device: torch.device) -> tuple[bytes, object]:
     return torch.cat(states).numpy().tobytes(), (bytes(keys), position, random.getstate())  # type: ignore[arg-type]
 
 
+def always_draws(call: Callable[[], Any], device: torch.device) -> bool:
+    """Whether the global generators move each time that `call` is made."""
+    for _ in range(_TRIES):
+        before = generator_states(device)
+        call()
+        if generator_states(device) == before:
+            return False
+    return True
+
+
 def find_randomness(run: Pass, sample: Sample, device: torch.device) -> Randomness:
     """Draws are the examples' own if their number grows in step with the size of the batch."""
     sizes, foreign, unknown = [], False, set()
     for copies in (2, 3):
-        with seeded_globals(0, "randomness", device=device), _Steady(0.4).active() as mode:
-            before = generator_states(device)[1]
-            run(sample.take([0] * copies))
-            foreign |= generator_states(device)[1] != before
+        for _ in range(_TRIES):
+            with seeded_globals(0, "randomness", device=device), _Steady(0.4).active() as mode:
+                before = generator_states(device)[1]
+                run(sample.take([0] * copies))
+                if generator_states(device)[1] == before:
+                    break
+        else:
+            foreign = True
         sizes.append([size / copies for size in mode.sizes])
         unknown |= mode.unknown
     return Randomness(

@@ -17,7 +17,7 @@ from itgen.core.calling import call_model, eagerly, tensors_in
 from itgen.core.examples import Sample
 from itgen.core.guards.mixing import TRIAL_ROWS, Layout, check_apart
 from itgen.core.guards.objective import check_differentiable
-from itgen.core.guards.randomness import find_randomness, generator_states, steadied
+from itgen.core.guards.randomness import always_draws, find_randomness, steadied
 from itgen.core.ranks import Ranks
 from itgen.core.streams import stream, stream_seed
 from itgen.core.torch_streams import seeded_globals
@@ -183,9 +183,7 @@ class GradientEngine:
         self._agreement.check(path, few, Layout.trial(len(few)), self._randomness)
         with guards.evaluation_mode(self._model):
             five = few.take(np.arange(5) % len(few))
-            inputs, before = five.batch()[0], generator_states(self._like.device)
-            call_model(self._model, inputs)
-            if generator_states(self._like.device) != before:
+            if always_draws(partial(call_model, self._model, five.batch()[0]), self._like.device):
                 raise UnsupportedError("it is random in evaluation mode")
         with steadied(0, self._like.device):
             losses, gradients = path(five)
