@@ -11,6 +11,11 @@ from itgen.core.checksums import digest
 from itgen.theory import Report
 
 CERTIFICATE = "certificate/risk"
+_STOPPED = (
+    "Your code stopped the run through trainer.should_stop. If it chose that step by the results, "
+    "THE BOUNDS ON THE EXPECTED GAP DO NOT HOLD, since they need a fixed number of steps. A "
+    "certificate holds at every step."
+)
 
 
 def report_figures(report: Report) -> dict[str, float]:
@@ -27,6 +32,15 @@ def followers(trainer: Any) -> list[Any]:
     """The callbacks that stop a run, or pick its checkpoint, by a metric."""
     callbacks = [*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks]
     return [c for c in callbacks if getattr(c, "monitor", None) not in (None, "step", "epoch")]
+
+
+def stop_warnings(trainer: Any) -> list[str]:
+    """For a run that has ended early. A timer reads no results, and `EarlyStopping` is known."""
+    timers = (c for c in trainer.callbacks if hasattr(c, "time_remaining"))
+    timed_out = any((left := c.time_remaining()) is not None and left <= 0 for c in timers)
+    return [_STOPPED] * (
+        trainer.should_stop and not (timed_out or trainer.early_stopping_callbacks)
+    )
 
 
 def checkpoint_is_due(trainer: Any, tags: Container[str] | None = None) -> bool:

@@ -16,6 +16,7 @@ from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.loop import LogTimer, check_replicated, show_progress
+from itgen.lightning.metrics import stop_warnings
 from itgen.lightning.monitor_checks import Checks, partial_epoch_warnings
 from itgen.lightning.sgld import tightest_gaps
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED
@@ -155,6 +156,9 @@ class Monitor(pl.Callback):
         self._optimizer.release.agree(Ranks.current())
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        assert self._optimizer is not None
+        for message in stop_warnings(trainer):
+            self._optimizer.release.warn(message)
         self._log(trainer)
         report = self.report()
         self._dashboard.conclude(report, dict(pl_module.hparams) | self._settings(), {})

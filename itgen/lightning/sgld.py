@@ -119,6 +119,14 @@ class SGLDHooks(StepHooks):
             }
         super().on_train_start()
 
+    def on_train_end(self) -> None:
+        release = self.accountant.optimizer.release
+        is_known = self.interrupted or release.recorder.ledger.step_is_picked
+        if self.steps_done < self.steps and not is_known:
+            for message in metrics.stop_warnings(self.trainer):
+                release.warn(message)
+        super().on_train_end()
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("state_dict", {})
         trained = {name for name, p in self.named_parameters() if p.requires_grad}

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDat
 
 import itgen
 from itgen.core import provenance
-from itgen.lightning import Monitor
-from tests.helpers import blobs, flat, logged, make_trainer, mlp
+from itgen.errors import collected_warnings
+from itgen.lightning import Monitor, SGLDModule
+from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp
 
 
 class Hooks:
@@ -251,3 +252,26 @@ def test_a_regression_is_warned_of_unless_its_loss_is_given(given, tmp_path):
     report = monitor.report()
     assert ["wider range" in text for text in report.warnings] == [True] * (not given)
     assert any("between 0 and 1" in note for note in report.notes) != given
+
+
+class Impatient(pl.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 2
+
+
+@pytest.mark.parametrize("by", ["callback", "timer", "steps"])
+@pytest.mark.parametrize("monitored", [True, False])
+def test_a_stop_by_the_users_own_code_is_warned_of(monitored, by, tmp_path):
+    options = {"timer": {"max_time": {"microseconds": 1}}, "steps": {"max_steps": 2}}.get(by, {})
+    callbacks = [Monitor()] * monitored + [Impatient()] * (by == "callback")
+    trainer = make_trainer(tmp_path, callbacks=callbacks, **options)
+    with collected_warnings() as shown:
+        if monitored:
+            trainer.fit(Own(), DataLoader(blobs(dtype=torch.float32), batch_size=10))
+            report = callbacks[0].report()
+        else:
+            trainer.fit(module := SGLDModule(make_accountant(clip_norm=1), steps=5))
+            report = module.report
+    assert report.steps <= 2
+    for messages in (shown, report.warnings):
+        assert any("should_stop" in message for message in messages) == (by == "callback")
