@@ -163,11 +163,12 @@ def label_warnings(
             for group in _spellings(source.labels).values()
             if len({text.removesuffix(".") for text in group}) > 1
         ][:5]
-        if suspect := [text for text in classes if value_key(text) in NO_NUMBER]:
-            warnings.append(
-                f"{listed(suspect)} is read as a class. If it marks rows without a label, list it "
-                "in data.missing."
-            )
+        warnings += [
+            f"{quoted(text)} is read as a class. If it marks rows without a label, list it in "
+            "data.missing."
+            for text in classes
+            if value_key(text) in NO_NUMBER
+        ]
     return warnings
 
 

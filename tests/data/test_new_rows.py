@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from itgen import InputError
 from itgen.data import DataConfig, load_split
 
 
@@ -23,3 +24,18 @@ def test_a_few_new_rows_in_other_units_are_noted(factor, noted, tmp_path, caplog
     encoder = load_split(DataConfig(name=None, path=str(tmp_path / "rows.npz")), seed=0).encoder
     encoder.encode(factor * shares[:2])
     assert ("far from those" in caplog.text) == noted
+
+
+def test_a_column_of_0_and_1_may_come_back_as_booleans(tmp_path):
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame({"flag": generator.integers(2, size=200), "age": range(200), "y": 0})
+    frame.assign(y=frame.flag, age=frame.age / 2).to_csv(tmp_path / "rows.csv", index=False)
+    config = DataConfig(name=None, path=str(tmp_path / "rows.csv"), target="y")
+    encoder = load_split(config, seed=0).encoder
+    numbers = pd.DataFrame({"flag": [1, 0, np.nan], "age": [1.0, 0, 1]})
+    booleans = numbers.astype({"flag": "boolean"})
+    booleans.to_csv(tmp_path / "new.csv", index=False)
+    assert np.array_equal(encoder.encode(booleans), encoder.encode(numbers))
+    assert np.array_equal(encoder.encode_file(tmp_path / "new.csv"), encoder.encode(numbers))
+    with pytest.raises(InputError, match="'true' is not a number"):
+        encoder.encode(numbers.astype({"age": bool}))

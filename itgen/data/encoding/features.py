@@ -23,6 +23,7 @@ _RAREST_SHARE = 0.002
 _FEW_VALUES = 12
 _ROWS_WITH_EVERY_GAP = 100
 _BOOLEANS = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"), ("0", "1"))
+_TRUTHS = {"false": 0.0, "true": 1.0}
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|no|nr)\.?$|^id[\W_]|^unnamed)|[a-z](Id|ID)$"
     r"|^(?i:#|index|idx|serial|(row|record|sample|serial)[\W_]?(id|number|num)?)$"
@@ -56,6 +57,16 @@ class NumberFeature:
     @property
     def names(self) -> tuple[str, ...]:
         return (self.column, f"{self.column} is missing")[: 1 + self.flags_missing]
+
+    def with_booleans_as_numbers(self, column: Column) -> Column:
+        """A column of 0 and 1 may come back as False and True."""
+        words, numbers = column.all_words(), column.numbers
+        was_binary = self.kind == "number" and self.median in (0, 1) and self.spread == 1
+        is_binary = set(_real_words(column)) <= _TRUTHS.keys()
+        if not (was_binary and len(column.word_rows()) and is_binary):
+            return column
+        truths = words.lookup([_TRUTHS.get(word, np.nan) for word in words.values], np.nan, float)
+        return Column(column.name, np.where(np.isnan(truths), numbers, truths))
 
     def write(self, column: Column, out: NDArray[np.float32]) -> None:
         missing = np.isnan(column.numbers)

@@ -160,6 +160,8 @@ def _checked(
 ) -> dict[str, Column]:
     named = {column.name: column for column in columns}
     for feature in features:
+        if isinstance(feature, NumberFeature) and feature.column not in mixed:
+            named[feature.column] = feature.with_booleans_as_numbers(named[feature.column])
         problems += cell_problems(feature, named[feature.column], where, feature.column in mixed)
         if isinstance(feature, CategoryFeature):
             unknown = feature.positions(named[feature.column]) < 0
