@@ -124,6 +124,8 @@ class CertifiedEstimator(BaseEstimator):
     def _encoded(self, X: Any, predictor: Predictor) -> np.ndarray:
         inputs = _checked(X, at_least=1)
         check_column_order(self._numbered_columns, X)
+        for message in misaligned(X, {}):
+            warn(message)
         # The encoder finds a frame's columns by their names, and passes over any others.
         by_name = hasattr(inputs, "columns") and hasattr(self, "feature_names_in_")
         if not (by_name or isinstance(inputs, Mapping)):

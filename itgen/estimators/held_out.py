@@ -44,6 +44,7 @@ from itgen.estimators.predictions import (
     table_of,
 )
 from itgen.estimators.repeats import mark_of, repeated_rows
+from itgen.pacbayes.posteriors.base import Posterior
 from itgen.theory.bound import Bound, ClaimBound
 
 _CHUNK_ROWS = 256
@@ -51,6 +52,10 @@ _EVALUATION_MODE = "It is about the module in evaluation mode, so call eval() be
 _OWN_STEP = (
     "The module has its own {}, but the bound is about {}. If they predict otherwise, THE "
     "BOUND IS NOT ABOUT trainer.predict; pass a function that predicts as you do."
+)
+_POSTERIOR = (
+    "a PAC-Bayes posterior is no single predictor; pass a function that predicts as you do, such "
+    "as lambda x: itgen.pacbayes.predict(model, x)"
 )
 _TRAINING_ROWS = (
     "itgen has just trained this model on these very rows, so they are not held out, and THE BOUND "
@@ -145,6 +150,8 @@ def certify_held_out(
         warnings += [_OWN_STEP.format(", ".join(own), called)] * bool(own)
         warnings += [_TRAINING_ROWS] * (has_method and _trained_on(predictor, inputs, true))
     plain_module = isinstance(predictor, nn.Module) and not has_method
+    if plain_module and isinstance(predictor, Posterior):
+        raise InputError(_POSTERIOR)
     if plain_module and any(True for _ in predictor.parameters()):
         table, spelled, reading = _module_table(predictor, inputs, true, loss, listed, classes)
         warnings, mode = warnings + reading[1:], [_EVALUATION_MODE]

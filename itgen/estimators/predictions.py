@@ -32,6 +32,11 @@ NEEDS_A_CAP = (
 
 def as_array(values: Any) -> np.ndarray:
     values = scores(values)
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+        raise InputError(
+            "some predictions or targets are masked, and the values under a mask mean nothing; "
+            "fill them in, as with a label that counts as wrong"
+        )
     return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
 
 

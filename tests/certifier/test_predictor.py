@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from itgen import InputError
 from itgen.theory.bound import format_bound
@@ -112,3 +113,12 @@ def test_losses_that_show_the_model_its_targets_are_warned_of():
     with pytest.warns(UserWarning, match="teacher forcing"):
         assert warnings(2)
     assert not warnings(1)
+
+
+def test_pruning_after_the_run_is_named_as_the_cause():
+    model, _, certifier = make(mlp(), steps=1)
+    train(model, certifier)
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    for result in (certifier.report, certifier.predictor):
+        with pytest.raises(InputError, match=r"lost its parameter '0.weight'.*pruning"):
+            result()

@@ -151,3 +151,10 @@ def test_an_estimators_own_training_rows_are_not_held_out():
     pipeline = make_pipeline(Normalizer(), model).fit(FRAME.to_numpy(), LABELS)
     with pytest.warns(UserWarning, match="not held out"):
         itgen.certify_held_out(pipeline, FRAME.to_numpy(), LABELS)
+
+
+def test_columns_in_different_orders_are_warned_of_when_predicting():
+    frame = FRAME.rename(columns="in {}".format)
+    fitted = SGLDClassifier(config={"sgld.steps": 1}).fit(frame, LABELS)
+    with pytest.warns(UserWarning, match="index of the column 'in 2022'"):
+        fitted.predict(dict(frame.items()) | {"in 2022": SHUFFLED[2022]})

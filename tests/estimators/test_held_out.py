@@ -274,3 +274,22 @@ def test_no_prediction_is_wrong_even_without_a_label():
     labels = np.array(["a", None] * 10, object)
     rows = np.arange(20)[:, None]
     assert itgen.certify_held_out(lambda x: labels[x[:, 0]], rows, labels).error == 0.5
+
+
+def test_masked_predictions_are_not_read_through_their_mask():
+    def abstaining(limit):
+        return lambda rows: np.ma.array(sign(rows), mask=rows[:, 1] > limit)
+
+    with pytest.raises(itgen.InputError, match="masked"):
+        itgen.certify_held_out(abstaining(0), ROWS, LABELS)
+    bound = itgen.certify_held_out(abstaining(99), ROWS, LABELS)
+    assert bound.error == (sign(ROWS) != LABELS).mean()
+
+
+def test_a_posterior_is_refused_with_a_way_that_works():
+    model = itgen.pacbayes.SignNetwork(2)
+    with pytest.raises(itgen.InputError, match=r"itgen\.pacbayes\.predict"):
+        itgen.certify_held_out(model, ROWS, LABELS)
+    with collected_warnings():
+        bound = itgen.certify_held_out(lambda x: itgen.pacbayes.predict(model, x), ROWS, LABELS)
+    assert 0.3 < bound.error < bound.risk < 0.7

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from itgen.core.checksums import all_modules
 from itgen.core.torch_streams import seeded_globals
+from itgen.errors import InputError
 from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.certifier.guards.buffers import Buffers, Weights, norm_layers
 
@@ -16,6 +17,10 @@ _PARAMETER = (
     "optimizer, a forward pass, weight averaging, or loading other weights; it could carry data "
     "between folds without noise, so let nothing else write to the weights, and restore the model "
     "together with its certifier's state"
+)
+_RENAMED = (
+    "the model has lost its parameter {!r} since training began, as by pruning; take the report "
+    "and predictor() first, and certify a changed model with itgen.certify_held_out"
 )
 _BUFFER = (
     "the buffer {!r} was changed outside the certified batches, as by a forward pass in training "
@@ -51,6 +56,7 @@ class Isolation:
         self.buffers, self.weights = Buffers(model), Weights(model, trained)
         self.weights.accept()
         self._first = attributes.Snapshot(model)
+        self._names = {name for name, _ in model.named_parameters()}
         self._seeding = ExitStack()
         self.modes: dict[nn.Module, bool] = {}
 
@@ -105,8 +111,13 @@ class Isolation:
     @contextmanager
     def pristine(self) -> Iterator[None]:
         """Inside this block the model has its first attributes and its clean buffers."""
-        with attributes.preserved(self._model, self._first), self._clean():
-            yield
+        try:
+            with attributes.preserved(self._model, self._first), self._clean():
+                yield
+        except AttributeError as error:
+            if lost := sorted(self._names - dict(self._model.named_parameters()).keys()):
+                raise InputError(_RENAMED.format(lost[0])) from error
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         return {"buffers": self.buffers.state_dict(), "weights": self.weights.state_dict()}
