@@ -131,6 +131,34 @@ def test_a_trained_body_is_noticed_under_a_new_head():
     assert start_warnings(HeadFirst(head), data) and start_warnings(HeadFirst(convolution), data)
 
 
+class Cosines(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.directions = body, nn.Parameter(torch.zeros(2, 16))
+
+    def forward(self, x):
+        return F.linear(F.normalize(self.body(x)), self.directions)
+
+
+class WideAndDeep(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.head, self.wide = body, nn.Linear(16, 2), nn.Linear(4, 2)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x):
+        return self.head(self.body(x)) + self.wide(x[:, :4])
+
+
+@pytest.mark.parametrize("wrap", [Cosines, WideAndDeep])
+def test_a_trained_body_is_noticed_under_a_head_that_is_not_the_last_layer(wrap):
+    data = coins(500, 30)
+    body = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 16), nn.Tanh())
+    assert not start_warnings(wrap(body), data)
+    fitted(nn.Sequential(body, nn.Linear(16, 2)), data, 60, 0.01)
+    assert "beat chance" in start_warnings(wrap(body), data)[0]
+
+
 @pytest.mark.slow
 def test_a_small_trained_start_is_noticed_among_many_rows():
     data = coins(30_000, 100)

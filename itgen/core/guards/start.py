@@ -1,21 +1,23 @@
 """Noticing initial weights that already know the training rows."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
+from itgen.core.calling import call_model, eagerly, map_tensors, runs_over, scores, tensors_in
 from itgen.core.examples import Examples, Sample
 from itgen.core.guards.features import features_know, target_columns, telling_rows
 from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 
-_ROWS = 2048
+_ROWS, _MOST_HEADS = 2048, 3
 _HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SIGNIFICANT = 4.0  # standard errors
 # A fresh network is one more random rival, so it beats them all in one case of about 500.
@@ -130,47 +132,70 @@ def _redrawing(model: nn.Module) -> Callable[[], None]:
 
 
 def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
-    """Whether the inputs of the last layer were learned, as when only it was made anew."""
-    if (head := _last_called(model, samples[0], loss)) is None:
-        return False
-    body = [
-        p
-        for p in model.parameters()
-        if p.ndim > 1 and p.is_floating_point() and p is not head.weight
-    ]
-    batches = [sample.batch() for sample in samples] if body else []
-    if not batches or not all(
+    """Whether the inputs of a last layer were learned, as when only it was made anew."""
+    batches = [sample.batch() for sample in samples]
+    if not all(
         isinstance(y, Tensor) and y.shape[1:] == batches[0][1].shape[1:] for _, y in batches
     ):
         return False
-    targets = torch.cat([y for _, y in batches])
-    seen: list[Tensor] = []
+    if (columns := target_columns(torch.cat([y for _, y in batches]))) is None:
+        return False
+    weights = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
+    for layer, is_head in _places_of_features(model, samples[0], loss):
+        body = [p for p in weights if not (is_head and p is layer.weight)]
+        features = functools.partial(_features, model, batches, loss, layer, is_head)
+        with trial_weights(model, weights, shake=0):
+            if body and features_know(features, body, columns):
+                return True
+    return False
 
-    def features() -> Tensor:
-        parts = []
+
+def _features(
+    model: nn.Module,
+    batches: list[tuple[Any, Tensor]],
+    loss: ExampleLoss,
+    layer: nn.Module,
+    is_head: bool,
+) -> Tensor:
+    """The inputs of a head, or the outputs of another layer, averaged over any positions."""
+    seen: list[Tensor] = []
+    parts = []
+
+    def note(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        seen.extend(tensors_in(args if is_head else output)[:1])
+
+    with layer.register_forward_hook(note):
         for inputs, own in batches:
             loss(call_model(model, inputs), own)
             if not seen or not runs_over(last := seen[-1], len(own)):
-                return torch.zeros(len(targets), 1)
-            last = last if isinstance(head, nn.Linear) else last.movedim(1, -1)
+                return torch.zeros(sum(len(y) for _, y in batches), 1)
+            last = last[:, None] if last.ndim == 1 else last
+            last = last if isinstance(layer, nn.Linear) else last.movedim(1, -1)
             parts.append(last.reshape(len(own), -1, last.shape[-1]).mean(1))
             seen.clear()
-        return torch.cat(parts)
-
-    columns = target_columns(targets)
-    with head.register_forward_pre_hook(lambda _, args: seen.extend(args[:1])):
-        return columns is not None and features_know(features, body, columns)
+    return torch.cat(parts)
 
 
-def _last_called(model: nn.Module, sample: Sample, loss: ExampleLoss) -> nn.Module | None:
-    """Of the linear and convolutional layers, which may have been declared in any order."""
-    called: list[nn.Module] = []
+def _places_of_features(
+    model: nn.Module, sample: Sample, loss: ExampleLoss
+) -> list[tuple[nn.Module, bool]]:
+    """Linear and convolutional layers, each with whether it is read as a head.
+
+    A layer as wide as the scores may be the head of one branch. A last layer of another width lies
+    below a head that is written by hand, as with cosines or prototypes.
+    """
+    called: list[Any] = []
     inputs, targets = sample.batch()
     with ExitStack() as hooks:
         for layer in (module for module in model.modules() if isinstance(module, _HEADS)):
             hooks.enter_context(layer.register_forward_pre_hook(lambda m, _: called.append(m)))
-        loss(call_model(model, inputs), targets)
-    return called[-1] if called else None
+        loss(outputs := call_model(model, inputs), targets)
+    if not called:
+        return []
+    widths = {size for part in tensors_in(scores(outputs)) for size in part.shape[1:] or (1,)}
+    last, *others = dict.fromkeys(reversed(called))
+    heads = [last, *(layer for layer in others if len(layer.weight) in widths)][:_MOST_HEADS]
+    return [(head, True) for head in heads] + [(last, False)] * (len(last.weight) not in widths)
 
 
 def _own_and_swapped(
