@@ -17,7 +17,7 @@ from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.loop import LogTimer, check_replicated, show_progress
 from itgen.lightning.metrics import stop_warnings
-from itgen.lightning.monitor_checks import Checks, partial_epoch_warnings
+from itgen.lightning.monitor_checks import Checks, partial_epoch_warnings, sampler_of
 from itgen.lightning.sgld import tightest_gaps
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED
 from itgen.sgld.bounds.curves import step_curves
@@ -198,7 +198,7 @@ def _dataset_size(loader: Any) -> int:
     if dataset is None or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise InputError("the size of the training set is unknown; pass Monitor(n=...)")
     whole = ("RandomSampler", "SequentialSampler", "DistributedSampler")
-    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler or loader.sampler)
+    sampler = sampler_of(loader)
     if type(sampler).__name__ not in whole:
         raise InputError(
             f"a {type(sampler).__name__} may leave part of the dataset out of the training set; "

@@ -51,7 +51,7 @@ _UNCHECKED = (
     "missed state that learns beside the optimizer."
 )
 _PART = (
-    "The Trainer reads only the same first {:,} batches in each epoch. The bounds are about the "
+    "The Trainer reads only the same first {:,} {} in each epoch. The bounds are about the "
     "error on all {:,} rows, and not on those that it reads; for these, pass Monitor(n=...)."
 )
 
@@ -145,14 +145,21 @@ class Checks:
             self._release.warn(message)
 
 
+def sampler_of(loader: DataLoader) -> Any:
+    """What picks the rows, also from inside a batch sampler."""
+    given = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return getattr(given, "sampler", given)
+
+
 def partial_epoch_warnings(trainer: Any, n: int) -> list[str]:
-    """For `limit_train_batches` on a loader that does not shuffle, and for `overfit_batches`."""
+    """For a short sampler, `overfit_batches`, and `limit_train_batches` without shuffling."""
     loader = trainer.train_dataloader
-    sampler, read = loader.sampler, trainer.num_training_batches
+    sampler, read = sampler_of(loader), trainer.num_training_batches
+    source = getattr(sampler, "data_source", getattr(sampler, "dataset", loader.dataset))
+    if len(source) < n:
+        return [_PART.format(len(source), "rows", n)]
     in_order = isinstance(sampler, SequentialSampler) or not getattr(sampler, "shuffle", True)
-    return [_PART.format(read, n)] * (
-        in_order and loader.batch_size is not None and read < len(loader)
-    )
+    return [_PART.format(read, "batches", n)] * (in_order and read < len(loader))
 
 
 def _any_loss(outputs: Any, targets: Tensor) -> Tensor:

@@ -7,7 +7,15 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 import itgen
 from itgen.core import provenance
@@ -110,6 +118,21 @@ def test_n_is_not_guessed_when_the_sampler_may_leave_rows_out(tmp_path):
     loader = DataLoader(blobs(dtype=torch.float32), 5, sampler=SubsetRandomSampler(range(10)))
     with pytest.raises(itgen.InputError, match=r"Monitor\(n="):
         fit(Own(), tmp_path, loader=loader)
+
+
+@pytest.mark.parametrize(
+    ("options", "read"),
+    [
+        ({"sampler": RandomSampler(range(10))}, "10 rows"),
+        ({"batch_sampler": BatchSampler(SequentialSampler(range(60)), 5, False)}, "2 batches"),
+        ({"batch_sampler": BatchSampler(RandomSampler(range(60)), 5, False)}, None),
+    ],
+)
+def test_a_sampler_that_reads_a_fixed_part_is_warned_of(options, read, tmp_path):
+    loader = DataLoader(blobs(dtype=torch.float32), **options)
+    with collected_warnings():
+        report, _ = fit(Own(), tmp_path, loader=loader, limit_train_batches=2)
+    assert [f"first {read}" in message for message in report.warnings] == [True] * bool(read)
 
 
 def test_early_stopping_leaves_no_bound(tmp_path):
