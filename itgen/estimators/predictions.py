@@ -169,7 +169,7 @@ def _labels(
         )
     labels = list(dict.fromkeys([*known, *wanted]))
     predicted = positions(given, labels)
-    predicted[[label is None for label in given]] = -1  # as NaN, which equals nothing
+    predicted[[x is None or (isinstance(x, float) and np.isnan(x)) for x in given]] = -1
     if scored:
         predicted[np.isnan(outputs).any(1)] = -1
     return predicted, positions(wanted, labels)
@@ -191,6 +191,6 @@ def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) ->
             slack = 1e-3 * np.nan_to_num(outputs, posinf=0, neginf=0).std()
             if not np.allclose(again, before, 1e-4, slack, equal_nan=True):
                 return True
-        elif not np.array_equal(again, before):
+        elif not np.array_equal(again.astype(str), before.astype(str)):  # NaN may be among labels.
             return True
     return False

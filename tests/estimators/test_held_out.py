@@ -293,3 +293,9 @@ def test_a_posterior_is_refused_with_a_way_that_works():
     with collected_warnings():
         bound = itgen.certify_held_out(lambda x: itgen.pacbayes.predict(model, x), ROWS, LABELS)
     assert 0.3 < bound.error < bound.risk < 0.7
+
+
+def test_nan_among_labels_is_never_right():
+    labels = np.array(["a", np.nan] * 200, object)
+    bound = itgen.certify_held_out(lambda x: np.full(len(x), np.nan, object), ROWS, labels)
+    assert bound.error == 1 and not bound.warnings
