@@ -32,6 +32,10 @@ _CHANGED = (
     "an attribute or a closure. The certificate does not pay for what that learned from these "
     "rows; keep it fixed"
 )
+_AUGMENTED = (
+    "The dataset changes its rows at random, as augmentation does. Each row was read once, so the "
+    "certificate is for rows that are changed in the same way. Turn that off for plain rows."
+)
 
 
 class Independence:
@@ -61,6 +65,8 @@ class Independence:
     def check(self, model: Posterior) -> None:
         """Refuse or warn. The costly checks run again only if the model's past has changed."""
         check_unseen(model, self._ids)
+        if model.origin.augmented:
+            self._warn(_AUGMENTED)
         weights = [t for t in model.feature_map.state_dict().values() if isinstance(t, Tensor)]
         state = (id(model.feature_map), digest(weights), prior_sums(model), list(model.sketches))
         if not isinstance(model.feature_map, nn.Identity):

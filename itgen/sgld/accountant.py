@@ -237,7 +237,7 @@ class Accountant:
         optimizer.release.recorder.flush().adopt(self._given)
         optimizer.release.contributions = self._describe_batch
         leaks = guards.check_targets_stay_out(examples, examples.collate_fn)
-        for warning in (*repeats, *leaks, *units.warnings):
+        for warning in (*repeats, *leaks, *units.warnings, *units.augmentation_warnings()):
             optimizer.release.warn(warning)
 
     def __getstate__(self) -> dict[str, Any]:

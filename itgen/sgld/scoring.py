@@ -28,9 +28,6 @@ from itgen.sgld.optimizer import SGLD
 from itgen.sgld.precision import full_precision
 from itgen.theory.bound import Bound, no_better_than_constant
 
-_AUGMENTED = (
-    "The dataset returns random variants of each example; all risks are about such variants."
-)
 _AVERAGED = (
     "The bounds are about the average of the iterates, which predictor() returns and a run folder "
     "stores, and not about the last iterate."
@@ -112,7 +109,7 @@ class Scoring:
         reading = ""
         if self._fitted:
             reading = self._fitted[1].note if self._classifies else self._fitted[1].claims_note
-        return [reading, _AUGMENTED * self._units.rows.augmented, _AVERAGED * averaged]
+        return [reading, _AVERAGED * averaged]
 
     def against_constant(self, certificate: Bound, chunk_size: int) -> str:
         """A note if the commonest class would do as well, unless the classes were weighed."""

@@ -1,9 +1,11 @@
 """`predictor()` is the function that was certified, or it is refused."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.data import TensorDataset
 
 from itgen import InputError
 from itgen.theory.bound import format_bound
@@ -122,3 +124,16 @@ def test_pruning_after_the_run_is_named_as_the_cause():
     for result in (certifier.report, certifier.predictor):
         with pytest.raises(InputError, match=r"lost its parameter '0.weight'.*pruning"):
             result()
+
+
+def test_rows_that_never_repeat_do_not_make_the_copy_look_different():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + np.random.default_rng().normal(), y
+
+    with pytest.warns(UserWarning, match="augmented rows"):
+        model, _, certifier = make(mlp(), Noisy(*blobs(120).tensors), steps=1)
+        predictor = train(model, certifier).predictor()
+    inputs, labels = (rows := blobs(seed=1)).tensors
+    assert certifier.evaluate(rows) == (predictor(inputs).argmax(1) != labels).double().mean()

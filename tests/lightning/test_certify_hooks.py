@@ -11,6 +11,7 @@ from torch import nn
 
 import itgen
 from itgen import certify_held_out
+from itgen.errors import collected_warnings
 from tests.certifier.problems import same_state
 from tests.helpers import blobs, make_trainer
 from tests.lightning.learners import Learner, fit, make_certify, training_loader, validation_loader
@@ -283,3 +284,15 @@ def test_a_module_with_predict_is_still_asked_for_its_step():
     assert certify_held_out(headed, *blobs().tensors) == certify_held_out(
         Learner(), *blobs().tensors
     )
+
+
+@pytest.mark.parametrize("always", [True, False])
+def test_a_hook_that_augments_the_certified_rows_is_warned_of(always, tmp_path):
+    class Noisy(Learner):
+        def on_after_batch_transfer(self, batch, index):
+            noisy = always or self.trainer.training
+            return batch[0] + noisy * torch.randn_like(batch[0]), batch[1]
+
+    with collected_warnings():
+        found = begin(Noisy(), tmp_path).warnings
+    assert ["augmented rows" in message for message in found] == [True] * always

@@ -234,3 +234,16 @@ def test_a_detour_through_other_rows_does_not_hide_a_trained_start():
     learn_prior(model, (other_x, other_y, np.arange(1000, 1040)), fraction=1, steps=1)
     with pytest.warns(ItgenWarning, match="already beat chance"):
         Learner(transfer_prior(model), (x, y, np.arange(200)))
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_sign_network_is_warned_of_augmented_rows(learned):
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + torch.randn_like(x), y
+
+    model, rows = SignNetwork(4), Noisy(*map(torch.as_tensor, coins(60, 4)[:2]))
+    with pytest.warns(ItgenWarning, match="augmentation"):
+        learner = Learner(model, learn_prior(model, rows, steps=1) if learned else rows)
+    assert "augmentation" in learner.report().warnings[0]

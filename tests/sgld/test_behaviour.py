@@ -150,9 +150,9 @@ def test_a_transform_that_changes_is_warned_of(where):
 
     data = Lazy(lambda i: (X[i] + own.normal() - means["dataset"], Y[i]))
     accountant = train(make_accountant(data=data, collate_fn=collate), 1)
-    assert not accountant.report().warnings
+    assert ["random variants" in message for message in accountant.report().warnings] == [True]
     means[where] = 0.1
-    assert "a transform has changed" in reason(accountant)
+    assert "a transform has changed" in accountant.report().warnings[1]
 
 
 def missed_by(margin):

@@ -14,7 +14,7 @@ from itgen.core.samplers import deal_folds
 from itgen.sgld import release as release_module
 from itgen.sgld.audit.ledger import Setup
 from itgen.sgld.bounds.planning import Plan
-from tests.helpers import blobs, flat, looped_gradients, make_accountant, mlp, train
+from tests.helpers import Apply, blobs, flat, looped_gradients, make_accountant, mlp, train
 
 
 def test_a_priori_bounds_have_the_known_values():
@@ -292,7 +292,17 @@ def test_a_report_says_when_its_risks_are_about_augmented_examples():
             x, y = super().__getitem__(index)
             return x + torch.randn_like(x), y
 
-    assert "random variants" in make_accountant(data=Augmented(*blobs().tensors)).report().notes[-1]
+    with pytest.warns(UserWarning, match="random variants"):
+        report = make_accountant(data=Augmented(*blobs().tensors)).report()
+    assert "random variants" in report.warnings[0]
+
+
+def test_augmenting_in_a_training_layer_certifies_the_plain_rows():
+    model = mlp(Apply(lambda x: x + torch.randn_like(x), only_training=True))
+    report = train(make_accountant(model, clip_norm=1), 2).report()
+    inputs, labels = blobs().tensors
+    assert not report.warnings
+    assert report.train_error == (model.eval()(inputs).argmax(1) != labels).double().mean().item()
 
 
 def test_a_declared_bound_pays_for_poisson_batches_that_run_over():

@@ -100,9 +100,10 @@ class Fitting:
     def agrees_with_trainer(self) -> bool:
         """Whether the module under its trainer is the one that is certified. It warns if not."""
         with self.results.predicting():
-            certified = self.setting.view.probe()
+            probe = self.setting.view.fixed_probe()
+            certified = probe(None)
             with attached(self._trainer.lightning_module, self._trainer):
-                same = same_outputs(certified, self.setting.view.probe())
+                same = same_outputs(certified, probe(None))
         self.setting.warn([] if same else [_READS_TRAINER])
         return same
 

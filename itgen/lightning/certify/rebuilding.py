@@ -58,7 +58,8 @@ def _differs(module: Any, twin: Any, view: EvaluatedView) -> bool:
         twin.to(like.device, *[like.dtype] * (like.dtype == torch.float64))
         twin.load_state_dict(module.state_dict())
         with guards.evaluation_mode(twin):
-            return not same_outputs(view.probe(), view.probe(twin))
+            probe = view.fixed_probe()
+            return not same_outputs(probe(None), probe(twin))
     except Exception:  # The user's forward may fail in any way.
         return False
 

@@ -3,6 +3,7 @@
 Every loss that a certifier reports comes from `EvaluatedView.losses`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,7 +35,7 @@ from itgen.core.evaluation import (
     trial_table,
     try_claims,
 )
-from itgen.core.examples import Examples, like_of
+from itgen.core.examples import Examples, Sample, like_of
 from itgen.core.groups import Grouping
 from itgen.core.guards.mixing import Layout, check_apart, outputs_of
 from itgen.core.guards.randomness import find_randomness
@@ -77,6 +78,10 @@ _REORDERED = (
 _AUGMENTED = (
     "The rows are augmented at random, so the certificate speaks of augmented rows, and not of "
     "the plain ones. Pass eval_set= with the same rows without augmentation."
+)
+_AUGMENTED_BY_HOOKS = (
+    "A batch hook changes the rows at random, also in validation, so the certificate speaks of "
+    "augmented rows, and not of the plain ones. Let it augment only `if self.trainer.training`."
 )
 
 
@@ -128,9 +133,7 @@ class EvaluatedView:
         with self._explaining(), seeded_globals(0, "fingerprint"):
             self.fingerprint = self.stored.fingerprint()
             self.loss = self._fit_loss()
-        self.warnings = (
-            guards.check_repeats(self.stored, grouping) + [_AUGMENTED] * self.stored.augmented
-        )
+        self.warnings = guards.check_repeats(self.stored, grouping) + self._augmentation_warnings()
         if hooks is not None or self._collate_fn is not default_collate:
             collate_fn = self._with_hooks(self._collate_fn)
             self.warnings += guards.check_targets_stay_out(self.rows, collate_fn)
@@ -147,6 +150,13 @@ class EvaluatedView:
                 raise guards.MixingError(f"{error}. {_REORDERED}") from None
             if isinstance(self._scorer, Scorer):
                 self.warnings += self._scorer.check_targets(self.rows)
+
+    def _augmentation_warnings(self) -> list[str]:
+        if self.stored.augmented or self._hooks is None:
+            return [_AUGMENTED] * self.stored.augmented
+        with attributes.preserved(self._model), seeded_globals(0, "hooked rows"):
+            self.rows.fingerprint()
+        return [_AUGMENTED_BY_HOOKS] * self.rows.augmented
 
     def examples(self, rows: Any) -> Examples:
         """A dataset, or that of a loader with its own `collate_fn`, ready for `losses`."""
@@ -249,19 +259,35 @@ class EvaluatedView:
         """A warning if the predictor's single output may be meant for another threshold."""
         return self._reading.warnings(self._model, self.rows, self._chunk)
 
-    def outputs(self, indices: np.ndarray, twin: nn.Module | None = None) -> list[Tensor]:
-        """Run the model, or its `twin`, on these rows as one batch, in the modes that it is in."""
-        like, scorer = like_of(self._model), self._scorer
-        if twin is not None:
-            scorer = scorer.of(twin) if isinstance(scorer, Scorer) else twin
-        with quick_pooling(self._model):
-            return tensors_in(outputs_of(scorer, self.rows.read(indices, like)))
+    def outputs(self, indices: np.ndarray) -> list[Tensor]:
+        """Run the model on these rows as one batch, in the modes that it is in."""
+        return self._outputs(self.rows.read(indices, like_of(self._model)), self._scorer)
 
-    @torch.no_grad()
-    def probe(self, twin: nn.Module | None = None) -> list[Tensor]:
-        """The `outputs` on one batch, with the same rows and random draws in every call."""
-        with eagerly(), seeded_globals(0, "probe", device=next(self._model.parameters()).device):
-            return [t.clone() for t in self.outputs(self.rows.drawn_rows(self._chunk), twin)]
+    def _outputs(self, sample: Sample, scorer: nn.Module) -> list[Tensor]:
+        with quick_pooling(self._model):
+            return tensors_in(outputs_of(scorer, sample))
+
+    def probe(self) -> list[Tensor]:
+        """The `outputs` on one batch, with the same rows and global random draws in every call."""
+        return self.fixed_probe()(None)
+
+    def fixed_probe(self) -> Callable[[nn.Module | None], list[Tensor]]:
+        """A `probe` of the model or a twin. It reads its batch once, as the dataset may vary it."""
+        like = like_of(self._model)
+        with torch.no_grad(), eagerly(), seeded_globals(0, "probed rows", device=like.device):
+            sample = self.rows.read(self.rows.drawn_rows(self._chunk), like)
+            batch = sample.collate(sample.items)
+        sample = dataclasses.replace(sample, collate=lambda _: map_tensors(torch.clone, batch))
+
+        @torch.no_grad()
+        def probe(twin: nn.Module | None) -> list[Tensor]:
+            scorer = self._scorer
+            if twin is not None:
+                scorer = scorer.of(twin) if isinstance(scorer, Scorer) else twin
+            with eagerly(), seeded_globals(0, "probe", device=like.device):
+                return [t.clone() for t in self._outputs(sample, scorer)]
+
+        return probe
 
     def kept_probe(self, claims: Sequence[Claim]) -> Callable[[nn.Module], list[Tensor]]:
         """A probe for any twin, which holds one batch and neither the model nor the dataset."""

@@ -118,10 +118,11 @@ class Results:
         self._run.audit()
         with self.predicting():
             frozen = independent_copy(self._setting.model, without=without)
-            certified = self._setting.view.probe()
+            probe = self._setting.view.fixed_probe()
+            certified = probe(None)
         setting, trained = self._setting, self._run.contributions.parameters
         with self._run.isolation.pristine():
-            if fault := twin_fault(frozen, setting.model, trained, setting.view.probe, certified):
+            if fault := twin_fault(frozen, setting.model, trained, probe, certified):
                 raise InputError(_NO_TWIN.format(fault))
         frozen.zero_grad()
         if self._run.steps:

@@ -28,6 +28,11 @@ _MOST_GROUPS, _MOST_NUMBERS = 2**12, 2**24
 # Below this many numbers for a group's rows, writing them out beats one call for each group.
 _SMALL_GROUP = 2**12
 _LABEL_CHUNK = 256
+_AUGMENTED = (
+    "The dataset or the collate_fn returns random variants of each example, so all risks are about "
+    "such variants, and NOT ABOUT PLAIN ROWS. To certify those, pass them as they are, and augment "
+    "in a layer of the model that acts only in training mode, as dropout does."
+)
 _FROM_THESE_ROWS = (
     "class_weights balance the training rows exactly. If they were counted on those rows, the "
     "bounds do not hold: count the classes on rows that are set aside, or use what you know."
@@ -62,6 +67,10 @@ class Units:
     @property
     def noun(self) -> str:
         return "training examples" if self.grouping is None else "groups"
+
+    def augmentation_warnings(self) -> list[str]:
+        """As of the last `fingerprint`."""
+        return [_AUGMENTED] * self.rows.augmented
 
     def fingerprint(self) -> str:
         return self.rows.fingerprint() + (self.grouping.fingerprint() if self.grouping else "")

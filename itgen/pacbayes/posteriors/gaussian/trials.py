@@ -43,10 +43,6 @@ _KNOWS = (
     "The network's initial weights already beat chance on these rows. If they were trained or "
     f"picked on any of them, by any optimizer, THE BOUNDS DO NOT HOLD. {_REMEDY}."
 )
-_AUGMENTED = (
-    "The dataset changes its rows at random, as augmentation does. Each row was read once, so the "
-    "certificate is for rows that are changed in the same way. Turn that off for plain rows."
-)
 
 
 def _examples(features: Inputs, targets: Tensor) -> Examples:
@@ -148,8 +144,6 @@ class NetworkIndependence(Independence):
             )
         if origin.knowing_start and not self.vouched:
             self._warn(_KNOWS)
-        if origin.augmented:
-            self._warn(_AUGMENTED)
 
     def _outputs(self, model: GaussianNetwork) -> Any:
         """On some rows, with weights that are shaken alike each time."""
