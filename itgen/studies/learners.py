@@ -13,11 +13,16 @@ import torch
 
 from itgen.core.examples import like_of, place
 from itgen.core.guards import evaluation_mode
-from itgen.errors import InputError, check_integer, collected_warnings
+from itgen.errors import InputError, check_integer, collected_warnings, warn
 from itgen.studies.workers import isolated
 from itgen.theory import Report, xu_raginsky_gap
 
 _CHUNK_ROWS = 1024
+_OTHER_LABEL = (
+    "The predictor gave {!r}, which is none of the targets (such as {}), and always counts as an "
+    "error. If it codes the labels in another way, THE GAP AND ITS BOUNDS ARE TOO LOW: let it give "
+    "the labels as the targets have them."
+)
 
 # `steps`; `predictions` (steps, pairs, slots); `information/<name>` for each step; and as JSON,
 # `described` and `warnings`, which older records lack.
@@ -112,6 +117,8 @@ def _encode_predictions(outputs: np.ndarray, classes: np.ndarray, count: int) ->
                 f"the predictor gave {label!r}, which is no label like {classes.tolist()[0]!r}; "
                 "let it give labels, or a score for each class"
             )
+    if others := [label for label in labels.tolist() if label not in positions]:
+        warn(_OTHER_LABEL.format(others[0], ", ".join(map(repr, classes.tolist()[:5]))))
     return np.array([positions.get(label, len(classes)) for label in labels.tolist()])[inverse]
 
 

@@ -232,3 +232,12 @@ def test_a_bound_that_the_measured_gap_refutes_is_warned_of(collected):
     torch.manual_seed(0)
     found = study(train, torch.randn(400, 400), torch.randint(2, (400,)), n=50, supersamples=4)
     assert ["At step 1 the measured gap" in text for text in found.warnings] == [True] * collected
+
+
+@pytest.mark.parametrize("coding", [(-1, 1), (4, 9), (1, 2)])
+def test_a_predictor_that_codes_the_labels_otherwise_is_warned_of(coding):
+    labels = np.array(coding)[LABELS]
+    assert not study(Tree(), labels=labels).warnings
+    with pytest.warns(UserWarning, match="none of the targets"):
+        found = study(lambda x, y, seed: Tree()(x, y == coding[1], seed), labels=labels)
+    assert "TOO LOW" in found.warnings[0]
