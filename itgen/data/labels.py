@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from itgen.data.text import (
 from itgen.errors import InputError
 
 _RARE, _CLEAR_PEAK = 3, 20  # reserved rows
+_JOINS = 10  # changes of spelling that joined files, or a few slips, can explain
 _DECLARE = (
     "list the labels in data.classes, or set data.classes=all if the file's labels are the "
     "task's known ones"
@@ -162,6 +163,7 @@ def label_warnings(
             "each in data.classes."
             for group in _spellings(source.labels).values()
             if len({text.removesuffix(".") for text in group}) > 1
+            or _alternate(source.labels, group)
         ][:5]
         warnings += [
             f"{quoted(text)} is read as a class. If it marks rows without a label, list it in "
@@ -170,6 +172,14 @@ def label_warnings(
             if value_key(text) in NO_NUMBER
         ]
     return warnings
+
+
+def _alternate(labels: Words, spellings: Collection[str]) -> bool:
+    """Whether the spellings take turns. Files that were joined have one after the other."""
+    if len(spellings) < 2:
+        return False
+    own = labels.codes[labels.lookup([text in spellings for text in labels.values], False, bool)]
+    return int(np.count_nonzero(np.diff(own))) > _JOINS
 
 
 def _declared(config: DataConfig) -> tuple[str, ...]:

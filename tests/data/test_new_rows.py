@@ -39,3 +39,14 @@ def test_a_column_of_0_and_1_may_come_back_as_booleans(tmp_path):
     assert np.array_equal(encoder.encode_file(tmp_path / "new.csv"), encoder.encode(numbers))
     with pytest.raises(InputError, match="'true' is not a number"):
         encoder.encode(numbers.astype({"age": bool}))
+
+
+@pytest.mark.parametrize(
+    ("factor", "note"), [(1, ""), (0.01, "varies far less"), (np.nan, "empty")]
+)
+def test_a_column_that_has_lost_its_variation_is_noted(factor, note, tmp_path, caplog):
+    percent = np.random.default_rng(0).uniform(0, 100, (200, 1))
+    np.savez(tmp_path / "rows.npz", x=percent, y=percent[:, 0] > 50)
+    encoder = load_split(DataConfig(name=None, path=str(tmp_path / "rows.npz")), seed=0).encoder
+    encoder.encode(factor * percent[:20])
+    assert note in caplog.text and bool(note) == bool(caplog.text)

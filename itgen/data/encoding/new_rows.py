@@ -167,8 +167,8 @@ def _checked(
             unknown = feature.positions(named[feature.column]) < 0
             if unknown.mean() > 0.5:
                 _log.warning(
-                    "%s: column %s holds none of the values that were trained on (%s), as in most "
-                    "rows. It has no say in their predictions.",
+                    "%s: column %s holds none of the values that were trained on (%s) here, nor in "
+                    "most other rows. It has no say in the predictions for those rows.",
                     where(int(unknown.argmax())),
                     quoted(feature.column),
                     listed(feature.categories, 5),
@@ -191,7 +191,23 @@ def _checked(
                 named[feature.column].numbers[far[0]],
                 feature.median,
             )
+        elif fault := _lost_variation(feature, named[feature.column]):
+            _log.warning(
+                "Column %s %s. The certificate covers only rows from the same source.",
+                quoted(feature.column),
+                fault,
+            )
     return named
+
+
+def _lost_variation(feature: NumberFeature, column: Column) -> str | None:
+    known = column.numbers[np.isfinite(column.numbers)]
+    if len(column.numbers) >= _FEWEST_ROWS and not (len(known) or feature.flags_missing):
+        return "is empty in every row, and so has no say in the predictions"
+    varied = feature.kind == "number" and len(np.unique(known)) >= _FEWEST_ROWS
+    if varied and np.ptp(known) * _FAR_SPREADS < feature.spread:
+        return "varies far less than in training, so check its units (12% is read as 0.12)"
+    return None
 
 
 def _far_rows(feature: NumberFeature, column: Column) -> Indices:
