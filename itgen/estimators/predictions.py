@@ -102,6 +102,15 @@ def _trial_parts(count: int, alone: int) -> list[np.ndarray]:
     return [*order[:alone, None], order[: max(1, min(_ASKED_TOGETHER, count // 2))]]
 
 
+def _unusual_rows(outputs: np.ndarray) -> np.ndarray:
+    """One row for each of the rarest predictions, which a random choice would seldom include."""
+    table = outputs.reshape(len(outputs), -1)
+    scored = table.shape[1] > 1 and table.dtype.kind == "f"
+    labels = table.argmax(1) if scored else table[:, 0].astype(str)
+    _, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
+    return firsts[np.argsort(counts, kind="stable")[:_ASKED_ALONE]]
+
+
 def _rows_of(inputs: Any, rows: np.ndarray) -> Any:
     inputs = inputs.tocsr() if hasattr(inputs, "tocsr") else inputs
     return inputs[rows] if isinstance(inputs, Tensor) else _safe_indexing(inputs, rows)
@@ -177,7 +186,7 @@ def _labels(
 
 def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) -> bool:
     """Whether some rows get other predictions alone, or in other company."""
-    for rows in _trial_parts(len(outputs), _ASKED_ALONE):
+    for rows in [*_unusual_rows(outputs)[:, None], *_trial_parts(len(outputs), _ASKED_ALONE)]:
         part = _rows_of(inputs, rows)
         try:
             with torch.no_grad():

@@ -299,3 +299,11 @@ def test_nan_among_labels_is_never_right():
     labels = np.array(["a", np.nan] * 200, object)
     bound = itgen.certify_held_out(lambda x: np.full(len(x), np.nan, object), ROWS, labels)
     assert bound.error == 1 and not bound.warnings
+
+
+def test_statistics_of_a_call_are_noticed_in_the_few_rows_that_they_affect():
+    def outliers(rows):
+        return rows[:, 0] - rows[:, 0].mean() > 2
+
+    with pytest.warns(UserWarning, match="statistics over the rows"):
+        itgen.certify_held_out(outliers, ROWS, ROWS[:, 0] > 2)

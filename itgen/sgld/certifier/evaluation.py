@@ -369,9 +369,9 @@ class EvaluatedView:
             yield
         except InputError as error:
             if isinstance(error, NotClassificationError):
+                cause = str(error).partition(";")[0]  # Its remedy is an accountant's.
                 raise InputError(
-                    "the default 0-1 loss needs one tensor of scores, and one class label for "
-                    f"each row; for another task {_LOSSES}. If the collate_fn mixes labels, pass "
+                    f"{cause}; for another task {_LOSSES}. If the collate_fn mixes labels, pass "
                     "as eval_set a DataLoader that does not"
                 ) from None
             if "must be a pair" in str(error):
