@@ -18,6 +18,11 @@ from itgen.studies.workers import isolated
 from itgen.theory import Report, xu_raginsky_gap
 
 _CHUNK_ROWS = 1024
+_SORTED_SCORES = (
+    "The predictor gives scores, and the labels are text, so the scores are read in the order that "
+    "begins {}. If they have another, THE GAP AND ITS BOUNDS ARE TOO LOW. Let the predictor give "
+    "labels, or pass the targets as the numbers 0, 1, and so on."
+)
 _OTHER_LABEL = (
     "The predictor gave {!r}, which is none of the targets (such as {}), and always counts as an "
     "error. If it codes the labels in another way, THE GAP AND ITS BOUNDS ARE TOO LOW: let it give "
@@ -38,7 +43,7 @@ class Snapshot:
     Attributes:
         step: the number of steps taken, which must grow from one snapshot to the next.
         predictor: a function, a torch module or an object with `predict`, from a batch of inputs to
-            a label, or a score for each class, for each row.
+            a label for each row, or a score for each class in their sorted order.
         report: the bounds at this step, such as `accountant.report(evaluate=False)`.
 
     Examples:
@@ -90,6 +95,10 @@ def encode_targets(targets: Any) -> tuple[np.ndarray, np.ndarray]:
         ) from None
 
 
+def _first_of(classes: np.ndarray) -> str:
+    return ", ".join(map(repr, classes.tolist()[:5]))
+
+
 def _encode_predictions(outputs: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
     """Positions in `classes`; one past the last stands for any other label."""
     if outputs.ndim not in (1, 2) or len(outputs) != count:
@@ -102,6 +111,8 @@ def _encode_predictions(outputs: np.ndarray, classes: np.ndarray, count: int) ->
     numbered = classes.dtype.kind in "biuf"
     if outputs.ndim == 2 and (width := outputs.shape[1]) > 1:
         if width == len(classes):
+            if not numbered:
+                warn(_SORTED_SCORES.format(_first_of(classes)))
             return outputs.argmax(1)
         if not (numbered and classes[0] >= 0 and classes[-1] < width):
             raise InputError(
@@ -118,7 +129,7 @@ def _encode_predictions(outputs: np.ndarray, classes: np.ndarray, count: int) ->
                 "let it give labels, or a score for each class"
             )
     if others := [label for label in labels.tolist() if label not in positions]:
-        warn(_OTHER_LABEL.format(others[0], ", ".join(map(repr, classes.tolist()[:5]))))
+        warn(_OTHER_LABEL.format(others[0], _first_of(classes)))
     return np.array([positions.get(label, len(classes)) for label in labels.tolist()])[inverse]
 
 

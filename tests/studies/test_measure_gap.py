@@ -241,3 +241,12 @@ def test_a_predictor_that_codes_the_labels_otherwise_is_warned_of(coding):
     with pytest.warns(UserWarning, match="none of the targets"):
         found = study(lambda x, y, seed: Tree()(x, y == coding[1], seed), labels=labels)
     assert "TOO LOW" in found.warnings[0]
+
+
+def test_scores_for_labels_that_are_text_come_with_the_order_that_is_assumed():
+    def scoring(inputs, labels, seed):
+        return Tree()(inputs, labels, seed).predict_proba
+
+    assert not study(scoring).warnings
+    with pytest.warns(UserWarning, match="order that begins 'high', 'low'"):
+        study(scoring, labels=np.array(["low", "high"])[LABELS])
