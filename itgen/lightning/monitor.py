@@ -128,6 +128,10 @@ class Monitor(pl.Callback):
         every = max(1, _planned_steps(trainer) // _POINTS)
         self._dashboard = Dashboard(trainer.loggers if trainer.is_global_zero else [], every=every)
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._checks is not None and not self._given_n:
+            self._checks.check_size(trainer.train_dataloader, self._n)
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         assert self._optimizer is not None
         self._steps_before = self._optimizer.steps - trainer.global_step

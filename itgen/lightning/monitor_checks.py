@@ -50,6 +50,10 @@ _UNCHECKED = (
     "outputs. So it has not checked that the initial weights do not know the rows, and may have "
     "missed state that learns beside the optimizer."
 )
+_RESIZED = (
+    "The training set has changed its size. The bounds are about the error on the {:,} rows of the "
+    "first epoch, and NOT ON THOSE THAT ARE READ NOW."
+)
 _PART = (
     "The Trainer reads only the same first {:,} {} in each epoch. The bounds are about the "
     "error on all {:,} rows, and not on those that it reads; for these, pass Monitor(n=...)."
@@ -115,6 +119,11 @@ class Checks:
                     fit_zero_one(self._model, self._pairs, None)
             except NotClassificationError:
                 self._warn([_NO_CLASSES])
+
+    def check_size(self, loader: Any, n: int) -> None:
+        """A Trainer may fetch another loader for each epoch."""
+        with suppress(TypeError, AttributeError):
+            self._warn([_RESIZED.format(n)] * (len(loader.dataset) != n))
 
     def check_state(self) -> None:
         if self._hidden is not None:

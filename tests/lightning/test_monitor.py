@@ -298,3 +298,15 @@ def test_a_stop_by_the_users_own_code_is_warned_of(monitored, by, tmp_path):
     assert report.steps <= 2
     for messages in (shown, report.warnings):
         assert any("should_stop" in message for message in messages) == (by == "callback")
+
+
+@pytest.mark.parametrize("later", [60, 10])
+def test_a_training_set_that_changes_its_size_is_warned_of(later, tmp_path):
+    class Reloading(Own):
+        def train_dataloader(self):
+            return DataLoader(blobs(later if self.current_epoch else 60, dtype=torch.float32), 30)
+
+    options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
+    with collected_warnings() as shown:
+        make_trainer(tmp_path, callbacks=[Monitor()], **options).fit(Reloading())
+    assert ["changed its size" in message for message in shown] == [True] * (later != 60)
