@@ -50,3 +50,13 @@ def test_a_column_that_has_lost_its_variation_is_noted(factor, note, tmp_path, c
     encoder = load_split(DataConfig(name=None, path=str(tmp_path / "rows.npz")), seed=0).encoder
     encoder.encode(factor * percent[:20])
     assert note in caplog.text and bool(note) == bool(caplog.text)
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_columns_that_are_matched_by_position_are_named(header, tmp_path, caplog):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["b", "a"])
+    frame.assign(label=frame.a > 0).to_csv(path := tmp_path / "rows.csv", index=False)
+    encoder = load_split(DataConfig(name=None, path=str(path)), seed=0).encoder
+    frame.to_csv(path, index=False, header=header)
+    encoder.encode_file(path)
+    assert ("taken for 'b', 'a'" in caplog.text) != header

@@ -106,6 +106,8 @@ def read_table(
         match_columns(rows, layout, target, set(filter(None, needed)))
         if by_position and target in rows.names:
             _say_target_is_ignored(name, layout, target)
+        elif by_position and len(names) > 1 and list(layout) != list(unnamed(len(layout))):
+            _log.warning("%s has no header, so its columns are taken for %s.", name, listed(names))
         text = {f.column for f in features if isinstance(f, CategoryFeature)} & set(declared)
         columns = read_values(rows, text, missing, hints)[1]
         return _checked(features, columns, mixed, rows.where, problems)
