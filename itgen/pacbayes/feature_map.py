@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 from itgen.core import guards
 from itgen.core.calling import tensors_in
 from itgen.core.examples import Examples
-from itgen.core.guards.features import features_know, target_columns, telling_rows
+from itgen.core.guards.features import copied_tables, features_know, target_columns, telling_rows
 from itgen.core.guards.mixing import TRIAL_ROWS, outputs_of
 from itgen.core.guards.randomness import find_randomness
 from itgen.core.streams import stream
+from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.pacbayes.posteriors.base import Posterior, chunk_rows
 
@@ -75,7 +76,7 @@ def knows_labels(model: Posterior, inputs: Tensor, targets: np.ndarray) -> bool:
     count = telling_rows(len(targets), sum(p.numel() for p in weights), at_least=_ROWS)
     rows = stream(0, "trial rows").permutation(len(targets))[:count]
     columns = target_columns(torch.from_numpy(targets[rows]).long())
-    if not weights or columns is None:
+    if columns is None:
         return False
 
     def features() -> Tensor:
@@ -84,5 +85,8 @@ def knows_labels(model: Posterior, inputs: Tensor, targets: np.ndarray) -> bool:
         except InputError:  # They are not finite.
             return torch.zeros(len(rows), 1)
 
-    with guards.trial_weights(nn.ParameterList(weights), weights, shake=0):
-        return features_know(features, weights, columns)
+    trial = seeded_globals(0, "trial", device=model.device)
+    if weights:
+        trial = guards.trial_weights(nn.ParameterList(weights), weights, shake=0)
+    with trial, copied_tables(model.feature_map) as tables:
+        return bool(weights or tables) and features_know(features, weights, tables, columns)

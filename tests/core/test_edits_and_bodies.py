@@ -15,6 +15,7 @@ from itgen.core.examples import Examples
 from itgen.core.guards import RowWatch, check_repeats, check_start
 from itgen.core.guards.features import _left_out_errors
 from itgen.core.training_loss import ExampleLoss
+from itgen.errors import collected_warnings
 from itgen.lightning import SGLDModule
 from itgen.lightning.monitor import _dataset_size
 from tests.core.test_rows_and_start import Lazy
@@ -272,3 +273,28 @@ def test_a_skip_connection_beside_a_buffer_is_no_trained_start():
     model = Denoiser(torch.arange(64.0).sin().view(8, 8), nn.Module.register_buffer)
     rows = Examples(TensorDataset(x + 0.1 * noise, x))
     assert not check_start(model, rows, ExampleLoss(F.mse_loss), 200)
+
+
+class Means(nn.Module):
+    def __init__(self, data, as_buffer):
+        super().__init__()
+        inputs, labels = data.tensors
+        means = torch.stack([inputs[labels == k].mean(0) for k in (0, 1)])
+        self.register_buffer("means", means) if as_buffer else setattr(self, "means", means)
+
+    def forward(self, x):
+        return x @ self.means.T
+
+
+@pytest.mark.parametrize("as_buffer", [True, False])
+@pytest.mark.parametrize("own_rows", [True, False])
+def test_class_means_are_noticed_below_a_new_head(own_rows, as_buffer):
+    data = coins(600, 400)
+    first, second = (TensorDataset(*data[part]) for part in (slice(300), slice(300, 600)))
+    body = Means(first if own_rows else second, as_buffer)
+    stored, values = body.means, body.means.clone()
+    assert bool(start_warnings(nn.Sequential(body, nn.Linear(2, 2)), first)) == own_rows
+    assert body.means is stored and torch.equal(stored, values)
+    with collected_warnings() as shown:
+        itgen.pacbayes.Learner(itgen.pacbayes.SignNetwork(2, feature_map=body), first.tensors)
+    assert any("tells these rows' labels" in message for message in shown) == own_rows

@@ -1,11 +1,12 @@
 """Noticing features that were learned from the rows, whatever reads them afterwards."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
@@ -30,13 +31,50 @@ def target_columns(targets: Tensor) -> np.ndarray | None:
     return values - values.mean(0) if usable else None
 
 
+def stored_tensors(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """Buffers and tensor attributes that may have been computed from rows, with their places."""
+    return [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in (*module.named_buffers(recurse=False), *vars(module).items())
+        if type(tensor) is Tensor and tensor.layout == torch.strided
+        if tensor.is_floating_point() and tensor.numel() > 1 and not name.startswith("running_")
+    ]
+
+
+def shuffled(tensor: Tensor) -> Tensor:
+    return tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor)
+
+
+@contextmanager
+def copied_tables(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Inside this block the model reads copies of its stored matrices, such as class means.
+
+    Masks and vectors of scales are left out, since a model may break if they are shuffled.
+    """
+    copies = []
+    with ExitStack() as restore:
+        for module, name, tensor in stored_tensors(model):
+            if (
+                tensor.squeeze().ndim > 1
+                and ((tensor > tensor.min()) & (tensor < tensor.max())).any()
+            ):
+                restore.callback(setattr, module, name, tensor)
+                copies.append(tensor.detach().clone(memory_format=torch.contiguous_format))
+                setattr(module, name, copies[-1])
+        yield copies
+
+
 def features_know(
-    features: Callable[[], Tensor], weights: Sequence[Tensor], columns: np.ndarray
+    features: Callable[[], Tensor],
+    weights: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    columns: np.ndarray,
 ) -> bool:
     """Whether the features tell the targets, and far better than under random weights.
 
     Any features tell the targets of an easy task, so the rivals set the standard. It overwrites
-    the weights, so call it inside `trial_weights`.
+    the weights and shuffles the tables, so call it inside `trial_weights` and `copied_tables`.
     """
     own = _left_out_errors(features(), columns)
     rivals, sizes = [np.square(columns[: len(own)]).sum(1)], [p.norm() for p in weights]
@@ -48,6 +86,8 @@ def features_know(
         for p, size in zip(weights, sizes, strict=True):
             direction = torch.randn_like(p)
             p.data.copy_(direction * (size / direction.norm()))
+        for table in tables:
+            table.copy_(shuffled(table))
         rivals.append(_left_out_errors(features(), columns[: len(own)]))
     return False
 

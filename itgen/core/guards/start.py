@@ -12,7 +12,14 @@ from torch import Tensor, nn
 
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over, scores, tensors_in
 from itgen.core.examples import Examples, Sample
-from itgen.core.guards.features import features_know, target_columns, telling_rows
+from itgen.core.guards.features import (
+    copied_tables,
+    features_know,
+    shuffled,
+    stored_tensors,
+    target_columns,
+    telling_rows,
+)
 from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
@@ -83,13 +90,7 @@ def _fixed_tensors_know(model: nn.Module, samples: list[Sample], loss: ExampleLo
     Class means or stored rows do so. A skip connection also lets any weights beat chance, but it
     needs no tensor for that.
     """
-    fixed = [
-        (module, name, tensor)
-        for module in model.modules()
-        for name, tensor in (*module.named_buffers(recurse=False), *vars(module).items())
-        if type(tensor) is Tensor and tensor.layout == torch.strided
-        if tensor.is_floating_point() and tensor.numel() > 1 and not name.startswith("running_")
-    ]
+    fixed = stored_tensors(model)
     redraw = _redrawing(model)
 
     def any_weights_beat_chance() -> bool:
@@ -104,7 +105,7 @@ def _fixed_tensors_know(model: nn.Module, samples: list[Sample], loss: ExampleLo
             return False
         for module, name, tensor in fixed:
             restore.callback(setattr, module, name, tensor)
-            setattr(module, name, tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor))
+            setattr(module, name, shuffled(tensor))
         # A shuffled mask can give NaN, which tells nothing.
         return math.isfinite(_fit(model, samples, loss)[0]) and not any_weights_beat_chance()
 
@@ -141,11 +142,11 @@ def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> b
     if (columns := target_columns(torch.cat([y for _, y in batches]))) is None:
         return False
     weights = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
-    for layer, is_head in _places_of_features(model, samples[0], loss):
+    for layer, is_head in _places_of_features(model, samples[0], loss) if weights else ():
         body = [p for p in weights if not (is_head and p is layer.weight)]
         features = functools.partial(_features, model, batches, loss, layer, is_head)
-        with trial_weights(model, weights, shake=0):
-            if body and features_know(features, body, columns):
+        with trial_weights(model, weights, shake=0), copied_tables(model) as tables:
+            if (body or tables) and features_know(features, body, tables, columns):
                 return True
     return False
 
