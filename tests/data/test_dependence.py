@@ -1,6 +1,7 @@
 """Warnings about rows that are not independent, where a count over the whole file sees nothing."""
 
 import numpy as np
+import pytest
 
 from itgen.data import DataConfig, load_split
 
@@ -103,3 +104,11 @@ def test_sentences_that_repeat_beside_another_column_are_warned_of(load, save):
     test = str(save(table(range(30)), "test.csv"))
     assert warned(load(table(range(200)), text="text", test_path=test), "30 of the test file's")
     assert not load(table(range(200)), text="text").warnings
+
+
+@pytest.mark.parametrize("copies", [1, 8])
+def test_copies_in_a_few_columns_of_categories_are_found_behind_an_index(copies, load):
+    cases = np.random.default_rng(0).integers(20, size=(1200 // copies, 6)).repeat(copies, 0)
+    rows = [[k, *(f"kind {x}" for x in row), "ab"[row[0] % 2]] for k, row in enumerate(cases)]
+    warnings = load([["id", *"uvwxyz", "label"], *rows]).warnings
+    assert any("equal another row but for" in text for text in warnings) == (copies > 1)

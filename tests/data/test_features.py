@@ -105,7 +105,7 @@ def test_new_rows_with_an_index_in_front_or_in_other_units_are_logged(load, save
     rows = np.random.default_rng(0).normal(size=(200, 2)).tolist()
     encoder = load([["w", "u", "label"], *([w, u, "ab"[w > 0]] for w, u in rows)]).encoder
     encoder.encode_file(save(rows))
-    assert not caplog.text
+    assert caplog.messages == ["data.csv has no header, so its columns are taken for 'w', 'u'."]
     encoder.encode_file(save([[index, *row] for index, row in enumerate(rows[:3])]))
     assert "column 3 of 3 is taken for the target" in caplog.text and "far" not in caplog.text
     encoder.encode(np.array(rows) * [1, 1000])

@@ -13,7 +13,7 @@ from itgen.data.source import Column, Indices, Source
 from itgen.data.text import quoted
 
 # Columns are rarely independent, so chance gets a wide margin.
-_LOG_ODDS = 10
+_LOG_ODDS = 8
 _SHARED = "rows are also in"
 _LONG_TEXT, _FEWEST_TEXTS = 24, 20
 _NOTABLE_SHARE, _NOTABLE_IN_A_CLASS, _FEWEST_COPIES = 0.05, 0.25, 10
@@ -55,14 +55,14 @@ def _tells_rows_apart(column: Column, rows: Indices, *, free_text: bool) -> bool
 
 
 def _too_fine_for_chance(used: Sequence[Column], distinct: Indices, count: int) -> bool:
-    """Whether many coarse columns together leave no two of `count` rows equal by chance."""
+    """Whether chance, in many coarse columns together, explains far too few of the repeats."""
     log_chance = 0.0
     for column in used:
         counts = np.unique(
             table_hashes([column], len(column.numbers))[distinct], return_counts=True
         )[1]
         log_chance += np.log(np.square(counts / len(distinct)).sum())
-    return log_chance + 2 * np.log(count) < -_LOG_ODDS
+    return log_chance + 2 * np.log(count) < np.log(count - len(distinct)) - _LOG_ODDS
 
 
 def _copies(source: Source, hashes: NDArray[np.uint64], rows: Indices, noun: str) -> str | None:
