@@ -136,7 +136,8 @@ class Checks:
             try:
                 self._warn(guards.check_repeats(rows))
             except InputError as error:
-                self._warn([f"THE BOUNDS DO NOT HOLD if, as it seems, {error}."])
+                if "must be a pair" not in str(error):  # Rows of another form tell nothing.
+                    self._warn([f"THE BOUNDS DO NOT HOLD if, as it seems, {error}."])
 
     def _trained(self) -> list[Tensor]:
         return [p for group in self._release.trainable() for p in group]

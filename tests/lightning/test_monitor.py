@@ -310,3 +310,9 @@ def test_a_training_set_that_changes_its_size_is_warned_of(later, tmp_path):
     with collected_warnings() as shown:
         make_trainer(tmp_path, callbacks=[Monitor()], **options).fit(Reloading())
     assert ["changed its size" in message for message in shown] == [True] * (later != 60)
+
+
+def test_a_loader_that_reads_whole_batches_is_no_cause_for_a_warning(tmp_path):
+    batches = BatchSampler(RandomSampler(range(60)), 10, False)
+    loader = DataLoader(blobs(dtype=torch.float32), batch_size=None, sampler=batches)
+    assert not fit(Own(), tmp_path, loader=loader)[0].warnings
