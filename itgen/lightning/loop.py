@@ -248,7 +248,8 @@ class StepHooks(_Module):
             step = self.steps_done
             if step >= self.steps:
                 self.trainer.should_stop = True
-            wanted = self._is_followed and metrics.checkpoint_is_due(self.trainer)
+            metrics.blank_named_bounds(self.trainer)
+            wanted = self._may_be_followed and metrics.checkpoint_is_due(self.trainer)
             if wanted or step in (1, self.steps) or step % self._evaluate_every == 0:
                 self._record_evaluation(final=step == self.steps)
                 self._check_followers()
@@ -308,3 +309,5 @@ class StepHooks(_Module):
             figures = {tag: x for tag, x in figures.items() if tag != "step" and not np.isnan(x)}
             metrics.publish(self.trainer, figures, self._published)
             self._published = figures
+            if self._reported is None or self._reported[0][0] != self.steps_done:
+                metrics.blank_named_bounds(self.trainer)

@@ -1,6 +1,7 @@
 """A report's figures, where Lightning's callbacks and checkpoints find them."""
 
 import math
+import re
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from itgen.core.checksums import digest
 from itgen.theory import Report
 
 CERTIFICATE = "certificate/risk"
+_NAMED_BOUND = re.compile(r"\{((?:certificate|risk_estimate|gap_bound|information)/\w+)")
 _STOPPED = (
     "Your code stopped the run through trainer.should_stop. If it chose that step by the results, "
     "THE BOUNDS ON THE EXPECTED GAP DO NOT HOLD, since they need a fixed number of steps. A "
@@ -43,13 +45,23 @@ def stop_warnings(trainer: Any) -> list[str]:
     )
 
 
+def named_bounds(callback: Any) -> set[str]:
+    """The tags of bounds in a checkpoint's pattern for file names."""
+    return set(_NAMED_BOUND.findall(getattr(callback, "filename", None) or ""))
+
+
+def blank_named_bounds(trainer: Any) -> None:
+    """Lightning would name a file by an earlier step's value, or by 0 if it has none."""
+    for callback in trainer.checkpoint_callbacks:
+        for tag in named_bounds(callback):
+            trainer.callback_metrics[tag] = torch.tensor(math.nan, dtype=torch.float64)
+
+
 def checkpoint_is_due(trainer: Any, tags: Container[str] | None = None) -> bool:
-    """Whether a checkpoint that follows a metric, or one of `tags`, is saved at this very step."""
-    periods = (
-        vars(callback).get("_every_n_train_steps")
-        for callback in followers(trainer)
-        if tags is None or callback.monitor in tags
-    )
+    """Whether a checkpoint is saved now that names a bound, or follows any metric or `tags`."""
+    readers = [c for c in followers(trainer) if tags is None or c.monitor in tags]
+    readers += filter(named_bounds, trainer.checkpoint_callbacks)
+    periods = (vars(callback).get("_every_n_train_steps") for callback in readers)
     return any(period and trainer.global_step % period == 0 for period in periods)
 
 
@@ -60,6 +72,7 @@ def publish(trainer: Any, figures: Mapping[str, float], before: Mapping[str, flo
         trainer.callback_metrics.pop(tag, None)
         if tag in followed:  # A withdrawn figure stops EarlyStopping, and is never the best.
             trainer.callback_metrics[tag] = torch.tensor(math.nan, dtype=torch.float64)
+    blank_named_bounds(trainer)
     for tag, value in figures.items():
         trainer.callback_metrics[tag] = torch.tensor(value, dtype=torch.float64)
 

@@ -16,7 +16,7 @@ from itgen.core.ranks import Ranks
 from itgen.errors import InputError, check_integer
 from itgen.lightning.dashboard import Dashboard
 from itgen.lightning.loop import LogTimer, check_replicated, show_progress
-from itgen.lightning.metrics import stop_warnings
+from itgen.lightning.metrics import blank_named_bounds, stop_warnings
 from itgen.lightning.monitor_checks import Checks, partial_epoch_warnings, sampler_of
 from itgen.lightning.sgld import tightest_gaps
 from itgen.sgld.audit.statistics import FIXED_STATE_CHANGED
@@ -135,6 +135,7 @@ class Monitor(pl.Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         assert self._optimizer is not None
         self._steps_before = self._optimizer.steps - trainer.global_step
+        blank_named_bounds(trainer)
         try:
             guards.check_layers(pl_module)
         except InputError as error:

@@ -243,6 +243,7 @@ class Certify(pl.Callback):
         if self._fit is None or self._fit[0].run.open is None:
             raise InputError(_ELSEWHERE)
         self._steps_before = self._fit[0].run.steps
+        metrics.blank_named_bounds(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         assert self._fit is not None
