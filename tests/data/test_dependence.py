@@ -112,3 +112,12 @@ def test_copies_in_a_few_columns_of_categories_are_found_behind_an_index(copies,
     rows = [[k, *(f"kind {x}" for x in row), "ab"[row[0] % 2]] for k, row in enumerate(cases)]
     warnings = load([["id", *"uvwxyz", "label"], *rows]).warnings
     assert any("equal another row but for" in text for text in warnings) == (copies > 1)
+
+
+@pytest.mark.parametrize(("values", "copies"), [(8000, 1), (300, 1), (10**6, 5)])
+def test_one_column_may_repeat_as_often_as_its_grid_explains(values, copies, load):
+    numbers = np.random.default_rng(0).integers(values, size=1500 // copies).repeat(copies)
+    days = np.datetime64("2020-01-01") + np.random.default_rng(1).integers(2000, size=1500)
+    rows = [[str(day), int(x) / 100, "ab"[x % 2]] for day, x in zip(days, numbers, strict=True)]
+    warnings = load([["day", "x", "label"], *rows]).warnings
+    assert any("too fine" in text for text in warnings) == (copies > 1)

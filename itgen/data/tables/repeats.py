@@ -54,6 +54,14 @@ def _tells_rows_apart(column: Column, rows: Indices, *, free_text: bool) -> bool
     return len(np.unique(numbers[~np.isnan(numbers)])) > 0.9 * len(rows)
 
 
+def _is_crowded(numbers: NDArray[Any]) -> bool:
+    """Whether values are neighbours on a grid about as often as they are equal, as by chance."""
+    known = numbers[np.isfinite(numbers)]
+    gaps = np.diff(np.unique(known))
+    repeated = 1 - (len(gaps) + 1) / max(1, len(known))
+    return len(gaps) > 1 and np.mean(gaps < 1.5 * gaps.min()) > max(repeated / 2, 3 / len(gaps))
+
+
 def _too_fine_for_chance(used: Sequence[Column], distinct: Indices, count: int) -> bool:
     """Whether chance, in many coarse columns together, explains far too few of the repeats."""
     log_chance = 0.0
@@ -103,6 +111,7 @@ def _repeated_rows(source: Source, used: Sequence[Column], unused: str) -> list[
             warnings.append(f"{whole} repeat {other}. {advice}")
         elif _too_fine_for_chance(used, distinct, len(rows)) or (
             len(distinct) >= 30
+            and not (len(used) == 1 and _is_crowded(used[0].numbers[rows]))
             and any(
                 _tells_rows_apart(column, distinct, free_text=column.name == source.text)
                 for column in used
