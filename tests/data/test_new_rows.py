@@ -60,3 +60,35 @@ def test_columns_that_are_matched_by_position_are_named(header, tmp_path, caplog
     frame.to_csv(path, index=False, header=header)
     encoder.encode_file(path)
     assert ("taken for 'b', 'a'" in caplog.text) != header
+
+
+DAYS = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(200) * 7 % 365, unit="D")
+
+
+def encoder_of(folder, **columns):
+    pd.DataFrame(columns | {"label": ["a", "b"] * 100}).to_csv(folder / "rows.csv", index=False)
+    return load_split(DataConfig(name=None, path=str(folder / "rows.csv")), seed=0).encoder
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_numbers_in_the_place_of_dates_are_refused_unless_they_count_days(count, tmp_path):
+    encoder, days = encoder_of(tmp_path, day=DAYS), DAYS[:count]
+    serial = (days - pd.Timestamp("1899-12-30")).days
+    assert np.array_equal(encoder.encode({"day": serial}), encoder.encode({"day": days}))
+    assert np.isfinite(encoder.encode({"day": serial + 20_000})).all()
+    for numbers in (days.strftime("%Y%m%d").astype(int), days.as_unit("ms").astype(int), days.year):
+        with pytest.raises(InputError, match="trained on dates, but holds the number"):
+            encoder.encode({"day": numbers})
+
+
+@pytest.mark.parametrize("years", [-54, 0, 54])
+def test_only_dates_that_are_far_earlier_are_noted(years, tmp_path, caplog):
+    encoder_of(tmp_path, day=DAYS).encode({"day": DAYS + pd.DateOffset(years=years)})
+    assert ("an early date" in caplog.text) == bool(caplog.text) == (years < 0)
+
+
+@pytest.mark.parametrize("renamed", [50, 5])
+def test_a_common_category_in_another_spelling_is_noted(renamed, tmp_path, caplog):
+    sides = ["north", "east", "south", "west"] * 50
+    encoder_of(tmp_path, side=sides).encode({"side": sides[renamed:] + ["N"] * renamed})
+    assert ("position 150: column 'side'" in caplog.text) == bool(caplog.text) == (renamed == 50)

@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 KNEE = 4.0  # in median deviations: 2.7 standard deviations of a normal column
 _LEAST_DEVIATION = 1.0  # so that the rare values of a near-constant column don't swamp a row
 _RAREST_SHARE = 0.002
+_FEWEST_STRANGERS, _STRANGERS_SHARE = 10, 0.1
 _FEW_VALUES = 12
 _ROWS_WITH_EVERY_GAP = 100
 _BOOLEANS = (("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y"), ("0", "1"))
@@ -105,6 +106,13 @@ class CategoryFeature:
             for synonyms in zip(*_BOOLEANS, strict=True):
                 index |= dict.fromkeys(synonyms, max(index.get(word, -1) for word in synonyms))
         return np.array([index.get(key, -1) for key in keys], np.int64)[codes]
+
+    def common_stranger(self, column: Column) -> int | None:
+        """The first row of an unlisted value that so many rows have that it should be listed."""
+        codes, unlisted = _category_keys(column, self.exact)[0], self.positions(column) < 0
+        counts = np.bincount(codes[unlisted], minlength=1)
+        common = counts.max() >= max(_FEWEST_STRANGERS, _STRANGERS_SHARE * len(codes))
+        return int((codes == counts.argmax()).argmax()) if common else None
 
     def respelled_gaps(self, column: Column) -> list[str]:
         """Categories such as 'none' that the column lacks, while it has gaps of another kind."""

@@ -12,20 +12,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from itgen.data.encoding.features import CategoryFeature, Feature, NumberFeature, cell_problems
+from itgen.data.encoding.surprises import surprise
 from itgen.data.lazy import LazyRows
 from itgen.data.readers import npy
 from itgen.data.readers.arrays import check_same_scale
 from itgen.data.readers.formats import file_format, shown_name
 from itgen.data.readers.memory import NAME
 from itgen.data.readers.tables import match_columns, read_grid, read_values
-from itgen.data.source import Column, Indices, array_columns, unnamed
+from itgen.data.source import Column, array_columns, unnamed
 from itgen.data.tables.grid import Grid, Hints, may_contain
 from itgen.data.text import Problems, fold, listed, quoted
 from itgen.errors import InputError
 
 _log = logging.getLogger("itgen")
-# Half of the rows that were trained on lie within one spread of their median.
-_FAR_SPREADS, _FAR_SHARE, _FEWEST_ROWS, _VERY_FAR_SPREADS = 10, 0.75, 20, 50
 
 
 def _grid(path: Path, hints: Hints) -> Grid:
@@ -165,62 +164,10 @@ def _checked(
         if isinstance(feature, NumberFeature) and feature.column not in mixed:
             named[feature.column] = feature.with_booleans_as_numbers(named[feature.column])
         problems += cell_problems(feature, named[feature.column], where, feature.column in mixed)
-        if isinstance(feature, CategoryFeature):
-            unknown = feature.positions(named[feature.column]) < 0
-            if unknown.mean() > 0.5:
-                _log.warning(
-                    "%s: column %s holds none of the values that were trained on (%s) here, nor in "
-                    "most other rows. It has no say in the predictions for those rows.",
-                    where(int(unknown.argmax())),
-                    quoted(feature.column),
-                    listed(feature.categories, 5),
-                )
-            elif gaps := feature.respelled_gaps(named[feature.column]):
-                _log.warning(
-                    "Column %s was trained on with the value %s, but its gaps are now written "
-                    "otherwise, and count as another value. pandas reads 'None' and 'NA' as "
-                    "empty, unless it is given keep_default_na=False.",
-                    quoted(feature.column),
-                    quoted(gaps[0]),
-                )
-        elif len(far := _far_rows(feature, named[feature.column])):
-            _log.warning(
-                "%s: column %s holds %g, and like most of its values that is far from those that "
-                "were trained on (about %g). Check its units and the order of the columns; the "
-                "certificate covers only rows from the same source.",
-                where(int(far[0])),
-                quoted(feature.column),
-                named[feature.column].numbers[far[0]],
-                feature.median,
-            )
-        elif fault := _lost_variation(feature, named[feature.column]):
-            _log.warning(
-                "Column %s %s. The certificate covers only rows from the same source.",
-                quoted(feature.column),
-                fault,
-            )
+        with problems.noting():
+            if note := surprise(feature, named[feature.column], where):
+                _log.warning("%s", note)
     return named
-
-
-def _lost_variation(feature: NumberFeature, column: Column) -> str | None:
-    known = column.numbers[np.isfinite(column.numbers)]
-    if len(column.numbers) >= _FEWEST_ROWS and not (len(known) or feature.flags_missing):
-        return "is empty in every row, and so has no say in the predictions"
-    varied = feature.kind == "number" and len(np.unique(known)) >= _FEWEST_ROWS
-    if varied and np.ptp(known) * _FAR_SPREADS < feature.spread:
-        return "varies far less than in training, so check its units (12% is read as 0.12)"
-    return None
-
-
-def _far_rows(feature: NumberFeature, column: Column) -> Indices:
-    """None, unless they are most rows. Later dates are to be expected."""
-    with np.errstate(over="ignore"):
-        spreads = np.abs(column.numbers.astype(np.float64) - feature.median) / feature.spread
-    far = np.flatnonzero(spreads > _FAR_SPREADS)
-    most = len(far) >= _FAR_SHARE * int(np.count_nonzero(~np.isnan(spreads)))
-    if len(far) < _FEWEST_ROWS:  # A few rows may all be outliers, so they must lie farther out.
-        most = most and bool((spreads[far] > _VERY_FAR_SPREADS).all())
-    return far if most and feature.kind == "number" else far[:0]
 
 
 def _pixels(grid: Grid, shape: tuple[int, ...], target: str) -> NDArray[Any]:
