@@ -134,21 +134,24 @@ def _redrawing(model: nn.Module) -> Callable[[], None]:
 
 def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
     """Whether the inputs of a last layer were learned, as when only it was made anew."""
-    batches = [sample.batch() for sample in samples]
-    if not all(
-        isinstance(y, Tensor) and y.shape[1:] == batches[0][1].shape[1:] for _, y in batches
-    ):
-        return False
-    if (columns := target_columns(torch.cat([y for _, y in batches]))) is None:
-        return False
     weights = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
     for layer, is_head in _places_of_features(model, samples[0], loss) if weights else ():
         body = [p for p in weights if not (is_head and p is layer.weight)]
-        features = functools.partial(_features, model, batches, loss, layer, is_head)
         with trial_weights(model, weights, shake=0), copied_tables(model) as tables:
-            if (body or tables) and features_know(features, body, tables, columns):
+            if not (body or tables):  # Then rows that are on disk need not be read.
+                continue
+            batches = [sample.batch() for sample in samples]
+            if (columns := _columns([y for _, y in batches])) is None:
+                return False
+            features = functools.partial(_features, model, batches, loss, layer, is_head)
+            if features_know(features, body, tables, columns):
                 return True
     return False
+
+
+def _columns(targets: list[Any]) -> np.ndarray | None:
+    alike = all(isinstance(y, Tensor) and y.shape[1:] == targets[0].shape[1:] for y in targets)
+    return target_columns(torch.cat(targets)) if alike else None
 
 
 def _features(
