@@ -59,6 +59,8 @@ class Features(nn.Module):
     mean: Tensor | None
     projection: Tensor | None
 
+    _reads_no_labels = True  # for the checks of a start
+
     def __init__(
         self,
         config: FeaturesConfig,

@@ -298,3 +298,13 @@ def test_class_means_are_noticed_below_a_new_head(own_rows, as_buffer):
     with collected_warnings() as shown:
         itgen.pacbayes.Learner(itgen.pacbayes.SignNetwork(2, feature_map=body), first.tensors)
     assert any("tells these rows' labels" in message for message in shown) == own_rows
+
+
+def test_a_whitening_from_reserved_rows_is_not_taken_for_a_trained_body():
+    split = itgen.data.load_split(itgen.data.DataConfig(name="digits"), seed=0)
+    whiten = itgen.models.fit_features(
+        itgen.models.FeaturesConfig(whiten=10), split.reserved.inputs
+    )
+    data = TensorDataset(torch.tensor(split.train.inputs), torch.tensor(split.train.targets))
+    torch.manual_seed(0)
+    assert not start_warnings(nn.Sequential(whiten, nn.Linear(10, 10)), data)

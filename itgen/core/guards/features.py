@@ -55,6 +55,8 @@ def copied_tables(model: nn.Module) -> Iterator[list[Tensor]]:
     copies = []
     with ExitStack() as restore:
         for module, name, tensor in stored_tensors(model):
+            if getattr(module, "_reads_no_labels", False):  # A PCA beats a random map too.
+                continue
             if (
                 tensor.squeeze().ndim > 1
                 and ((tensor > tensor.min()) & (tensor < tensor.max())).any()
