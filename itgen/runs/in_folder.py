@@ -57,7 +57,14 @@ class OpenRun:
             raise InputError(
                 f"{path} holds {min(others)} but no checkpoint to resume; choose another --out"
             )
-        read = prepared or prepare(config)
+        try:
+            read = prepared or prepare(config)
+        except InputError as error:
+            if checkpoint is None:
+                raise
+            raise InputError(
+                f"cannot resume, perhaps because the data has changed: {error}"
+            ) from None
         if checkpoint and checkpoint["data"] != read.split.fingerprint:
             raise InputError(
                 f"cannot resume: the run in {path} was counted on other data. Give it the "

@@ -86,6 +86,7 @@ def test_more_steps_continue_the_run_without_stretching_its_schedule(run, tmp_pa
         ({"delta": 0.5}, "delta"),
         ({"data.train_size": 200}, "train_size"),
         ({"data.name": "breast-cancer", "data.test_size": 50}, "other data"),
+        ({"data.name": "breast-cancer", "data.test_size": 500}, "the data has changed"),
         ({"sgld.steps": 3}, "already taken 8"),
     ],
 )
