@@ -12,15 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from itgen.core.checksums import checksums
+from itgen.core.examples import Examples
 from itgen.core.ranks import Ranks
+from itgen.core.seen_rows import SeenRows, order_key
 
 _MARK, _LOGS = "_itgen_trained", "_itgen_export_logs"
 _CPU = torch.device("cpu")
 # The checksums after recent steps of this process, each with those that its run began with, and
-# the fingerprint of its rows.
-_recent: deque[tuple[Tensor, Tensor, str]] = deque(maxlen=20_000)
+# its rows if they are known.
+_recent: deque[tuple[Tensor, Tensor, SeenRows | None]] = deque(maxlen=20_000)
 _known: deque[int] = deque(maxlen=200_000)
-_known_with_rows: deque[tuple[int, str]] = deque(maxlen=200_000)
+_known_with_rows: deque[tuple[int, SeenRows | None]] = deque(maxlen=200_000)
 
 
 def mark_trained(parameters: Iterable[Tensor]) -> None:
@@ -28,8 +30,13 @@ def mark_trained(parameters: Iterable[Tensor]) -> None:
         setattr(parameter, _MARK, True)
 
 
-def remember(sums: Tensor, initial: Tensor, rows: str) -> None:
+def remember(sums: Tensor, initial: Tensor, rows: SeenRows | None) -> None:
     _recent.append((sums, initial, rows))
+
+
+def remember_change(parameters: Iterable[Tensor], initial: Iterable[Tensor]) -> None:
+    """For weights that a method other than SGLD has trained."""
+    remember(checksums(parameters, _CPU), checksums(initial, _CPU), None)
 
 
 def _settle() -> None:
@@ -53,11 +60,17 @@ def was_trained(parameters: Sequence[Tensor]) -> bool:
     return marked or not set(_telling_sums(parameters)).isdisjoint(_known)
 
 
-def rows_behind(parameters: Sequence[Tensor]) -> set[str]:
-    """The fingerprints of the rows of the runs that left any of these weights; "" if unknown."""
+def rows_behind(parameters: Sequence[Tensor]) -> set[SeenRows | None]:
+    """The rows of the runs that left any of these weights; None for those that are unknown."""
     _settle()
     sums = set(_telling_sums(parameters))
     return {rows for value, rows in _known_with_rows if value in sums}
+
+
+def came_from(parameters: Sequence[Tensor], rows: Examples) -> bool:
+    """Whether a run left any of these weights after it read these very rows."""
+    earlier = [seen for seen in rows_behind(parameters) if seen is not None]
+    return bool(earlier) and order_key(rows) in {key for seen in earlier for key in seen.keys}
 
 
 class _ExportLog:

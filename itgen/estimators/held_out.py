@@ -23,7 +23,7 @@ from itgen.core.claims import (
 )
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.core.evaluation import check_rule, fit_claims, fit_zero_one, loss_table, try_claims
-from itgen.core.examples import Examples, like_of, place
+from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
 from itgen.core.guards.threshold import Reading
 from itgen.core.held_out import held_out_bounds
@@ -274,12 +274,13 @@ def _fitted_on(predictor: Any, inputs: Any) -> bool:
 
 
 def _trained_on(model: nn.Module, inputs: Any, true: np.ndarray) -> bool:
-    earlier = provenance.rows_behind(list(model.parameters()))
-    if not (earlier and isinstance(inputs, Tensor) and true.dtype.kind in "biuf"):
+    weights = list(model.parameters())
+    inputs = as_tensor(inputs) if isinstance(inputs, np.ndarray) and weights else inputs
+    if not (weights and isinstance(inputs, Tensor) and true.dtype.kind in "biuf"):
         return False
     rows, labels = inputs.cpu(), as_tensor(true)
-    forms = [(rows, labels), (place(inputs, like_of(model)).cpu(), labels.long())]
-    return any(Examples(TensorDataset(*form)).fingerprint() in earlier for form in forms)
+    forms = (Examples(TensorDataset(rows, y)) for y in (labels, labels.long(), labels.float()))
+    return any(provenance.came_from(weights, form) for form in forms)
 
 
 def _given_labels(

@@ -20,6 +20,7 @@ from itgen.core.checksums import digest
 from itgen.core.evaluated_loss import NotClassificationError
 from itgen.core.evaluation import fit_zero_one
 from itgen.core.examples import Examples, like_of
+from itgen.core.seen_rows import SeenRows
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.lightning.certify.module import batch_hooks
@@ -78,7 +79,7 @@ class Checks:
         whole = functools.partial(as_pair, collate)
         if (rows := _examples(loader, collate) or _examples(loader, whole)) is not None:
             with suppress(Exception), seeded_globals(0, "fingerprint"):
-                release.loader_rows = rows.fingerprint()
+                release.rows = SeenRows.of(rows, rows.fingerprint())
             # A smaller n is the user's own count of the separate examples.
             if n >= len(rows):
                 self._check_repeats(rows)

@@ -235,7 +235,7 @@ class Accountant:
         self._offered: tuple[Batch, Draw] | None = None
         self._differentiated: Differentiated | None = None
         optimizer.release.recorder.flush().adopt(self._given)
-        optimizer.release.contributions = self._describe_batch
+        optimizer.release.contributions, optimizer.release.rows = self._describe_batch, units.seen
         leaks = guards.check_targets_stay_out(examples, examples.collate_fn)
         for warning in (*repeats, *leaks, *units.warnings, *units.augmentation_warnings()):
             optimizer.release.warn(warning)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from itgen.core import provenance
 from itgen.core.checksums import Checksummer, FixedState, Unchanged, digest
 from itgen.core.ranks import Ranks
+from itgen.core.seen_rows import SeenRows
 from itgen.errors import InputError, check_integer, warn
 from itgen.sgld.audit.ledger import Ledger, Scope
 from itgen.sgld.audit.recorder import Reader, Recorder, reads_are_free
@@ -44,9 +45,14 @@ _SAME_ROWS = (
     "build or load the model anew for each run, or continue that run with its state_dict"
 )
 _UNKNOWN_ROWS = (
-    "independent_start is set, but SGLD has just trained these very weights, and itgen does not "
+    "independent_start is set, but itgen has just trained these very weights, and does not "
     "see the rows of both runs. If they share any, as when a notebook's cell is run again, THE "
     "BOUNDS DO NOT HOLD: build or load the model anew for each run."
+)
+_SHARED_ROWS = (
+    "independent_start is set, but an earlier run trained these very weights on rows that equal "
+    "some of these. Unless they are equal by chance, THE BOUNDS DO NOT HOLD: build or load the "
+    "model anew for each run, or certify only rows that the earlier run never saw."
 )
 _REPLICAS_DIFFER = (
     "the replicas' weights differ, so their optimizers differ or their gradients were not "
@@ -78,14 +84,14 @@ class Release:
         watch: warns if state has changed that no checksum sees.
         loss_verdicts: by which the evaluated loss of the first step is known again.
         shown_steps: what the optimizer gives as its steps, while `watch` tries the model.
-        loader_rows: the fingerprint of the rows, where no accountant gives it.
+        rows: those that are trained on, unless the optimizer is used alone.
         candidates: the number of configurations that this run is picked from.
         steer: what outside rows do to the coming step, after its release.
         passes: the compiled ones, if the step uses them.
         example_norms: of the last step's gradients before clipping, by example and group.
     """
 
-    loader_rows = ""
+    rows: SeenRows | None = None
 
     def __init__(self, optimizer: Optimizer, *, seed: int | None, independent_start: bool) -> None:
         self._optimizer, self.independent_start = optimizer, independent_start
@@ -220,7 +226,7 @@ class Release:
             if any(sums.tolist() != found[: len(sums)] for sums in self._expected):
                 self.void(f"at step {self.steps}, {WEIGHTS_MOVED}", step=self.steps)
         self._checksums = self._checksummer(self.parameters()) if measured is None else measured[1]
-        provenance.remember(self._checksums, self._initial_checksums, self._rows)
+        provenance.remember(self._checksums, self._initial_checksums, self.rows)
         if self.steps % SYNC_INTERVAL == 0 or self.recorder.is_full:
             self.recorder.flush()
 
@@ -280,7 +286,7 @@ class Release:
                 parameter.data.copy_(value)
             if kept:
                 self._substitutes = self._checksummer(self.parameters())
-                provenance.remember(self._substitutes, self._initial_checksums, self._rows)
+                provenance.remember(self._substitutes, self._initial_checksums, self.rows)
             yield
         finally:
             self._substituted, self._substitutes = outside
@@ -333,11 +339,6 @@ class Release:
         if self.steps:
             provenance.mark_trained(self.parameters())
 
-    @property
-    def _rows(self) -> str:
-        setup = self.recorder.ledger.setup
-        return self.loader_rows if setup is None else setup.data
-
     def _weights(self) -> Unchanged:
         before = self._checksums if self._substitutes is None else self._substitutes
         known = self.parameters()[: None if before is None else len(before)]
@@ -347,11 +348,14 @@ class Release:
         if not self.independent_start and provenance.was_trained(parameters):
             self.void(_NO_LEDGER)
         elif self.independent_start and (earlier := provenance.rows_behind(parameters)):
-            if self._rows and self._rows in earlier:
+            own, known = self.rows, [seen for seen in earlier if seen is not None]
+            if own is not None and any(map(own.are, known)):
                 self.void(_SAME_ROWS)
                 self.warn(f"There will be no bound: {_SAME_ROWS}.")
-            elif "" in (self._rows, *earlier):
+            elif own is None or None in earlier:
                 self.warn(_UNKNOWN_ROWS)
+            elif any(map(own.overlap, known)):
+                self.warn(_SHARED_ROWS)
 
     def _check_settings(self) -> None:
         groups = self._optimizer.param_groups

@@ -15,6 +15,7 @@ from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards.generators import Generators
 from itgen.core.ranks import Ranks
+from itgen.core.seen_rows import SeenRows
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError
 from itgen.sgld.audit.ledger import Ledger, Setup
@@ -98,6 +99,7 @@ class Setting:
             optimizer, seed=options.seed, independent_start=options.independent_start
         )
         self.release.candidates = options.candidates
+        self.release.rows = SeenRows.of(self.view.stored, self.view.fingerprint, as_read)
         self.release.plan(steps)
         self.release.join(self.ranks)
         self.release.recorder.ledger.adopt(self._setup(self.levels))

@@ -7,6 +7,7 @@ weights, and w is their mean. It multiplies after clipping, which therefore cann
 is at most 1, so that the clip norm still bounds g.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.utils.data import Subset
 from itgen.core.evaluation import read_labels
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
+from itgen.core.seen_rows import SeenRows
 from itgen.core.training_loss import relative_weights
 from itgen.errors import InputError
 from itgen.sgld.gradients.agreement import Path
@@ -69,11 +71,19 @@ class Units:
         return "training examples" if self.grouping is None else "groups"
 
     def augmentation_warnings(self) -> list[str]:
-        """As of the last `fingerprint`."""
+        """Once `fingerprint` has been taken."""
         return [_AUGMENTED] * self.rows.augmented
 
+    @functools.cached_property
+    def _rows_fingerprint(self) -> str:
+        return self.rows.fingerprint()
+
+    @property
+    def seen(self) -> SeenRows:
+        return SeenRows.of(self.rows, self._rows_fingerprint)
+
     def fingerprint(self) -> str:
-        return self.rows.fingerprint() + (self.grouping.fingerprint() if self.grouping else "")
+        return self._rows_fingerprint + (self.grouping.fingerprint() if self.grouping else "")
 
     def independent_rows(self) -> Examples:
         """One row of each example."""

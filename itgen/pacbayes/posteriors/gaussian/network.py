@@ -190,6 +190,8 @@ class GaussianNetwork(Posterior):
         """
         network = self.network_with({name: x.mean for name, x in self.gaussians().items()})
         provenance.mark_trained(network.parameters())
+        drawn = (p for name, p in network.named_parameters() if name in self.first_weights)
+        provenance.remember_change(drawn, self.first_weights.values())
         return network.eval()
 
     @torch.no_grad()

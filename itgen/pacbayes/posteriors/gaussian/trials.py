@@ -63,7 +63,7 @@ def check_start(model: GaussianNetwork, rows: Embedded) -> None:
     origin = model.origin
     if isinstance(rows.features, Tensor) and not model.seen.size:
         weights, whole = [*model.network.parameters()], _examples(rows.features, rows.targets)
-        if origin.trained_start and whole.fingerprint() in provenance.rows_behind(weights):
+        if origin.trained_start and provenance.came_from(weights, whole):
             raise InputError(_SAME_ROWS)
     # The rows of one group would make one piece of luck count many times.
     rows = rows if rows.grouping is None else rows.take(rows.grouping.one_row_each())
