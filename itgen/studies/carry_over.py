@@ -10,6 +10,13 @@ import numpy as np
 _MARGIN = 5.0
 # With several workers, the run before in the same process lies further back.
 _RUNS_AHEAD = (1, 4, 16)
+_FEWEST_RUNS = 5
+_FIXED = (
+    "All runs on a supersample predict the same, whichever rows they were given. If the training "
+    "function ignores its arguments, or fits a model that has stopped learning, THE GAP AND ITS "
+    "BOUNDS ARE NOT THOSE OF YOUR LEARNER. Build the model inside it, and fit it on the rows that "
+    "it is given."
+)
 _REMEMBERS = (
     "The runs are not separate: each does better on the rows that earlier runs trained on, so the "
     "measured gap is too low and THE BOUNDS DO NOT HOLD. Build the model and its optimizer inside "
@@ -22,6 +29,8 @@ class CarryOver:
 
     def __init__(self) -> None:
         self._advantage, self._variance = np.zeros((2, len(_RUNS_AHEAD)))
+        self._knows_first: bool | None = None
+        self._fixed: list[bool] = []
 
     def add(self, losses: np.ndarray, coins: np.ndarray) -> None:
         """`losses` is shaped (runs, pairs, slots), and `coins` (runs, pairs)."""
@@ -31,5 +40,18 @@ class CarryOver:
             self._advantage[index] += ((2 * coins - 1) * later).sum()
             self._variance[index] += np.square(later).sum()
 
+        if self._knows_first is None:  # A kept model may learn in its first run alone.
+            later = so_far[-1] - so_far[0]
+            margin = _MARGIN * np.sqrt(np.square(later).sum())
+            self._knows_first = bool(((2 * coins[0] - 1) * later).sum() > margin)
+
+    def compare(self, predictions: np.ndarray, labels: np.ndarray) -> None:
+        """A constant or a faultless predictor may well be the same in all runs."""
+        first = predictions[0]
+        is_telling = len(predictions) >= _FEWEST_RUNS and np.ptp(first) and (first != labels).any()
+        self._fixed.append(bool(is_telling and (predictions == first).all()))
+
     def warnings(self) -> list[str]:
-        return [_REMEMBERS] * bool((self._advantage > _MARGIN * np.sqrt(self._variance)).any())
+        if self._knows_first or (self._advantage > _MARGIN * np.sqrt(self._variance)).any():
+            return [_REMEMBERS]
+        return [_FIXED] * (bool(self._fixed) and all(self._fixed))

@@ -231,7 +231,9 @@ def estimate(
         coins = np.stack([design.coins(supersample, split) for split in range(design.splits)])
         true = labels[design.rows(supersample)]
         summaries.append(summarize(runs, coins, true))
-        carry_over.add(np.stack([record["predictions"][-1] != true for record in runs]), coins)
+        predictions = np.stack([record["predictions"][-1] for record in runs])
+        carry_over.add(predictions != true, coins)
+        carry_over.compare(predictions, true)
     assert steps is not None
     absent = np.full(len(steps), np.nan)
     keys = dict.fromkeys(key for summary in summaries for key in summary)

@@ -250,3 +250,27 @@ def test_scores_for_labels_that_are_text_come_with_the_order_that_is_assumed():
     assert not study(scoring).warnings
     with pytest.warns(UserWarning, match="order that begins 'high', 'low'"):
         study(scoring, labels=np.array(["low", "high"])[LABELS])
+
+
+def test_a_kept_model_that_learns_only_once_is_warned_of():
+    coins, known = np.random.default_rng(2).integers(2, size=1000), {}
+
+    def once(rows, labels, seed):
+        known.update({} if known else zip(rows, labels, strict=True))
+        return lambda new: np.array([known.get(row, 0) for row in new])
+
+    with pytest.warns(UserWarning, match="not separate"):
+        study(once, np.arange(1000), coins, n=100, supersamples=5, splits=30)
+
+
+@pytest.mark.parametrize(
+    ("rule", "labels", "warned"),
+    [
+        (lambda x: x > 0, LABELS, True),
+        (lambda x: x > 9, LABELS, False),
+        (lambda x: x > 0, INPUTS[:, 0] > 0, False),
+    ],
+)
+def test_runs_that_ignore_their_rows_are_warned_of(rule, labels, warned, recwarn):
+    found = study(lambda x, y, seed: lambda new: rule(new[:, 0]), labels=labels, splits=5)
+    assert ["predict the same" in text for text in found.warnings] == [True] * warned
