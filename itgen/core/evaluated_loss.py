@@ -21,8 +21,8 @@ class EvaluatedLoss:
     Args:
         function: takes (outputs, targets) of a batch and returns one loss for each example.
         low: the least value of the loss.
-        high: its largest value. The range is checked on every example, and the certificate needs
-            it.
+        high: its largest value. The certificate needs the range, and checks it on every example.
+            Reports without a certificate check it on a few.
         sub_gaussian: R, in the place of a range. It must be valid for every value of the weights,
             which itgen cannot check.
 
@@ -64,6 +64,10 @@ class EvaluatedLoss:
 
 class NotClassificationError(InputError):
     """The 0-1 loss met targets that are no class labels."""
+
+
+class RangeError(InputError):
+    """A loss has left the range that the bounds assume."""
 
 
 _NO_CLASS = -2
@@ -129,7 +133,7 @@ def checked_losses(loss: EvaluatedLoss, outputs: Tensor, targets: Tensor, count:
         valid &= (values >= loss.low) & (values <= loss.high)
     if not valid.all():
         expected = f"in [{loss.low:g}, {loss.high:g}]" if loss.bounded else "finite"
-        raise InputError(
+        raise RangeError(
             f"the evaluated loss gave {values[~valid][0].item():g}, which is not {expected}; "
             "clamp it, or declare its true range"
         )

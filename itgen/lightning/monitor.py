@@ -89,6 +89,8 @@ class Monitor(pl.Callback):
             )
         if self._checks is not None:
             self._checks.check_state()
+            if self._loss is not ZERO_ONE:
+                self._checks.check_range(self._loss)
         self._optimizer.release.settle(self._model)
         report = self._optimizer.report(
             n=self._n, evaluated_loss=self._loss, train_error=train_error
@@ -111,6 +113,8 @@ class Monitor(pl.Callback):
         self._checks = Checks(trainer, release, self._n)
         if self._loss is ZERO_ONE:
             self._checks.check_classification()
+        else:
+            self._checks.check_range(self._loss)
         for message in [] if self._given_n else partial_epoch_warnings(trainer, self._n):
             release.warn(message)
 

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, SequentialSampler
 from itgen.core import guards
 from itgen.core.calling import call_model, eagerly, scores, tensors_in
 from itgen.core.checksums import digest
-from itgen.core.evaluated_loss import NotClassificationError
-from itgen.core.evaluation import fit_zero_one
+from itgen.core.evaluated_loss import EvaluatedLoss, NotClassificationError
+from itgen.core.evaluation import fit_zero_one, range_warnings
 from itgen.core.examples import Examples, like_of
 from itgen.core.seen_rows import SeenRows
 from itgen.core.torch_streams import seeded_globals
@@ -68,7 +68,7 @@ class Checks:
         self._model, self._release = trainer.lightning_module, release
         self._hidden: HiddenState | None = None
         self._pairs: Examples | None = None
-        self._checked_start, self._start_failed = "", False
+        self._checked_start, self._start_failed, self._left_range = "", False, False
         loader = trainer.train_dataloader
         if not isinstance(loader, DataLoader):
             return
@@ -120,6 +120,12 @@ class Checks:
                     fit_zero_one(self._model, self._pairs, None)
             except NotClassificationError:
                 self._warn([_NO_CLASSES])
+
+    def check_range(self, loss: EvaluatedLoss) -> None:
+        if self._pairs is not None and not self._left_range:
+            with suppress(Exception), attributes.preserved(self._model):
+                self._warn(found := range_warnings(self._model, self._pairs, loss))
+                self._left_range = bool(found)
 
     def check_size(self, loader: Any, n: int) -> None:
         """A Trainer may fetch another loader for each epoch."""

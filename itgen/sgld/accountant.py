@@ -395,6 +395,7 @@ class Accountant:
         try:
             loss: EvaluatedLoss | None = self._evaluated_loss()
             table = self._table(None, None, claims=claims) if evaluate else None
+            self._scoring.check_range(unless=evaluate)
         except NotClassificationError as error:
             loss, unevaluated = None, str(error)
         release = self.optimizer.release

@@ -1,6 +1,7 @@
 """The losses of an accountant's predictor: that of the certificate, and those of its claims."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from itgen.core.evaluation import (
     fit_claims,
     fit_zero_one,
     loss_table,
+    range_warnings,
     try_claims,
 )
 from itgen.core.examples import Examples
@@ -23,6 +25,7 @@ from itgen.core.ranks import Ranks
 from itgen.core.torch_streams import seeded_torch
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError
+from itgen.sgld.certifier.guards import attributes
 from itgen.sgld.gradients.units import Units
 from itgen.sgld.optimizer import SGLD
 from itgen.sgld.precision import full_precision
@@ -55,6 +58,7 @@ class Scoring:
         self._fitted: tuple[EvaluatedLoss, Reading] | None = None
         self._claims: tuple[Claim, ...] | None = None if claims else ()
         self._constant_error: float | None = None
+        self._range_is_due: float = 0
 
     @property
     def is_fitted(self) -> bool:
@@ -103,6 +107,20 @@ class Scoring:
                     optimizer.release.warn(message)
         table = with_masks(table, listed, slice(None) if dataset is None else None)
         return by_example(table, grouping)
+
+    def check_range(self, *, unless: bool) -> None:
+        """For reports that evaluate nothing; less and less often, and until it has failed."""
+        optimizer = self._optimizer
+        if unless or self._classifies or optimizer.steps < self._range_is_due:
+            return
+        self._range_is_due = 2 * optimizer.steps + 1
+        found: list[str] = []
+        # Such a report needs no loss that runs.
+        with suppress(Exception), attributes.preserved(self._model):
+            found = range_warnings(self._model, self._units.rows, self._given)
+        for message in found:
+            self._range_is_due = np.inf
+            optimizer.release.warn(message)
 
     def notes(self) -> list[str]:
         averaged = any("average" in state for state in self._optimizer.state.values())

@@ -21,7 +21,7 @@ import itgen
 from itgen.core import provenance
 from itgen.errors import collected_warnings
 from itgen.lightning import Monitor, SGLDModule
-from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp
+from tests.helpers import blobs, flat, logged, make_accountant, make_trainer, mlp, train
 
 
 class Hooks:
@@ -316,3 +316,21 @@ def test_a_loader_that_reads_whole_batches_is_no_cause_for_a_warning(tmp_path):
     batches = BatchSampler(RandomSampler(range(60)), 10, False)
     loader = DataLoader(blobs(dtype=torch.float32), batch_size=None, sampler=batches)
     assert not fit(Own(), tmp_path, loader=loader)[0].warnings
+
+
+@pytest.mark.parametrize("high", [0.5, 100])
+@pytest.mark.parametrize("monitored", [True, False])
+def test_a_range_is_tried_where_no_certificate_checks_it(monitored, high, tmp_path):
+    class Callable(Own):
+        def forward(self, x):
+            return self.model(x)
+
+    loss = itgen.EvaluatedLoss(nn.CrossEntropyLoss(reduction="none"), low=0, high=high)
+    with collected_warnings():
+        if monitored:
+            trainer = make_trainer(tmp_path, callbacks=[Monitor(evaluated_loss=loss)], max_steps=2)
+            trainer.fit(Callable(), DataLoader(blobs(dtype=torch.float32), 10))
+            report = trainer.callbacks[0].report()
+        else:
+            report = train(make_accountant(evaluated_loss=loss), 1).report(evaluate=False)
+    assert ["not in [0, 0.5]" in text for text in report.warnings] == [True] * (high < 1)

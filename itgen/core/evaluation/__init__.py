@@ -12,6 +12,7 @@ from itgen.core.evaluation.losses import (
     example_losses,
     loss_table,
     mean_loss,
+    range_warnings,
     trial_table,
     try_claims,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "fit_zero_one",
     "loss_table",
     "mean_loss",
+    "range_warnings",
     "read_labels",
     "trial_table",
     "try_claims",

@@ -22,6 +22,7 @@ from itgen.core.calling import (
 from itgen.core.claims import Claim, ClassClaim, meets, rule_warnings
 from itgen.core.evaluated_loss import (
     EvaluatedLoss,
+    RangeError,
     checked_losses,
     predicted_and_true,
     zero_one,
@@ -78,6 +79,19 @@ def trial_table(model: nn.Module, batch: tuple[Any, Any], wanted: _Wanted) -> Te
     inputs, targets = batch
     outputs = restore_batch(call_model(model, map_tensors(torch.clone, inputs)), targets)
     return _score(wanted, (inputs, outputs, targets), count_examples(targets))
+
+
+@torch.no_grad()
+def range_warnings(model: nn.Module, examples: Examples, loss: EvaluatedLoss) -> list[str]:
+    """For bounds that need no pass over the rows, a few rows stand in for them all."""
+    like = like_of(model)
+    try:
+        with eagerly(), evaluation_mode(model), seeded_globals(0, "range", device=like.device):
+            for rows in np.array_split(examples.drawn_rows(_TRIED_ROWS), min(len(examples), 6)):
+                trial_table(model, examples.gather(rows, like), (loss, ()))
+    except RangeError as error:
+        return [f"THE BOUNDS DO NOT HOLD: {error}."]
+    return []
 
 
 def check_targets_keep(examples: Examples, dtype: torch.dtype) -> None:
