@@ -83,6 +83,15 @@ def own_ways_to_predict(module: Any) -> list[str]:
     return [name for name in found if is_users(getattr(module, name))]
 
 
+def own_way_notes(module: Any) -> list[str]:
+    own = own_ways_to_predict(module)
+    note = (
+        f"The module has its own {', '.join(own)}. The certificate is about forward, or about the "
+        "loss that you gave, and covers other ways to predict only if they give the same."
+    )
+    return [note] * bool(own)
+
+
 def eagerly() -> AbstractContextManager[Any]:
     """Run compiled modules as plain Python, where hooks and `vmap` can follow them."""
     # Nothing can be compiled before torch has imported its compiler, which is slow to import.

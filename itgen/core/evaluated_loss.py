@@ -72,7 +72,8 @@ class RangeError(InputError):
 
 _NO_CLASS = -2
 _NOT_CLASSIFICATION = (
-    "the default 0-1 loss needs one tensor of scores, and one class label for each example; "
+    "the default 0-1 loss needs one tensor of scores, and one class label for each example, "
+    "which for a single score is 0 or 1, or -1 or 1; "
     "pass evaluated_loss=itgen.EvaluatedLoss(...) for another task"
 )
 
@@ -83,6 +84,16 @@ def check_two_classes(labels: Tensor) -> None:
             "a single output tells two classes apart, but the labels hold both -1 and 0; give the "
             "model an output for each class, or pass evaluated_loss=itgen.EvaluatedLoss(...)"
         )
+
+
+def unscored_warnings(largest_label: float, width: int) -> list[str]:
+    message = (
+        f"itgen reads the {width:,} scores as the labels 0 to {width - 1:,}, but there is a label "
+        f"{largest_label:g}, which then always counts as an error. If the scores stand for other "
+        "labels, THE BOUNDS ARE ABOUT ANOTHER PREDICTOR. Number the labels from 0, or give "
+        "certify_held_out their order as classes=."
+    )
+    return [message] * bool(largest_label >= width)
 
 
 def predicted_and_true(

@@ -21,7 +21,7 @@ from itgen.core.claims import (
     spelled_out,
     with_masks,
 )
-from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
+from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss, unscored_warnings
 from itgen.core.evaluation import check_rule, fit_claims, fit_zero_one, loss_table, try_claims
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
@@ -141,7 +141,7 @@ def certify_held_out(
     warnings += misaligned(inputs, indices)
     warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []
     warnings += [_TRAINING_ROWS] * _fitted_on(predictor, inputs)
-    classes = getattr(predictor, "classes_", None) if classes is None else classes
+    classes = _own_classes(predictor) if classes is None else classes
     # A layer that is named predict is only a part of the model.
     has_method = not isinstance(getattr(predictor, "predict", None), nn.Module | None)
     if isinstance(predictor, nn.Module):
@@ -163,9 +163,14 @@ def certify_held_out(
         fed = copied(inputs) if any(map(_has_a_condition, listed)) else inputs
         outputs, mode = predictions_of(call, fed, count), []
         table, spelled = table_of((inputs, outputs, true), loss, listed, classes)
-        if loss is not None and outputs[0].size > 1 and any(isinstance(x, str) for x in listed):
+        width = outputs.size // count
+        if loss is not None and width > 1 and any(isinstance(x, str) for x in listed):
             mode = [OWN_RULE.rstrip(".")]
             warnings += rule_warnings(table[:, 0], *labels_of(outputs, true, classes))
+        reads_classes = loss is None or any(isinstance(claim, str) for claim in listed)
+        if reads_classes and classes is None and width > 1:
+            numbers = [key for key in label_keys(true) if isinstance(key, int | float)]
+            warnings += unscored_warnings(max(numbers, default=0), width)
         warnings += [_UNSTEADY] * is_unsteady(call, inputs, outputs)
     table = with_masks(table, spelled)
     certificate, stated = held_out_bounds(
@@ -187,6 +192,11 @@ def certify_held_out(
         claims=stated,
         warnings=(*delta_warnings(delta), *map(warn, warnings)),
     )
+
+
+def _own_classes(predictor: Any) -> Any:
+    """Also from the owner of a method such as `predict_proba`."""
+    return getattr(getattr(predictor, "__self__", predictor), "classes_", None)
 
 
 def _has_a_condition(claim: Claim | str) -> bool:

@@ -56,7 +56,7 @@ _RESIZED = (
     "first epoch, and NOT ON THOSE THAT ARE READ NOW."
 )
 _PART = (
-    "The Trainer reads only the same first {:,} {} in each epoch. The bounds are about the "
+    "The Trainer reads only the same first {} in each epoch. The bounds are about the "
     "error on all {:,} rows, and not on those that it reads; for these, pass Monitor(n=...)."
 )
 
@@ -174,9 +174,10 @@ def partial_epoch_warnings(trainer: Any, n: int) -> list[str]:
     sampler, read = sampler_of(loader), trainer.num_training_batches
     source = getattr(sampler, "data_source", getattr(sampler, "dataset", loader.dataset))
     if len(source) < n:
-        return [_PART.format(len(source), "rows", n)]
+        return [_PART.format(f"{len(source):,} rows", n)]
     in_order = isinstance(sampler, SequentialSampler) or not getattr(sampler, "shuffle", True)
-    return [_PART.format(read, "batches", n)] * (in_order and read < len(loader))
+    batches = "batch" if read == 1 else f"{read:,} batches"
+    return [_PART.format(batches, n)] * (in_order and read < len(loader))
 
 
 def _any_loss(outputs: Any, targets: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from itgen.core.calling import own_way_notes
 from itgen.core.claims import Claim, with_masks
 from itgen.core.evaluated_loss import ZERO_ONE, EvaluatedLoss
 from itgen.core.evaluation import (
@@ -127,7 +128,7 @@ class Scoring:
         reading = ""
         if self._fitted:
             reading = self._fitted[1].note if self._classifies else self._fitted[1].claims_note
-        return [reading, _AVERAGED * averaged]
+        return [reading, _AVERAGED * averaged, *own_way_notes(self._model)]
 
     def against_constant(self, certificate: Bound, chunk_size: int) -> str:
         """A note if the commonest class would do as well, unless the classes were weighed."""

@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from itgen import InputError
 from itgen.theory.bound import format_bound
 from tests.certifier.problems import make, normed, train, why_void
-from tests.helpers import blobs, mlp
+from tests.helpers import blobs, make_accountant, mlp
 
 
 class Indirect(nn.Module):
@@ -137,3 +137,21 @@ def test_rows_that_never_repeat_do_not_make_the_copy_look_different():
         predictor = train(model, certifier).predictor()
     inputs, labels = (rows := blobs(seed=1)).tensors
     assert certifier.evaluate(rows) == (predictor(inputs).argmax(1) != labels).double().mean()
+
+
+def test_labels_that_the_loop_shifts_are_warned_of():
+    inputs, labels = blobs(120).tensors
+    model, _, certifier = make(mlp(), TensorDataset(inputs, labels + 1), steps=1)
+    for x, y in certifier.batches():
+        nn.functional.cross_entropy(model(x), y - 1).backward()
+        certifier.step()
+    with pytest.warns(UserWarning, match="labels 0 to 2, but there is a label 3"):
+        assert certifier.report().warnings
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_models_own_predict_is_named_as_not_certified(own):
+    kind = type("Own", (nn.Sequential,), {"predict": lambda self, x: self(x) > 2} if own else {})
+    model, _, certifier = make(kind(*mlp()), steps=1)
+    for report in (train(model, certifier).report(), make_accountant(kind(*mlp())).report()):
+        assert any("its own predict" in note for note in report.notes) == own

@@ -307,3 +307,19 @@ def test_statistics_of_a_call_are_noticed_in_the_few_rows_that_they_affect():
 
     with pytest.warns(UserWarning, match="statistics over the rows"):
         itgen.certify_held_out(outliers, ROWS, ROWS[:, 0] > 2)
+
+
+def test_the_scores_of_a_method_are_read_by_its_owners_classes():
+    tree = DecisionTreeClassifier(max_depth=1).fit(ROWS[:200], LABELS[:200] + 1)
+    found, expected = (
+        itgen.certify_held_out(way, ROWS[200:], LABELS[200:] + 1, claims=["recall"])
+        for way in (tree.predict_proba, tree)
+    )
+    assert found == expected and found.error < 0.3
+
+
+@pytest.mark.parametrize("predictor", [linear(), lambda x: x[:, :1] * [-1, 1]])
+def test_a_label_beyond_the_scores_is_warned_of(predictor):
+    with pytest.warns(UserWarning, match="labels 0 to 1, but there is a label 2"):
+        itgen.certify_held_out(predictor, ROWS, LABELS + 1)
+    assert not itgen.certify_held_out(predictor, ROWS, LABELS + 1, classes=[1, 2]).warnings

@@ -198,7 +198,7 @@ def test_what_learns_beside_the_optimizer_is_warned_of(tmp_path):
 
 
 def test_an_epoch_of_only_the_first_batches_is_warned_of(tmp_path):
-    assert "first 1 batches" in warnings_of(Memorizer(), coins(), tmp_path, limit_train_batches=1)
+    assert "first batch in" in warnings_of(Memorizer(), coins(), tmp_path, limit_train_batches=1)
 
 
 def test_a_start_is_not_independent_of_the_rows_that_it_was_just_trained_on(tmp_path):

@@ -20,6 +20,7 @@ from itgen.core.evaluated_loss import (
     EvaluatedLoss,
     NotClassificationError,
     check_two_classes,
+    unscored_warnings,
     zero_one,
 )
 from itgen.core.examples import Examples, like_of
@@ -30,6 +31,8 @@ from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import InputError
 
+_FEW_ROWS = 256
+
 
 def read_labels(examples: Examples, rows: np.ndarray, chunk_size: int) -> Tensor:
     """The targets of these rows, shaped (rows, numbers)."""
@@ -38,8 +41,8 @@ def read_labels(examples: Examples, rows: np.ndarray, chunk_size: int) -> Tensor
         return torch.cat([examples.gather(chunk)[1] for chunk in chunks]).reshape(len(rows), -1)
 
 
-def _labelled_rows(examples: Examples) -> np.ndarray:
-    return np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(5000)
+def _labelled_rows(examples: Examples, most: int = 5000) -> np.ndarray:
+    return np.arange(len(examples)) if examples.in_memory else examples.drawn_rows(most)
 
 
 def commonest_class_error(
@@ -85,6 +88,14 @@ def _with_a_graph(model: nn.Module) -> Iterator[None]:
             p.requires_grad_(False)
 
 
+def _unscored(examples: Examples, width: int) -> tuple[str, ...]:
+    try:
+        labels = read_labels(examples, _labelled_rows(examples, _FEW_ROWS), _FEW_ROWS)
+    except RuntimeError:  # A collate_fn that drops rows is named by a later check.
+        return ()
+    return tuple(unscored_warnings(float(labels.double().max()), width))
+
+
 def fit_zero_one(
     model: nn.Module, examples: Examples, loss: ExampleLoss | None
 ) -> tuple[EvaluatedLoss, Reading]:
@@ -105,7 +116,7 @@ def fit_zero_one(
         outputs = scores(whole)
         zero_one(outputs, targets)
         if outputs.numel() != len(outputs):
-            return ZERO_ONE, Reading()
+            return ZERO_ONE, Reading(unscored=_unscored(examples, outputs.shape[1]))
         # Sorted rows would keep the two apart in every chunk.
         check_two_classes(read_labels(examples, _labelled_rows(examples), 256))
         reading = read_single_output(model, (inputs, whole, targets), loss)

@@ -32,11 +32,13 @@ class Reading(NamedTuple):
     Attributes:
         doubt: what speaks against the threshold, whatever the weights.
         settled: whether the model or its loss shows what the output means.
+        unscored: the warnings of labels that have no score.
     """
 
     threshold: float | None = None
     doubt: str = ""
     settled: bool = True
+    unscored: tuple[str, ...] = ()
 
     @property
     def note(self) -> str:
@@ -61,7 +63,7 @@ class Reading(NamedTuple):
             "Certify a loss that applies your rule, or let the model return its output less your "
             "threshold."
         )
-        return [message] if doubt else []
+        return [message] * bool(doubt) + list(self.unscored)
 
 
 def read_single_output(

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from itgen.core.calling import own_ways_to_predict
 from itgen.core.checksums import checksum
 from itgen.core.guards import evaluation_mode
 from itgen.errors import InputError
@@ -202,8 +201,6 @@ class Fitting:
         except (RuntimeError, AttributeError):
             self._needs_trainer = True
             self.setting.warn([_NEEDS_TRAINER])
-        if own := own_ways_to_predict(self._trainer.lightning_module):
-            self.results.notes.append(predicting.OWN_STEP.format(", ".join(own)))
         with self.results.trying():
             self._compare_predict_step()
             lost = rebuilding_warnings(self._trainer.lightning_module, self.setting.view)

@@ -34,10 +34,6 @@ NOT_RUN = (
     "predict_step fails on the training rows outside trainer.predict, so itgen cannot compare it "
     "with forward. If it predicts by another rule, the certificate is NOT ABOUT trainer.predict."
 )
-OWN_STEP = (
-    "The module has its own {}. The certificate is about forward, or about losses=, and covers "
-    "other ways to predict only if they give the same."
-)
 _TRIED_ROWS = 256
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from itgen.core import guards, provenance
+from itgen.core.calling import own_way_notes
 from itgen.core.claims import Claim, with_masks
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping, by_example
@@ -81,7 +82,7 @@ class Results:
         self._sampled = np.empty(0)
         self._report: tuple[Any, Report] | None = None
         model, trained = run.setting.model, run.contributions.parameters
-        self.notes: list[str] = []
+        self.notes = own_way_notes(model)
         self._hidden = HiddenState(model, trained, run.setting.view.probe, self._as_at_first)
 
     @contextmanager
