@@ -308,3 +308,34 @@ def test_a_whitening_from_reserved_rows_is_not_taken_for_a_trained_body():
     data = TensorDataset(torch.tensor(split.train.inputs), torch.tensor(split.train.targets))
     torch.manual_seed(0)
     assert not start_warnings(nn.Sequential(whiten, nn.Linear(10, 10)), data)
+
+
+class Masked(nn.Linear):
+    """The first input says whether the last class is on offer."""
+
+    def forward(self, x):
+        absent = (x[:, :1] > 0) & (torch.arange(3) == 2)
+        return super().forward(x).masked_fill(absent, -torch.inf)
+
+
+def test_a_mask_of_infinities_does_not_hide_a_trained_start():
+    inputs, labels = coins(200, 200).tensors
+    data = TensorDataset(inputs, labels + (inputs[:, 0] < 0))
+    assert not start_warnings(Masked(200, 3), data)
+    assert start_warnings(fitted(Masked(200, 3), data, 60, 0.05), data)
+
+
+@pytest.mark.parametrize("gap", ["input", "target"])
+@pytest.mark.parametrize("new_head", [True, False])
+def test_a_nan_in_one_row_does_not_hide_a_trained_start(gap, new_head):
+    data = coins(500, 30)
+    body = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 16), nn.Tanh())
+    inputs, targets = data.tensors[0].clone(), F.one_hot(data.tensors[1]).float()
+    (inputs if gap == "input" else targets)[7, 0] = torch.nan
+    rows, loss = Examples(TensorDataset(inputs, targets)), ExampleLoss(F.cross_entropy)
+    model = nn.Sequential(body, nn.Linear(16, 2))
+    assert not check_start(model, rows, loss, 512)
+    fitted(model, data, 60, 0.01)
+    if new_head:
+        nn.init.zeros_(model[1].weight)
+    assert check_start(model, rows, loss, 512)

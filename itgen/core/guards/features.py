@@ -27,8 +27,17 @@ def target_columns(targets: Tensor) -> np.ndarray | None:
     if values.shape[1] == 1 and not targets.is_floating_point():
         classes, counts = np.unique(values, return_counts=True)
         values = (values == classes[np.argsort(-counts)[:_MOST_COLUMNS]]).astype(float)
-    usable = values.shape[1] <= _MOST_COLUMNS and np.isfinite(values).all() and values.std(0).any()
-    return values - values.mean(0) if usable else None
+    if values.shape[1] > _MOST_COLUMNS:
+        return None
+    centred = _centred(values)
+    return centred if centred.std(0).any() else None
+
+
+def _centred(table: np.ndarray) -> np.ndarray:
+    """An entry that is not finite counts as its column's mean."""
+    finite = np.isfinite(table)
+    means = np.where(finite, table, 0).sum(0) / np.maximum(1, finite.sum(0))
+    return np.where(finite, table - means, 0)
 
 
 def stored_tensors(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
@@ -103,11 +112,8 @@ def _left_out_errors(features: Tensor, columns: np.ndarray) -> np.ndarray:
     """Each row's squared error under a ridge regression on all the others."""
     width = features[0].numel()
     count = min(len(columns), max(512, int(_MOST_OPERATIONS / width**2)))
-    centred = features[:count].reshape(-1, width).double().cpu().numpy()
+    centred = _centred(features[:count].reshape(-1, width).double().cpu().numpy())
     columns = columns[:count]
-    if not np.isfinite(centred).all():  # Such features tell nothing.
-        return np.square(columns).sum(1)
-    centred = centred - centred.mean(0)
     ridge = np.square(centred).sum() / len(centred) or 1
     if len(centred) <= width:
         inverse = np.linalg.inv(centred @ centred.T + ridge * np.eye(len(centred)))

@@ -114,7 +114,11 @@ def _fit(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> tuple[fl
     """The mean loss, and by how many standard errors the rows' own targets lower it."""
     pairs = [_own_and_swapped(model, loss, *s.batch(), len(s)) for s in samples]
     own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
-    gains = swapped - own
+    # A NaN in one row, or a target that a mask rules out, must not hide all the other rows.
+    finite = own.isfinite() & swapped.isfinite()
+    if int(finite.sum()) < 2:
+        return math.nan, math.nan
+    own, gains = own[finite], (swapped - own)[finite]
     return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
 
 

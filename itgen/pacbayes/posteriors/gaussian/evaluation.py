@@ -31,7 +31,10 @@ class Poll:
         self, network: nn.Module, weights: Weights, classes: int, features: Inputs
     ) -> None:
         if not all(x.mean.isfinite().all() and x.ratio.isfinite().all() for x in weights.values()):
-            raise InputError("the posterior's weights are not finite: train again with a lower lr")
+            raise InputError(
+                "the posterior's weights are not finite: train again with a lower lr; or, if the "
+                "network masks scores with -inf, fill in -1e4 instead"
+            )
         self._passes = Passes(network, weights, classes, features)
         self._weights, self._classes, self._features = weights, classes, features
         self._device = next(iter(weights.values())).mean.device
