@@ -200,6 +200,11 @@ def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) ->
             slack = 1e-3 * np.nan_to_num(outputs, posinf=0, neginf=0).std()
             if not np.allclose(again, before, 1e-4, slack, equal_nan=True):
                 return True
-        elif not np.array_equal(again.astype(str), before.astype(str)):  # NaN may be among labels.
+        elif not _same_labels(again, before):
             return True
     return False
+
+
+def _same_labels(first: np.ndarray, second: np.ndarray) -> bool:
+    """As values, so that 1 is 1.0; or as text, so that NaN is NaN."""
+    return np.array_equal(first, second) or np.array_equal(first.astype(str), second.astype(str))

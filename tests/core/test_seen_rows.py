@@ -65,6 +65,14 @@ def test_a_sample_of_hashes_shows_the_overlap_of_large_sets(start, stop):
     assert not second.are(first) and second.overlap(first) == (start < 20_000)
 
 
+@pytest.mark.parametrize(("shared", "notable"), [(9, False), (11, True)])
+def test_an_overlap_counts_from_two_in_a_hundred_rows(shared, notable):
+    rows = blobs(1000)
+    parts = range(500), range(500 - shared, 1000 - shared)
+    first, second = (SeenRows.of(Examples(Subset(rows, part)), str(part)) for part in parts)
+    assert second.overlap(first) == notable
+
+
 @pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
 def test_a_part_of_a_dataset_is_known_as_held_out_rows(convert):
     part = Subset(ROWS, range(0, 120, 2))

@@ -87,8 +87,13 @@ def test_only_dates_that_are_far_earlier_are_noted(years, tmp_path, caplog):
     assert ("an early date" in caplog.text) == bool(caplog.text) == (years < 0)
 
 
-@pytest.mark.parametrize("renamed", [50, 5])
-def test_a_common_category_in_another_spelling_is_noted(renamed, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("rows", "renamed", "noted"),
+    [(200, 21, True), (200, 19, False), (40, 10, True), (40, 9, False)],
+)
+def test_a_common_category_in_another_spelling_is_noted(rows, renamed, noted, tmp_path, caplog):
     sides = ["north", "east", "south", "west"] * 50
-    encoder_of(tmp_path, side=sides).encode({"side": sides[renamed:] + ["N"] * renamed})
-    assert ("position 150: column 'side'" in caplog.text) == bool(caplog.text) == (renamed == 50)
+    encoder_of(tmp_path, side=sides).encode({"side": sides[renamed:rows] + ["N"] * renamed})
+    assert (
+        (f"position {rows - renamed}: column 'side'" in caplog.text) == bool(caplog.text) == noted
+    )

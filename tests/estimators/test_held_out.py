@@ -323,3 +323,10 @@ def test_a_label_beyond_the_scores_is_warned_of(predictor):
     with pytest.warns(UserWarning, match="labels 0 to 1, but there is a label 2"):
         itgen.certify_held_out(predictor, ROWS, LABELS + 1)
     assert not itgen.certify_held_out(predictor, ROWS, LABELS + 1, classes=[1, 2]).warnings
+
+
+def test_a_label_may_come_back_as_another_type_of_number():
+    def by_size(rows):
+        return sign(rows).astype(float if len(rows) == 1 else int)
+
+    assert not itgen.certify_held_out(by_size, ROWS, LABELS).warnings

@@ -274,3 +274,6 @@ def test_a_kept_model_that_learns_only_once_is_warned_of():
 def test_runs_that_ignore_their_rows_are_warned_of(rule, labels, warned, recwarn):
     found = study(lambda x, y, seed: lambda new: rule(new[:, 0]), labels=labels, splits=5)
     assert ["predict the same" in text for text in found.warnings] == [True] * warned
+    assert not study(
+        lambda x, y, seed: lambda new: rule(new[:, 0]), labels=labels, splits=4
+    ).warnings

@@ -116,7 +116,8 @@ def _fit(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> tuple[fl
     own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
     # A NaN in one row, or a target that a mask rules out, must not hide all the other rows.
     finite = own.isfinite() & swapped.isfinite()
-    if int(finite.sum()) < 2:
+    # But weights that fail on most rows must not win by the few that are left.
+    if int(finite.sum()) < 2 or own.isfinite().double().mean() < 0.5:
         return math.nan, math.nan
     own, gains = own[finite], (swapped - own)[finite]
     return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
