@@ -121,3 +121,12 @@ def test_one_column_may_repeat_as_often_as_its_grid_explains(values, copies, loa
     rows = [[str(day), int(x) / 100, "ab"[x % 2]] for day, x in zip(days, numbers, strict=True)]
     warnings = load([["day", "x", "label"], *rows]).warnings
     assert any("too fine" in text for text in warnings) == (copies > 1)
+
+
+def test_columns_that_follow_from_others_do_not_make_chance_repeats_look_like_copies(load):
+    cases = np.random.default_rng(0).integers(20, size=(1200, 3))[:, [0, 1, 2, 0, 1]]
+    rows = [[k, *(f"kind {x}" for x in row), "ab"[row[0] % 2]] for k, row in enumerate(cases)]
+    assert len(np.unique(cases, axis=0)) < 0.95 * len(cases)
+    assert not any(
+        "equal another" in text for text in load([["id", *"vwxyz", "label"], *rows]).warnings
+    )

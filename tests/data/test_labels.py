@@ -85,10 +85,10 @@ def test_two_classes_that_differ_only_in_spelling_can_be_declared(load, names):
     assert (split.classes, set(split.train.targets)) == (names, {0, 1})
 
 
-@pytest.mark.parametrize("joined", [True, False])
-def test_a_full_stop_that_may_tell_two_classes_apart_is_warned_of(joined, tmp_path):
-    stops = [k >= 100 if joined else k % 4 == 0 for k in range(200)]
+@pytest.mark.parametrize(("blocks", "warned"), [(2, False), (11, False), (12, True)])
+def test_a_full_stop_that_may_tell_two_classes_apart_is_warned_of(blocks, warned, tmp_path):
+    stops = [k * blocks // 200 % 2 for k in range(200)]
     lines = [f"{k / 7},{'VW'[k % 2]}{'.' * stop}" for k, stop in enumerate(stops)]
     (path := tmp_path / "rows.csv").write_text("\n".join(["x,label", *lines]))
     split = load_split(DataConfig(name=None, path=str(path)), seed=0)
-    assert any("'V', 'V.' are read as one" in text for text in split.warnings) != joined
+    assert any("'V', 'V.' are read as one" in text for text in split.warnings) == warned

@@ -97,3 +97,11 @@ def test_a_common_category_in_another_spelling_is_noted(rows, renamed, noted, tm
     assert (
         (f"position {rows - renamed}: column 'side'" in caplog.text) == bool(caplog.text) == noted
     )
+
+
+@pytest.mark.parametrize(("width", "noted"), [(0.09, True), (0.11, False)])
+def test_variation_counts_as_lost_below_a_tenth_of_the_spread(width, noted, tmp_path, caplog):
+    encoder = encoder_of(tmp_path, size=np.random.default_rng(0).normal(size=200))
+    (feature,) = encoder.features
+    encoder.encode({"size": feature.median + feature.spread * np.linspace(0, width, 20)})
+    assert ("varies far less" in caplog.text) == noted
