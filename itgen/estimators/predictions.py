@@ -37,7 +37,10 @@ def as_array(values: Any) -> np.ndarray:
             "some predictions or targets are masked, and the values under a mask mean nothing; "
             "fill them in, as with a label that counts as wrong"
         )
-    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values  # NumPy lacks it.
+    return np.asarray(values)
 
 
 def as_tensor(values: np.ndarray) -> Any:
@@ -206,5 +209,11 @@ def is_unsteady(call: Callable[[Any], Any], inputs: Any, outputs: np.ndarray) ->
 
 
 def _same_labels(first: np.ndarray, second: np.ndarray) -> bool:
-    """As values, so that 1 is 1.0; or as text, so that NaN is NaN."""
-    return np.array_equal(first, second) or np.array_equal(first.astype(str), second.astype(str))
+    """As text, so that a missing label equals itself; or as values, so that 1 is 1.0."""
+    if first.shape != second.shape:
+        return False
+    differ = first.astype(str) != second.astype(str)
+    try:
+        return np.array_equal(first[differ], second[differ])
+    except TypeError:  # A label against pandas' NA.
+        return False

@@ -330,3 +330,23 @@ def test_a_label_may_come_back_as_another_type_of_number():
         return sign(rows).astype(float if len(rows) == 1 else int)
 
     assert not itgen.certify_held_out(by_size, ROWS, LABELS).warnings
+
+
+@pytest.mark.parametrize("dtype", ["string", "boolean", object])
+def test_a_prediction_of_pandas_na_counts_as_wrong(dtype):
+    def unsure(rows):
+        labels = pd.Series(sign(rows) == 1).astype(dtype)
+        return labels.mask(np.asarray(rows)[:, 1] > 1, pd.NA)
+
+    labels = pd.Series(sign(ROWS) == 1).astype(dtype)
+    found = itgen.certify_held_out(unsure, ROWS, labels)
+    assert found.error == pytest.approx(np.mean(ROWS[:, 1] > 1)) and found.error > 0
+
+
+def test_scores_may_be_bfloat16():
+    def scores(rows):
+        return torch.eye(2, dtype=torch.bfloat16)[sign(rows)]
+
+    assert itgen.certify_held_out(scores, ROWS, LABELS) == itgen.certify_held_out(
+        sign, ROWS, LABELS
+    )
