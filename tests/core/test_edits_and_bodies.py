@@ -14,7 +14,6 @@ import itgen
 from itgen.core.examples import Examples
 from itgen.core.guards import RowWatch, check_repeats, check_start
 from itgen.core.guards.features import _left_out_errors
-from itgen.core.guards.start import _fit
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import collected_warnings
 from itgen.lightning import SGLDModule
@@ -340,14 +339,3 @@ def test_a_nan_in_one_row_does_not_hide_a_trained_start(gap, new_head):
     if new_head:
         nn.init.zeros_(model[1].weight)
     assert check_start(model, rows, loss, 512)
-
-
-@pytest.mark.parametrize(("broken", "judged"), [(40, True), (60, False)])
-def test_weights_are_not_judged_by_a_minority_of_the_rows(broken, judged):
-    data = coins(100, 4)
-    data.tensors[0][:broken] = torch.nan
-    samples = [Examples(data).read(np.arange(100))]
-    with torch.no_grad():
-        assert (
-            np.isfinite(_fit(nn.Linear(4, 2), samples, ExampleLoss(F.cross_entropy))[0]) == judged
-        )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
 _MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
+_FAR_OUT = 5  # times the upper quartile of the rows' distances from the median
 
 
 def telling_rows(n: int, weights: int, *, at_least: int) -> int:
@@ -34,8 +35,16 @@ def target_columns(targets: Tensor) -> np.ndarray | None:
 
 
 def _centred(table: np.ndarray) -> np.ndarray:
-    """An entry that is not finite counts as its column's mean."""
+    """An entry that is not finite counts as its column's mean, and far rows are drawn in.
+
+    Otherwise a few rows with a code such as -9999 would drown all the others.
+    """
     finite = np.isfinite(table)
+    few = np.ma.masked_invalid(table[:: max(1, len(table) // 64)])  # enough for a rough middle
+    table = np.where(finite, table - np.ma.median(few, 0).filled(0), 0)
+    if (distances := np.linalg.norm(table, axis=1)).any():
+        limit = _FAR_OUT * np.quantile(distances[distances > 0], 0.75)
+        table *= limit / np.maximum(limit, distances)[:, None]
     means = np.where(finite, table, 0).sum(0) / np.maximum(1, finite.sum(0))
     return np.where(finite, table - means, 0)
 

@@ -4,10 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.stats import rankdata
 from torch import Tensor, nn
 
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over, scores, tensors_in
@@ -27,7 +28,7 @@ from itgen.core.training_loss import ExampleLoss
 _ROWS, _MOST_HEADS = 2048, 3
 _HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SIGNIFICANT = 4.0  # standard errors
-# A fresh network is one more random rival, so it beats them all in one case of about 500.
+# A fresh network is one more random rival, so on each scale it beats them all once in about 500.
 _RIVALS, _FIRST_RIVALS, _FAR_AHEAD = 500, 20, 6.0
 
 _KNOWS_THE_ROWS = (
@@ -40,6 +41,50 @@ _KNOWS_THE_ROWS = (
     "with a model that was pretrained on other data, set independent_start=True (in a "
     "config, sgld.independent_start=true)."
 )
+
+
+_Scale = Callable[[np.ndarray], np.ndarray]
+
+
+def _signed_ranks(differences: np.ndarray) -> np.ndarray:
+    ranks = np.zeros(len(differences))
+    differ = differences != 0
+    ranks[differ] = rankdata(np.abs(differences[differ]))
+    return ranks * np.sign(differences)
+
+
+def _sizes(differences: np.ndarray) -> np.ndarray:
+    """An infinite difference counts as the largest of the others."""
+    largest = np.abs(differences[np.isfinite(differences)]).max(initial=0) or 1
+    return differences.clip(-largest, largest) / largest
+
+
+# Sizes show a large gain on a rare class. Ranks show a gain that a few huge losses would drown.
+_SCALES = (_sizes, _signed_ranks)
+
+
+class _Fit(NamedTuple):
+    """Each row's loss with its own target and with another row's. A NaN counts as infinite."""
+
+    own: np.ndarray
+    swapped: np.ndarray
+
+    def gain(self, scale: _Scale) -> float:
+        """By how many standard errors the rows' own targets lower the loss."""
+        # A missing value, or a target that a mask rules out, says nothing of the weights.
+        finite = np.isfinite(self.own) & np.isfinite(self.swapped)
+        gains = scale(self.swapped[finite] - self.own[finite])
+        if len(gains) < 2 or not gains.any():
+            return 0.0
+        return float(gains.mean() / max(gains.std(ddof=1), 1e-12) * len(gains) ** 0.5)
+
+    def beats_chance(self) -> bool:
+        return any(self.gain(scale) > _SIGNIFICANT for scale in _SCALES)
+
+    def beats(self, rival: "_Fit", scale: _Scale) -> bool:
+        """Row by row, so that weights which fail on most rows cannot win by the rest."""
+        differ = ~np.isclose(rival.own, self.own, rtol=1e-6, atol=0)
+        return bool(scale(rival.own[differ] - self.own[differ]).sum() > 0)
 
 
 @torch.no_grad()
@@ -68,18 +113,25 @@ def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) ->
     target better than another row's, and also beat random weights of its own size. It is judged
     by the training loss, which every task has, and which is finer than a count of errors.
     """
-    mean, gain = _fit(model, samples, loss)
+    start, redraw = _fit(model, samples, loss), _redrawing(model)
+
+    def rival() -> _Fit:
+        redraw()
+        return _fit(model, samples, loss)
+
+    return any(_stands_out(start, rival, scale) for scale in _SCALES)
+
+
+def _stands_out(start: _Fit, new_rival: Callable[[], _Fit], scale: _Scale) -> bool:
+    gain, gains, matched = start.gain(scale), [], False
     if not gain > _SIGNIFICANT:
         return False
-    redraw, gains, matched = _redrawing(model), [], False
-    for rival in range(1, _RIVALS + 1):
-        redraw()
-        rival_mean, rival_gain = _fit(model, samples, loss)
-        gains.append(0.0 if math.isnan(rival_gain) else rival_gain)
-        matched |= rival_mean <= mean + 1e-6 * abs(mean)
-        if rival == _FIRST_RIVALS and gain > _FAR_AHEAD * math.hypot(*gains) / rival**0.5:
+    for count in range(1, _RIVALS + 1):
+        gains.append((rival := new_rival()).gain(scale))
+        matched |= not start.beats(rival, scale)
+        if count == _FIRST_RIVALS and gain > _FAR_AHEAD * math.hypot(*gains) / count**0.5:
             break
-        if matched and (rival >= _FIRST_RIVALS or max(gains) >= gain):
+        if matched and (count >= _FIRST_RIVALS or max(gains) >= gain):
             return False
     return True
 
@@ -95,7 +147,7 @@ def _fixed_tensors_know(model: nn.Module, samples: list[Sample], loss: ExampleLo
 
     def any_weights_beat_chance() -> bool:
         for _ in range(_FIRST_RIVALS):
-            if not _fit(model, samples, loss)[1] > _SIGNIFICANT:
+            if not _fit(model, samples, loss).beats_chance():
                 return False
             redraw()
         return True
@@ -103,24 +155,19 @@ def _fixed_tensors_know(model: nn.Module, samples: list[Sample], loss: ExampleLo
     with evaluation_mode(model), ExitStack() as restore:
         if not fixed or not any_weights_beat_chance():
             return False
+        usable = np.isfinite(_fit(model, samples, loss).own).sum()
         for module, name, tensor in fixed:
             restore.callback(setattr, module, name, tensor)
             setattr(module, name, shuffled(tensor))
         # A shuffled mask can give NaN, which tells nothing.
-        return math.isfinite(_fit(model, samples, loss)[0]) and not any_weights_beat_chance()
+        left = np.isfinite(_fit(model, samples, loss).own).sum()
+        return bool(2 * left >= usable) and not any_weights_beat_chance()
 
 
-def _fit(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> tuple[float, float]:
-    """The mean loss, and by how many standard errors the rows' own targets lower it."""
+def _fit(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> _Fit:
     pairs = [_own_and_swapped(model, loss, *s.batch(), len(s)) for s in samples]
-    own, swapped = (torch.cat(part).double() for part in zip(*pairs, strict=True))
-    # A NaN in one row, or a target that a mask rules out, must not hide all the other rows.
-    finite = own.isfinite() & swapped.isfinite()
-    # But weights that fail on most rows must not win by the few that are left.
-    if int(finite.sum()) < 2 or own.isfinite().double().mean() < 0.5:
-        return math.nan, math.nan
-    own, gains = own[finite], (swapped - own)[finite]
-    return float(own.mean()), float(gains.mean() / gains.std() * len(gains) ** 0.5)
+    losses = (torch.cat(part).cpu().double().numpy() for part in zip(*pairs, strict=True))
+    return _Fit(*(np.where(np.isnan(part), np.inf, part) for part in losses))
 
 
 def _redrawing(model: nn.Module) -> Callable[[], None]:

@@ -45,8 +45,8 @@ _OTHER_PARAMETERS = (
     "step; freeze and unfreeze before the first step only"
 )
 _NO_GRADIENT = (
-    "A batch's gradient was {}, and counts as zero. The certificate holds, but the model learns "
-    "nothing from such a batch."
+    "A batch's gradient was {}, and counts as zero. That does no harm to the certificate, but the "
+    "model learns nothing from such a batch."
 )
 
 

@@ -1,0 +1,81 @@
+"""Missing values and huge losses must neither hide a trained start nor accuse a fresh one."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from itgen.core.examples import Examples
+from itgen.core.guards import check_start
+from itgen.core.guards.features import _centred
+from itgen.core.guards.start import _SCALES, _Fit
+from itgen.core.training_loss import ExampleLoss
+from tests.core.test_edits_and_bodies import coins, fitted, start_warnings
+
+
+def with_code(data, rows, code):
+    """The data with a code in its first rows, and the rows without one."""
+    inputs, labels = data.tensors
+    inputs = inputs.clone()
+    inputs[:rows, 0] = code
+    return TensorDataset(inputs, labels), TensorDataset(*data[rows:])
+
+
+@pytest.mark.parametrize(("rows", "code"), [(2, -9999), (40, 999_999), (280, torch.nan)])
+def test_codes_among_the_inputs_do_not_hide_a_trained_start(rows, code):
+    data, complete = with_code(coins(400, 300), rows, code)
+    assert not start_warnings(nn.Linear(300, 2), data)
+    assert start_warnings(fitted(nn.Linear(300, 2), complete, 60, 0.05), data)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_codes_among_the_inputs_do_not_hide_a_trained_body(rows):
+    data, complete = with_code(coins(500, 30), rows, 999_999)
+    model = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 16), nn.Linear(16, 2))
+    assert not start_warnings(model, data)
+    nn.init.zeros_(fitted(model, complete, 60, 0.01)[-1].weight)
+    assert start_warnings(model, data)
+
+
+def test_a_start_is_judged_on_the_few_rows_that_have_a_target():
+    inputs, labels = coins(400, 300).tensors
+    targets = F.one_hot(labels).float()
+    targets[120:] = torch.nan
+    rows, loss = Examples(TensorDataset(inputs, targets)), ExampleLoss(F.cross_entropy)
+    model = nn.Linear(300, 2)
+    assert not check_start(model, rows, loss, 512)
+    fitted(model, TensorDataset(inputs[:120], labels[:120]), 60, 0.05)
+    assert check_start(model, rows, loss, 512)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min])
+def test_a_finite_mask_on_a_few_rows_does_not_hide_a_trained_start(fill):
+    class Masked(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).masked_fill((x[:, :1] > 2) & (torch.arange(2) == 0), fill)
+
+    inputs, labels = coins(400, 300).tensors
+    data = TensorDataset(inputs, labels | (inputs[:, 0] > 2))
+    assert not start_warnings(Masked(300, 2), data)
+    assert start_warnings(fitted(Masked(300, 2), data, 60, 0.05), data)
+
+
+@pytest.mark.parametrize("scale", _SCALES)
+def test_weights_that_fail_on_most_rows_do_not_win_by_the_others(scale):
+    steady, failing = np.full(100, 0.5), np.repeat([np.inf, 0.1], [60, 40])
+    assert _Fit(steady, steady).beats(_Fit(failing, failing), scale)
+    assert not _Fit(failing, failing).beats(_Fit(steady, steady), scale)
+    assert not _Fit(failing, failing).beats(_Fit(failing, failing), scale)
+
+
+def test_a_large_gain_on_a_rare_class_counts_beside_small_losses_elsewhere():
+    own = np.ones(1000)
+    assert _Fit(own, own + np.repeat([5, -0.01], [50, 950])).beats_chance()
+
+
+@pytest.mark.parametrize(("far", "kept"), [(4.0, 4.0), (900.0, 5.0)])
+def test_only_far_rows_are_drawn_in(far, kept):
+    column = np.array([-1.0, 1.0] * 10 + [far, -far])[:, None]
+    assert _centred(column)[-3:, 0] == pytest.approx([1, kept, -kept])
