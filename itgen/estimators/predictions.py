@@ -40,7 +40,22 @@ def as_array(values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = values.float() if values.dtype == torch.bfloat16 else values  # NumPy lacks it.
-    return np.asarray(values)
+    array = np.asarray(values)
+    if array.dtype.kind in "US" and isinstance(values, list | tuple):
+        kept = np.asarray(values, object)  # Among text, NumPy turns a NaN into the label 'nan'.
+        return kept if any(map(_is_missing, kept.ravel())) else array
+    return array
+
+
+def _is_missing(label: Any) -> bool:
+    try:
+        return label is None or bool(label != label)
+    except TypeError:  # pandas' NA
+        return True
+
+
+def _as_text(labels: np.ndarray) -> np.ndarray:
+    return np.array([str(label) for label in labels.tolist()])
 
 
 def as_tensor(values: np.ndarray) -> Any:
@@ -109,7 +124,7 @@ def _unusual_rows(outputs: np.ndarray) -> np.ndarray:
     """One row for each of the rarest predictions, which a random choice would seldom include."""
     table = outputs.reshape(len(outputs), -1)
     scored = table.shape[1] > 1 and table.dtype.kind == "f"
-    labels = table.argmax(1) if scored else table[:, 0].astype(str)
+    labels = table.argmax(1) if scored else _as_text(table[:, 0])
     _, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
     return firsts[np.argsort(counts, kind="stable")[:_ASKED_ALONE]]
 
@@ -181,7 +196,7 @@ def _labels(
         )
     labels = list(dict.fromkeys([*known, *wanted]))
     predicted = positions(given, labels)
-    predicted[[x is None or (isinstance(x, float) and np.isnan(x)) for x in given]] = -1
+    predicted[list(map(_is_missing, given))] = -1
     if scored:
         predicted[np.isnan(outputs).any(1)] = -1
     return predicted, positions(wanted, labels)
@@ -212,7 +227,7 @@ def _same_labels(first: np.ndarray, second: np.ndarray) -> bool:
     """As text, so that a missing label equals itself; or as values, so that 1 is 1.0."""
     if first.shape != second.shape:
         return False
-    differ = first.astype(str) != second.astype(str)
+    differ = _as_text(first) != _as_text(second)
     try:
         return np.array_equal(first[differ], second[differ])
     except TypeError:  # A label against pandas' NA.

@@ -350,3 +350,18 @@ def test_scores_may_be_bfloat16():
     assert itgen.certify_held_out(scores, ROWS, LABELS) == itgen.certify_held_out(
         sign, ROWS, LABELS
     )
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA, pd.NaT])
+@pytest.mark.parametrize("holder", [list, pd.Series])
+def test_a_missing_prediction_is_wrong_even_where_the_target_is_missing(gap, holder):
+    def words(rows):
+        return holder([gap if b > 0 else "ny"[int(a > 0)] for a, b in rows])
+
+    assert itgen.certify_held_out(words, ROWS, words(ROWS)).error == np.mean(ROWS[:, 1] > 0)
+
+
+def test_labels_may_be_bytes_of_any_alphabet():
+    words = np.array(["nö".encode(), "да".encode()])
+    found = itgen.certify_held_out(lambda rows: words[sign(rows)], ROWS, words[LABELS])
+    assert found.error == np.mean(sign(ROWS) != LABELS)
