@@ -7,7 +7,6 @@ distance at least doubles from one of its neighbours to the next, and then hardl
 from collections.abc import Callable
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 NOTABLE_SHARE = 0.25
 ROWS_IN_MEMORY, ROWS_TO_READ = 16_384, 4096
@@ -15,6 +14,7 @@ ROWS_IN_MEMORY, ROWS_TO_READ = 16_384, 4096
 _ASKED_ROWS, _BLOCK_ROWS, _TRIED_COLUMNS = 128, 64, 1024
 _FEWEST_COLUMNS, _MOST_COLUMNS, _FEW_VALUES = 8, 64, 16
 _MOST_ROW_NUMBERS = 2
+_FEWEST_SHARED_COLUMNS, _FAR_OUT = 6, 10  # The latter is in interquartile ranges.
 _GAP, _PLATEAU_RISE, _PLATEAU_ROWS = 2.0, 1.5, 10
 # A cluster must be far smaller than a class, or classes that lie well apart would count.
 _FEWEST_CLUSTERS, _CLUSTERS_IN_A_CLASS = 20, 4
@@ -33,19 +33,19 @@ class Neighbourhoods:
     ) -> None:
         self._rows = np.random.default_rng(0).permutation(count)[:most]
         self._largest = len(self._rows) // max(_FEWEST_CLUSTERS, _CLUSTERS_IN_A_CLASS * classes)
-        self._ranks = _ranks(read, self._rows) if self._largest > 1 else None
+        columns = _detailed_columns(read, self._rows) if self._largest > 1 else None
+        self._views = [] if columns is None else _views(columns)
 
     def share_with_copies(self, owners: np.ndarray, among: np.ndarray | None = None) -> float:
         """Of the rows, or those in the mask `among`: how many have near copies of another owner."""
         asked = np.arange(len(self._rows)) if among is None else np.flatnonzero(among[self._rows])
         asked, owners = asked[:_ASKED_ROWS], owners[self._rows]
-        if self._ranks is None or not len(asked):
-            return 0.0
-        found = 0
-        for row, distances in zip(asked, cdist(self._ranks[asked], self._ranks), strict=True):
-            distances[row] = np.inf
-            found += (owners[distances <= self._reach(distances)] != owners[row]).any()
-        return float(found / len(asked))
+        found = np.zeros(len(asked), bool)
+        for ranks in self._views if len(asked) else ():
+            for k, distances in enumerate(_distances(ranks[asked], ranks)):
+                distances[asked[k]] = np.inf
+                found[k] |= (owners[distances <= self._reach(distances)] != owners[asked[k]]).any()
+        return float(found.sum() / max(1, len(asked)))
 
     def _reach(self, distances: np.ndarray) -> float:
         """The distance to the farthest near copy; −1 if there is none."""
@@ -73,8 +73,9 @@ def warnings_of(share: float, rows: str, *, grouped: bool) -> list[str]:
     ]
 
 
-def _ranks(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray | None:
-    """Ranks give every column the same scale, whatever its unit and its outliers."""
+def _detailed_columns(
+    read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
+) -> np.ndarray | None:
     sample = read(rows[:_ASKED_ROWS])
     tried = np.random.default_rng(0).permutation(sample.shape[1])[:_TRIED_COLUMNS]
     chosen = [k for k in tried if _is_detailed(sample[:, k])][:_MOST_COLUMNS]
@@ -85,7 +86,41 @@ def _ranks(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.nda
     # Where many columns look like row numbers, they are fine measurements.
     if (numbering := np.array(list(map(_is_row_number, columns)))).sum() <= _MOST_ROW_NUMBERS:
         columns = columns[~numbering]
-    return np.stack([np.searchsorted(np.sort(x), x) for x in columns], 1).astype(np.float64)
+    return columns
+
+
+def _views(columns: np.ndarray) -> list[np.ndarray]:
+    """The rows as they are, and without what may be missing: one such cell moves a row far away."""
+    gaps = np.stack([_may_be_missing(values) for values in columns])
+    masks = [np.zeros_like(gaps), gaps][: 1 + bool(gaps.any())]
+    return [np.stack(list(map(_ranks, columns, mask)), 1) for mask in masks]
+
+
+def _may_be_missing(values: np.ndarray) -> np.ndarray:
+    """NaN, a code far from the other values, or a filling that is much the commonest value."""
+    gaps = ~np.isfinite(values := values.astype(np.float64))
+    distinct, counts = np.unique(values[~gaps], return_counts=True)
+    if len(distinct) > 1:
+        low, high = np.quantile(distinct, [0.25, 0.75])
+        gaps |= np.abs(values - (low + high) / 2) > _FAR_OUT * (high - low)
+        if counts.max() > 2 * np.sort(counts)[-2]:
+            gaps |= values == distinct[counts.argmax()]
+    return gaps
+
+
+def _ranks(values: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """Ranks give every column the same scale, whatever its unit and its outliers."""
+    known = np.sort(values[~gaps])
+    return np.where(
+        gaps, np.nan, np.searchsorted(known, values) * len(values) // max(1, len(known))
+    )
+
+
+def _distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Root mean squares over the columns that both rows have; NaN if those are too few."""
+    (a, has_a), (b, has_b) = ((np.nan_to_num(x), np.isfinite(x) * 1.0) for x in (some, others))
+    squares, shared = a**2 @ has_b.T + has_a @ (b**2).T - 2 * a @ b.T, has_a @ has_b.T
+    return np.sqrt(squares / np.where(shared < _FEWEST_SHARED_COLUMNS, np.nan, shared))
 
 
 def _is_row_number(values: np.ndarray) -> bool:

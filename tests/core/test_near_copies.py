@@ -7,6 +7,7 @@ from sklearn.datasets import load_breast_cancer, load_digits, make_blobs
 from torch.utils.data import TensorDataset
 
 import itgen
+from itgen._near_copies import _distances
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards import check_repeats, check_shared_rows
@@ -106,3 +107,28 @@ def test_one_equal_row_does_not_hide_the_near_copies(tmp_path):
     np.savez(test := tmp_path / "test.npz", x=np.r_[X[:1], fresh], y=Y[:31])
     found = load_split(DataConfig(path=str(path), test_path=str(test)), seed=0).warnings
     assert ["near copies" in text for text in found] == [False, True]
+
+
+def with_gaps(rows, share, code):
+    return np.where(np.random.default_rng(5).random(rows.shape) < share, code, rows)
+
+
+@pytest.mark.parametrize("code", [np.nan, np.inf, -999, 0, [-999, 999] * 100])
+def test_missing_cells_do_not_hide_the_near_copies(code):
+    code = np.reshape(code, (-1, 1))
+    assert "near copies" in check_repeats(tensors(with_gaps(X + 3, 0.15, code), Y))[0]
+    fresh = np.random.default_rng(6).normal(size=X.shape)
+    assert not check_repeats(tensors(with_gaps(fresh + 3, 0.15, code), Y))
+
+
+def test_rows_that_share_few_columns_are_not_near_copies():
+    fresh = np.random.default_rng(7).normal(size=(200, 10))
+    assert not check_repeats(tensors(with_gaps(fresh, 0.4, np.nan), Y))
+
+
+def test_distances_are_those_over_the_shared_columns():
+    ranks = with_gaps(np.random.default_rng(8).integers(16_384, size=(30, 12)), 0.3, np.nan)
+    differences = np.ma.masked_invalid(ranks[:5, None] - ranks)
+    expected = np.where(differences.count(2) < 6, np.nan, (differences**2).mean(2) ** 0.5)
+    assert 0.1 < np.isnan(expected).mean() < 0.9
+    assert _distances(ranks[:5], ranks) == pytest.approx(expected, nan_ok=True)
