@@ -175,8 +175,8 @@ def test_the_left_out_errors_are_those_of_refitting(width):
     for row in range(12):
         x, y = np.delete(centred, row, 0), np.delete(columns, row, 0)
         predicted = centred[row] @ np.linalg.solve(x.T @ x + penalty, x.T @ y)
-        expected.append(np.square(predicted - columns[row]).sum())
-    assert _left_out_errors(torch.tensor(features), columns) == pytest.approx(expected)
+        expected.append(columns[row] - predicted)
+    assert _left_out_errors(torch.tensor(features), columns) == pytest.approx(np.array(expected))
 
 
 @pytest.mark.slow

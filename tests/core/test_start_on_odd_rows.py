@@ -30,7 +30,7 @@ def test_codes_among_the_inputs_do_not_hide_a_trained_start(rows, code):
     assert start_warnings(fitted(nn.Linear(300, 2), complete, 60, 0.05), data)
 
 
-@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("rows", [2, 40, 180])
 def test_codes_among_the_inputs_do_not_hide_a_trained_body(rows):
     data, complete = with_code(coins(500, 30), rows, 999_999)
     model = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 16), nn.Linear(16, 2))
@@ -79,3 +79,12 @@ def test_a_large_gain_on_a_rare_class_counts_beside_small_losses_elsewhere():
 def test_only_far_rows_are_drawn_in(far, kept):
     column = np.array([-1.0, 1.0] * 10 + [far, -far])[:, None]
     assert _centred(column)[-3:, 0] == pytest.approx([1, kept, -kept])
+
+
+def test_a_body_that_memorized_a_rare_class_is_noticed():
+    inputs, _ = coins(1000, 40).tensors
+    data = TensorDataset(inputs, (torch.arange(1000) < 15).long())
+    model = nn.Sequential(nn.Linear(40, 64), nn.ReLU(), nn.Linear(64, 2))
+    assert not start_warnings(model, data)
+    nn.init.zeros_(fitted(model, data, 200, 0.01)[-1].weight)
+    assert start_warnings(model, data)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
 _MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
-_FAR_OUT = 5  # times the upper quartile of the rows' distances from the median
+_FAR_OUT = 5  # times the rows' median distance from the middle
 
 
 def telling_rows(n: int, weights: int, *, at_least: int) -> int:
@@ -43,7 +43,7 @@ def _centred(table: np.ndarray) -> np.ndarray:
     few = np.ma.masked_invalid(table[:: max(1, len(table) // 64)])  # enough for a rough middle
     table = np.where(finite, table - np.ma.median(few, 0).filled(0), 0)
     if (distances := np.linalg.norm(table, axis=1)).any():
-        limit = _FAR_OUT * np.quantile(distances[distances > 0], 0.75)
+        limit = _FAR_OUT * np.median(distances[distances > 0])
         table *= limit / np.maximum(limit, distances)[:, None]
     means = np.where(finite, table, 0).sum(0) / np.maximum(1, finite.sum(0))
     return np.where(finite, table - means, 0)
@@ -97,12 +97,12 @@ def features_know(
     the weights and shuffles the tables, so call it inside `trial_weights` and `copied_tables`.
     """
     own = _left_out_errors(features(), columns)
-    rivals, sizes = [np.square(columns[: len(own)]).sum(1)], [p.norm() for p in weights]
+    rivals, sizes = [columns[: len(own)]], [p.norm() for p in weights]
     while _far_below(own, rivals[-1]):
         if len(rivals) > _RIVALS:
             # In few dimensions one random map is much luckier than another.
-            logs = np.log([rival.mean() + 1e-9 for rival in rivals[1:]])
-            return bool(math.log(own.mean() + 1e-9) < logs.min() - logs.std())
+            logs = np.array([_log_error(rival) for rival in rivals[1:]])
+            return bool(_log_error(own) < logs.min() - logs.std())
         for p, size in zip(weights, sizes, strict=True):
             direction = torch.randn_like(p)
             p.data.copy_(direction * (size / direction.norm()))
@@ -112,13 +112,23 @@ def features_know(
     return False
 
 
+def _log_error(residuals: np.ndarray) -> float:
+    return math.log(np.square(residuals).sum(1).mean() + 1e-9)
+
+
 def _far_below(own: np.ndarray, rival: np.ndarray) -> bool:
-    gains = rival - own
-    return bool(gains.mean() * math.sqrt(len(gains)) > _SIGNIFICANT * gains.std())
+    """Whether these residuals are smaller than the rival's, by more than chance explains."""
+    change, level = rival - own, rival + own
+    gains = (change * level).sum(1)
+    # Gains on a rare class vary widely just because they are real. Had the change nothing to do
+    # with the targets, their variance would be this one.
+    by_chance = ((change.T @ change) * (level.T @ level)).sum() / len(gains) ** 2
+    spread = math.sqrt(min(gains.var(), abs(by_chance)))
+    return bool(gains.mean() * math.sqrt(len(gains)) > _SIGNIFICANT * spread)
 
 
 def _left_out_errors(features: Tensor, columns: np.ndarray) -> np.ndarray:
-    """Each row's squared error under a ridge regression on all the others."""
+    """Each row's residuals under a ridge regression on all the others."""
     width = features[0].numel()
     count = min(len(columns), max(512, int(_MOST_OPERATIONS / width**2)))
     centred = _centred(features[:count].reshape(-1, width).double().cpu().numpy())
@@ -126,7 +136,7 @@ def _left_out_errors(features: Tensor, columns: np.ndarray) -> np.ndarray:
     ridge = np.square(centred).sum() / len(centred) or 1
     if len(centred) <= width:
         inverse = np.linalg.inv(centred @ centred.T + ridge * np.eye(len(centred)))
-        return np.square(inverse @ columns / np.diag(inverse)[:, None]).sum(1)
+        return inverse @ columns / np.diag(inverse)[:, None]
     solved = np.linalg.solve(centred.T @ centred + ridge * np.eye(width), centred.T)
     residuals = columns - centred @ (solved @ columns)
-    return np.square(residuals / (1 - (centred * solved.T).sum(1))[:, None]).sum(1)
+    return residuals / (1 - (centred * solved.T).sum(1))[:, None]
