@@ -49,9 +49,16 @@ def as_array(values: Any) -> np.ndarray:
 
 def _is_missing(label: Any) -> bool:
     try:
-        return label is None or bool(label != label)
+        return label is None or (not hasattr(label, "__len__") and bool(label != label))
     except TypeError:  # pandas' NA
         return True
+
+
+def _gaps(values: np.ndarray) -> np.ndarray:
+    """The missing objects, shaped (rows, entries)."""
+    if values.dtype != object:
+        return np.zeros((len(values), 1), bool)
+    return np.array(list(map(_is_missing, values.ravel()))).reshape(len(values), -1)
 
 
 def _as_text(labels: np.ndarray) -> np.ndarray:
@@ -160,7 +167,10 @@ def _table(
     def values(own: EvaluatedLoss | None) -> np.ndarray:
         if own is None:
             return (labels()[0] != labels()[1]).astype(np.float64)
-        return checked_losses(own, *pair(), count).numpy()
+        losses = checked_losses(own, *pair(), count).numpy()
+        if own.high is not None:  # It has charged the gaps among numbers, but not among objects.
+            losses[_gaps(outputs).any(1) | _gaps(true).all(1)] = own.high
+        return losses
 
     columns = [values(loss)]
     for claim in claims:
@@ -186,13 +196,20 @@ def _labels(
     known, wanted = label_keys(np.array(classes, object)), label_keys(true)
     if scored and outputs.shape[1] != len(known):
         raise InputError(f"the predictor gave {outputs.shape[1]} scores for {len(known)} classes")
+    if scored and outputs.dtype == object:
+        outputs = np.where(_gaps(outputs), np.nan, outputs).astype(np.float64)
     given = label_keys(outputs) if not scored else [known[k] for k in outputs.argmax(1)]
-    if any(isinstance(x, float) and x % 1 > 0 for x in (*given, *wanted) if x not in known):
+    said, real = ([x for x in keys if not _is_missing(x)] for keys in (given, wanted))
+    if any(isinstance(x, float) and x % 1 > 0 for x in (*said, *real) if x not in known):
         raise InputError(NEEDS_A_CAP)
-    if {isinstance(x, str) for x in given}.isdisjoint(isinstance(x, str) for x in wanted):
+    if (
+        said
+        and real
+        and {isinstance(x, str) for x in said}.isdisjoint(isinstance(x, str) for x in real)
+    ):
         raise InputError(
-            f"the predictor gives labels like {given[0]!r}, and the targets are like "
-            f"{wanted[0]!r}; convert one, or name the labels of its scores with classes=[...]"
+            f"the predictor gives labels like {said[0]!r}, and the targets are like "
+            f"{real[0]!r}; convert one, or name the labels of its scores with classes=[...]"
         )
     labels = list(dict.fromkeys([*known, *wanted]))
     predicted = positions(given, labels)

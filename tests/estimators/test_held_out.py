@@ -365,3 +365,29 @@ def test_labels_may_be_bytes_of_any_alphabet():
     words = np.array(["nö".encode(), "да".encode()])
     found = itgen.certify_held_out(lambda rows: words[sign(rows)], ROWS, words[LABELS])
     assert found.error == np.mean(sign(ROWS) != LABELS)
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA])
+def test_a_missing_word_is_charged_in_full_under_any_loss_or_claim(gap):
+    def words(rows):
+        return [gap if b > 0 else "ny"[int(a > 0)] for a, b in rows]
+
+    free = itgen.EvaluatedLoss(lambda said, true: torch.zeros(len(true)), low=0, high=2)
+    found = itgen.certify_held_out(
+        words,
+        ROWS,
+        np.array(["n", "y"])[LABELS],
+        evaluated_loss=free,
+        classes=["n", "y"],
+        claims=["recall/y", itgen.Claim("upper", given=ROWS[:, 1] > 0)],
+    )
+    assert found.error == 2 * np.mean(ROWS[:, 1] > 0)
+    assert found.claims["upper"].at_most == 2
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA])
+def test_a_row_of_scores_with_a_missing_object_is_wrong(gap):
+    def scores(rows):
+        return np.array([[-a, gap if b > 0 else a] for a, b in rows], object)
+
+    assert itgen.certify_held_out(scores, ROWS, sign(ROWS)).error == np.mean(ROWS[:, 1] > 0)
