@@ -7,6 +7,7 @@ distance at least doubles from one of its neighbours to the next, and then hardl
 from collections.abc import Callable
 
 import numpy as np
+from scipy.ndimage import median_filter
 
 NOTABLE_SHARE = 0.25
 ROWS_IN_MEMORY, ROWS_TO_READ = 16_384, 4096
@@ -14,6 +15,7 @@ ROWS_IN_MEMORY, ROWS_TO_READ = 16_384, 4096
 _ASKED_ROWS, _BLOCK_ROWS, _TRIED_COLUMNS = 128, 64, 1024
 _FEWEST_COLUMNS, _MOST_COLUMNS, _FEW_VALUES = 8, 64, 16
 _MOST_ROW_NUMBERS = 2
+_SPIKE, _SPIKE_WINDOW = 3, 15
 _FEWEST_SHARED_COLUMNS, _FAR_OUT = 6, 10  # The latter is in interquartile ranges.
 _GAP, _PLATEAU_RISE, _PLATEAU_ROWS = 2.0, 1.5, 10
 # A cluster must be far smaller than a class, or classes that lie well apart would count.
@@ -97,12 +99,14 @@ def _views(columns: np.ndarray) -> list[np.ndarray]:
 
 
 def _may_be_missing(values: np.ndarray) -> np.ndarray:
-    """NaN, a code far from the other values, or a filling that is much the commonest value."""
+    """NaN, a code far from the other values, or one that is much commoner than those around it."""
     gaps = ~np.isfinite(values := values.astype(np.float64))
     distinct, counts = np.unique(values[~gaps], return_counts=True)
     if len(distinct) > 1:
         low, high = np.quantile(distinct, [0.25, 0.75])
         gaps |= np.abs(values - (low + high) / 2) > _FAR_OUT * (high - low)
+        usual = median_filter(counts, _SPIKE_WINDOW, mode="constant", cval=1)
+        gaps |= np.isin(values, distinct[counts > _SPIKE * usual])
         if counts.max() > 2 * np.sort(counts)[-2]:
             gaps |= values == distinct[counts.argmax()]
     return gaps

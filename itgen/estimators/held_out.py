@@ -136,7 +136,7 @@ def certify_held_out(
         raise InputError("inputs and targets must have the same number of rows, at least 1")
     grouping, listed = Grouping.of(groups, count), check_claims(claims, count)
     loss = _loss(cap, evaluated_loss)
-    warnings, reading = repeated_rows(inputs, true, grouping), list[str]()
+    warnings, reading = repeated_rows(inputs, true, grouping, labels=loss is None), list[str]()
     indices = {"targets": index_of(targets), "groups": index_of(groups), **given_indices(listed)}
     warnings += misaligned(inputs, indices)
     warnings += forgotten_groups(inputs, in_columns=True) if groups is None else []

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 from sklearn.datasets import load_breast_cancer, load_digits, make_blobs
 from torch.utils.data import TensorDataset
 
@@ -113,7 +114,7 @@ def with_gaps(rows, share, code):
     return np.where(np.random.default_rng(5).random(rows.shape) < share, code, rows)
 
 
-@pytest.mark.parametrize("code", [np.nan, np.inf, -999, 0, [-999, 999] * 100])
+@pytest.mark.parametrize("code", [np.nan, np.inf, -999, 0, [-999, 999] * 100, [-1, -2] * 100])
 def test_missing_cells_do_not_hide_the_near_copies(code):
     code = np.reshape(code, (-1, 1))
     assert "near copies" in check_repeats(tensors(with_gaps(X + 3, 0.15, code), Y))[0]
@@ -132,3 +133,35 @@ def test_distances_are_those_over_the_shared_columns():
     expected = np.where(differences.count(2) < 6, np.nan, (differences**2).mean(2) ** 0.5)
     assert 0.1 < np.isnan(expected).mean() < 0.9
     assert _distances(ranks[:5], ranks) == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("targets", [PATIENTS * 1.0, PATIENTS + 20, PATIENTS * 1000])
+def test_whole_measurements_are_not_taken_for_classes(targets):
+    assert "near copies" in check_repeats(tensors(X, targets))[0]
+    with pytest.warns(UserWarning, match="near copies"):
+        itgen.certify_held_out(lambda x: x[:, 0], X, targets, cap=1)
+
+
+@pytest.mark.parametrize("labels", [PATIENTS + 1, PATIENTS * 7.0, PATIENTS.astype(str)])
+def test_tight_classes_are_not_warned_of_whatever_their_labels(labels):
+    assert not itgen.certify_held_out(lambda x: labels[:1].repeat(len(x)), X, labels).warnings
+    assert not check_repeats(tensors(X, PATIENTS + 1))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        sparse.csr_matrix(X),
+        [dict(zip("abcdefghijklmnopqrst", row, strict=True)) for row in X.tolist()],
+        with_gaps(X, 0.01, None).tolist(),
+        (100 * X).astype(int).tolist(),
+        torch.tensor(100 * X).long(),
+    ],
+    ids=["sparse", "dicts", "lists with gaps", "lists of integers", "a tensor of integers"],
+)
+def test_held_out_rows_are_searched_in_any_container(rows):
+    def zeros(some):
+        return np.zeros(some.shape[0] if hasattr(some, "shape") else len(some), int)
+
+    with pytest.warns(UserWarning, match="near copies"):
+        itgen.certify_held_out(zeros, rows, Y)

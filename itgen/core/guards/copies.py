@@ -16,7 +16,7 @@ _REREAD_ROWS, _SEEDED_ROWS, _LOOKED_AT = 128, 4096, 16
 # A field with no more values than this is a category, or a mask of a few lengths.
 _FEW_VALUES = 16
 _LONG_TEXT, _MANY_BENDS = 24, 8
-_NEAR_ROWS, _NEAR_NUMBERS = 2048, 256
+_NEAR_ROWS, _NEAR_NUMBERS, _LABELS_READ = 2048, 256, 32
 
 
 @dataclass(frozen=True)
@@ -114,11 +114,23 @@ def _measured(row: Any) -> np.ndarray:
 
 
 def _count_classes(examples: Examples) -> int:
-    """The values of the coarsest field that varies, unless it holds fractions."""
-    counts = [len(np.unique(column)) for column in examples.survey.fields.T]
-    whole = [not (_numbers(leaf) % 1).any() for leaf in leaves(examples.row(0))]
-    pairs = zip(counts, whole, strict=False)
-    return min((n for n, kept in pairs if kept and 1 < n < len(examples.survey.indices)), default=1)
+    """The values of the coarsest field that varies, unless it holds measurements."""
+    survey, counts = examples.survey, []
+    for field, column in enumerate(survey.fields.T):
+        _, firsts = np.unique(column, return_index=True)
+        if 1 < len(firsts) < len(survey.indices):
+            rows = survey.indices[np.sort(firsts)[:_LABELS_READ]]
+            values = [x for row in rows for x in leaves(examples.row(row))[field : field + 1]]
+            if all(_may_be_a_label(value, len(firsts)) for value in values):
+                counts.append(len(firsts))
+    return min(counts, default=1)
+
+
+def _may_be_a_label(leaf: Any, classes: int) -> bool:
+    """Classes are numbered from 0 or 1, with integers. An age or a price is whole too."""
+    if len(numbers := _numbers(leaf)) != 1:
+        return not (numbers % 1).any()
+    return row_arrays(leaf)[0].dtype.kind in "biu" and abs(numbers[0]) <= 1.1 * classes + 1
 
 
 def repeats_across(keys: np.ndarray, owners: np.ndarray) -> int:
