@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 
 _ROWS, _MOST_HEADS = 2048, 3
+_NARROW = 32  # A new layer with fewer outputs may lose what its inputs know.
 _HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SIGNIFICANT = 4.0  # standard errors
 # A fresh network is one more random rival, so on each scale it beats them all once in about 500.
@@ -251,6 +253,8 @@ def _places_of_features(
     widths = {size for part in tensors_in(scores(outputs)) for size in part.shape[1:] or (1,)}
     last, *others = dict.fromkeys(reversed(called))
     heads = [last, *(layer for layer in others if len(layer.weight) in widths)][:_MOST_HEADS]
+    for layer in takewhile(lambda x: len(x.weight) < _NARROW, others[:_MOST_HEADS]):
+        heads += [layer] * (layer not in heads)
     return [(head, True) for head in heads] + [(last, False)] * (len(last.weight) not in widths)
 
 
