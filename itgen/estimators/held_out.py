@@ -218,7 +218,9 @@ def _loss(cap: float | None, given: EvaluatedLoss | None) -> EvaluatedLoss | Non
 def _capped_error(outputs: Any, targets: Any, *, cap: float) -> Tensor:
     outputs = scores(outputs)
     if not all(isinstance(x, Tensor) and x.numel() == len(x) for x in (outputs, targets)):
-        raise InputError("with cap, predictions and targets must be one number for each row")
+        raise InputError(
+            "with cap, predictions and targets must be one number for each row, or NaN for none"
+        )
     errors = (outputs.double().flatten() - targets.double().flatten()).abs()
     return errors.nan_to_num(cap).clamp(max=cap)
 

@@ -55,7 +55,9 @@ def _is_missing(label: Any) -> bool:
 
 
 def _gaps(values: np.ndarray) -> np.ndarray:
-    """The missing objects, shaped (rows, entries)."""
+    """The missing objects and times, shaped (rows, entries)."""
+    if values.dtype.kind in "mM":
+        return np.isnat(values).reshape(len(values), -1)
     if values.dtype != object:
         return np.zeros((len(values), 1), bool)
     return np.array(list(map(_is_missing, values.ravel()))).reshape(len(values), -1)
@@ -76,7 +78,16 @@ def copied(inputs: Any) -> Any:
 
 def predictions_of(call: Callable[[Any], Any], inputs: Any, count: int) -> np.ndarray:
     with torch.no_grad():
-        outputs = as_array(call(inputs))
+        given = call(inputs)
+    try:
+        outputs = as_array(given)
+    except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise
+        raise InputError(
+            "the predictions differ in shape from row to row; for a row without "
+            "scores, give as many NaNs"
+        ) from error
     if outputs.shape[:1] != (count,):
         raise InputError(f"the predictor gave shape {outputs.shape} for {count:,} rows")
     return outputs

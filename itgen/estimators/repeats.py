@@ -7,7 +7,6 @@ from typing import Any
 
 import joblib
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
 from torch.utils.data import TensorDataset
@@ -21,7 +20,8 @@ from itgen.errors import InputError
 from itgen.estimators.predictions import as_array, as_tensor
 
 _WIDEST = 1000
-_KINDS = re.compile("near copies"), re.compile(r"If they are repeated|repeat (another|a) row")
+_NEAR = re.compile("near copies")
+_KINDS = _NEAR, re.compile(r"If they are repeated|repeat (another|a) row")
 
 
 def repeated_rows(
@@ -34,14 +34,15 @@ def repeated_rows(
 ) -> list[str]:
     """Without `labels`, targets that are numbers are read as measurements, even if whole."""
     measured = not labels and true.dtype.kind in "iuf"
-    found = _in_arrays(inputs, _as_targets(true, measured=measured), grouping)
-    # A few equal rows must not hide what only the columns show, nor is anything said twice.
-    said = [kind for kind in _KINDS if any(kind.search(text) for text in found)]
-    found += [
-        text
-        for text in _in_columns(inputs, true, grouping, measured=measured)
-        if not any(kind.search(text) for kind in said)
-    ]
+    targets = _as_targets(true, measured=measured)
+    found = _in_arrays(inputs, targets, grouping)
+    # A few equal rows must not hide what another search shows, nor is anything said twice.
+    for more in (
+        _in_columns(inputs, true, grouping, measured=measured),
+        _in_numbers(inputs, targets, grouping),
+    ):
+        said = [kind for kind in _KINDS if any(kind.search(text) for text in found)]
+        found += [text for text in more if not any(kind.search(text) for kind in said)]
     return [text.replace("training rows", noun) for text in found]
 
 
@@ -63,10 +64,8 @@ def _as_targets(true: np.ndarray, *, measured: bool) -> np.ndarray:
 
 
 def _is_table(inputs: Any) -> bool:
-    if isinstance(inputs, Tensor):  # Only long integers are passed over as arrays.
-        return inputs.dtype == torch.int64 and inputs.ndim == 2 and inputs.shape[1] <= _WIDEST
-    if isinstance(inputs, np.ndarray) or sparse.issparse(inputs):
-        return inputs.ndim == 2 and inputs.shape[1] <= _WIDEST
+    if isinstance(inputs, np.ndarray):
+        return bool(inputs.dtype.names) or (inputs.ndim == 2 and inputs.shape[1] <= _WIDEST)
     if isinstance(inputs, list | tuple):
         row = inputs[0]
         cells = [*row.values()] if isinstance(row, Mapping) else row
@@ -84,11 +83,37 @@ def _in_columns(
     from itgen.data.readers.memory import NAME, memory_source  # Arrow is slow to import
 
     groups = None if grouping is None else grouping.owners
+    if true.size > len(true):  # A table has one target, so a row's several become one number.
+        true, measured = np.array([hash(str(row)) % 2**40 for row in true.tolist()]), True
     try:
         source = memory_source(inputs, true, DataConfig(name=None, path=NAME), groups)
     except InputError:  # The predictor may read cells that itgen cannot.
         return []
     return hidden_copies(replace(source, regression=measured))
+
+
+def _in_numbers(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:
+    """Near copies in the numbers that the search of arrays passes over."""
+    try:
+        rows = _passed_over(inputs)
+    except (ValueError, TypeError):
+        return []
+    if rows is None or not rows.size or rows.dtype.kind not in "iuf":
+        return []
+    data = TensorDataset(as_tensor(rows.astype(np.float32)), as_tensor(true))
+    return [x for x in guards.check_repeats(Examples(data), grouping) if _NEAR.search(x)]
+
+
+def _passed_over(inputs: Any) -> np.ndarray | None:
+    """A sparse matrix, long integers or a column of vectors, as one array."""
+    if sparse.issparse(inputs):
+        matrix = sparse.csr_matrix(inputs)
+        filled = np.flatnonzero(2 * matrix.getnnz(0) > matrix.shape[0])  # No others are searched.
+        return np.asarray(matrix[:, filled[:_WIDEST]].toarray())
+    rows = as_array(inputs)
+    if rows.dtype == object and isinstance(rows.flat[0], np.ndarray | Tensor | list):
+        return np.stack([as_array(cell) for cell in rows.flat]).reshape(len(rows), -1)
+    return rows if rows.dtype == np.int64 else None
 
 
 def _in_arrays(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Rows that belong together without being equal, and honest rows that must not pass for such."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import sparse
@@ -156,8 +157,15 @@ def test_tight_classes_are_not_warned_of_whatever_their_labels(labels):
         with_gaps(X, 0.01, None).tolist(),
         (100 * X).astype(int).tolist(),
         torch.tensor(100 * X).long(),
+        sparse.hstack([sparse.eye(200, 1500), X]).tocsr(),
+        np.tile(100 * X, 60).astype(int),
+        (100 * X).astype(int).reshape(200, 4, 5),
+        list((100 * X).astype(int)),
+        pd.Series(list(X)),
+        pd.DataFrame({"embedding": list(X)}),
+        pd.DataFrame(X).add_prefix("c").to_records(index=False),
     ],
-    ids=["sparse", "dicts", "lists with gaps", "lists of integers", "a tensor of integers"],
+    ids=lambda rows: type(rows).__name__,
 )
 def test_held_out_rows_are_searched_in_any_container(rows):
     def zeros(some):
@@ -165,3 +173,12 @@ def test_held_out_rows_are_searched_in_any_container(rows):
 
     with pytest.warns(UserWarning, match="near copies"):
         itgen.certify_held_out(zeros, rows, Y)
+
+
+def test_a_mixed_table_is_searched_beside_several_targets():
+    rows = pd.DataFrame(X).add_prefix("c").assign(note="seen")
+    free = itgen.EvaluatedLoss(lambda said, true: torch.zeros(len(true)), low=0, high=1)
+    with pytest.warns(UserWarning, match="near copies"):
+        itgen.certify_held_out(
+            lambda x: np.zeros((len(x), 2)), rows, np.c_[Y, Y], evaluated_loss=free
+        )

@@ -391,3 +391,21 @@ def test_a_row_of_scores_with_a_missing_object_is_wrong(gap):
         return np.array([[-a, gap if b > 0 else a] for a, b in rows], object)
 
     assert itgen.certify_held_out(scores, ROWS, sign(ROWS)).error == np.mean(ROWS[:, 1] > 0)
+
+
+@pytest.mark.parametrize("dtype", ["timedelta64[D]", "datetime64[D]"])
+def test_a_missing_time_is_charged_in_full(dtype):
+    def days(rows):
+        return np.array(["NaT" if b > 0 else 3 for _, b in rows], dtype)
+
+    two_days = np.timedelta64(2, "D")
+    late = itgen.EvaluatedLoss(lambda o, t: 1.0 * (abs(o - t) > two_days), low=0, high=1)
+    found = itgen.certify_held_out(days, ROWS, np.full(400, 3).astype(dtype), evaluated_loss=late)
+    assert found.error == np.mean(ROWS[:, 1] > 0)
+
+
+def test_ragged_predictions_are_refused_with_advice():
+    with pytest.raises(itgen.InputError, match="as many NaNs"):
+        itgen.certify_held_out(
+            lambda rows: [None if a > 0 else [a, b] for a, b in rows], ROWS, LABELS
+        )
