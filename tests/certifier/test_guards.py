@@ -96,6 +96,8 @@ def test_a_gradient_scaler():
     ("build", "cause"),
     [
         (lambda: make(mlp(nn.SyncBatchNorm(6))), "synchronized batch norm"),
+        (lambda: make(torch.jit.script(mlp())), "the model is scripted"),
+        (lambda: make(mlp(torch.jit.trace(nn.Tanh(), torch.ones(6)))), "scripted or traced"),
         (lambda: make(nn.Embedding(5, 3, max_norm=1)), "max_norm"),
         (lambda: make(m := mlp(), optimizer=torch.optim.LBFGS(m.parameters())), "LBFGS"),
         (lambda: make(m := mlp(), optimizer=itgen.SGLD(m.parameters(), lr=1, noise_std=1)), "SGLD"),

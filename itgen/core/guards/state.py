@@ -24,6 +24,7 @@ _SPECTRAL = (
 
 
 def check_layers(model: nn.Module) -> None:
+    _check_has_modes(model)
     for name, module in model.named_modules():
         if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
             raise InputError(
@@ -40,9 +41,18 @@ def check_layers(model: nn.Module) -> None:
             )
 
 
+def _check_has_modes(model: nn.Module) -> None:
+    if not all(hasattr(module, "training") for module in model.modules()):
+        raise InputError(
+            "a part of the model comes from torch.jit.freeze, which hides its weights from the "
+            "checks; use the module that it was made from, with requires_grad_(False)"
+        )
+
+
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Puts back each module's own mode; `model.train()` would unfreeze a batch normalization."""
+    _check_has_modes(model)
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()

@@ -97,8 +97,7 @@ class Scorer(nn.Module):
         """All layers are watched, since `losses` may reach them through methods of their owners."""
         with ExitStack() as hooks:
             for module in self.model.modules():
-                has_weights = next(module.parameters(), None) is not None
-                if has_weights and not isinstance(module, torch.jit.ScriptModule):
+                if next(module.parameters(), None) is not None:
                     hook = module.register_forward_hook(lambda _, __, outputs: note(outputs))
                     hooks.enter_context(hook)
             return torch.as_tensor(self._losses(self.model, batch))

@@ -18,6 +18,12 @@ def norm_layers(model: nn.Module) -> list[_NormBase]:
 
 def check_layers(model: nn.Module) -> None:
     for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(
+                f"{repr(name) if name else 'the model'} is scripted or traced, so itgen cannot see "
+                "whether it carries data between folds; use the module that it was made from, or "
+                "train with itgen.Accountant"
+            )
         if isinstance(module, nn.SyncBatchNorm):
             raise InputError(
                 f"the synchronized batch norm {name!r} mixes the batches of different folds; use "

@@ -42,11 +42,10 @@ class _Reads(TorchFunctionMode):
 
 @contextmanager
 def must_read_weights(model: nn.Module) -> Iterator[None]:
-    """A scripted layer hides its calls, so a model that has one passes."""
     reads = _Reads({id(p) for p in model.parameters() if p.requires_grad})
     with eagerly(), reads:
         yield
-    if not (reads.found or any(isinstance(x, torch.jit.ScriptModule) for x in model.modules())):
+    if not reads.found:
         raise InputError(_UNREAD)
 
 

@@ -36,7 +36,6 @@ def are_identical(gradients: Tensor, batch_size: int) -> bool:
 def is_compiled(model: nn.Module) -> bool:
     return any(
         hasattr(module, "_orig_mod")
-        or isinstance(module, torch.jit.ScriptModule)
         or vars(module).get("_compiled_call_impl")
         or vars(module).get("_compiler_ctx")
         for module in model.modules()
