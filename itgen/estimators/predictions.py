@@ -11,7 +11,7 @@ import torch
 from sklearn.utils import _safe_indexing
 from torch import Tensor
 
-from itgen.core.calling import scores
+from itgen.core.calling import fields, leaves, scores
 from itgen.core.claims import (
     RECALL,
     Claim,
@@ -54,13 +54,19 @@ def _is_missing(label: Any) -> bool:
         return True
 
 
-def _gaps(values: np.ndarray) -> np.ndarray:
+def _is_undefined(prediction: Any) -> bool:
+    """Missing, or a record with a NaN in it."""
+    arrays = map(as_array, leaves(prediction) if fields(prediction) else ())
+    return _is_missing(prediction) or any(x.dtype.kind == "f" and np.isnan(x).any() for x in arrays)
+
+
+def _gaps(values: np.ndarray, is_gap: Callable[[Any], bool] = _is_missing) -> np.ndarray:
     """The missing objects and times, shaped (rows, entries)."""
     if values.dtype.kind in "mM":
         return np.isnat(values).reshape(len(values), -1)
     if values.dtype != object:
         return np.zeros((len(values), 1), bool)
-    return np.array(list(map(_is_missing, values.ravel()))).reshape(len(values), -1)
+    return np.array(list(map(is_gap, values.ravel()))).reshape(len(values), -1)
 
 
 def _as_text(labels: np.ndarray) -> np.ndarray:
@@ -180,7 +186,7 @@ def _table(
             return (labels()[0] != labels()[1]).astype(np.float64)
         losses = checked_losses(own, *pair(), count).numpy()
         if own.high is not None:  # It has charged the gaps among numbers, but not among objects.
-            losses[_gaps(outputs).any(1) | _gaps(true).all(1)] = own.high
+            losses[_gaps(outputs, _is_undefined).any(1) | _gaps(true).all(1)] = own.high
         return losses
 
     columns = [values(loss)]

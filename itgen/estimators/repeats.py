@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from itgen.core import guards
+from itgen.core.calling import leaves
 from itgen.core.examples import Examples, row_hash
 from itgen.core.groups import Grouping
 from itgen.data import DataConfig
@@ -105,15 +106,33 @@ def _in_numbers(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> lis
 
 
 def _passed_over(inputs: Any) -> np.ndarray | None:
-    """A sparse matrix, long integers or a column of vectors, as one array."""
+    """A sparse matrix, long integers or records that hold arrays, as one array."""
     if sparse.issparse(inputs):
         matrix = sparse.csr_matrix(inputs)
         filled = np.flatnonzero(2 * matrix.getnnz(0) > matrix.shape[0])  # No others are searched.
         return np.asarray(matrix[:, filled[:_WIDEST]].toarray())
-    rows = as_array(inputs)
-    if rows.dtype == object and isinstance(rows.flat[0], np.ndarray | Tensor | list):
-        return np.stack([as_array(cell) for cell in rows.flat]).reshape(len(rows), -1)
+    try:
+        rows = as_array(inputs)
+    except ValueError:  # They are ragged.
+        return _from_records(inputs)
+    if rows.dtype == object:
+        return _from_records(rows.tolist())
     return rows if rows.dtype == np.int64 else None
+
+
+def _from_records(records: Sequence[Any]) -> np.ndarray | None:
+    """Some of each record's numbers, at the places where the first record has them."""
+
+    def numbers(record: Any) -> np.ndarray:
+        arrays = [as_array(leaf) for leaf in leaves(record)]
+        return np.concatenate(
+            [[], *(x.ravel() for x in arrays if x.ndim and x.dtype.kind in "iuf")]
+        )
+
+    if not (width := len(numbers(records[0]))):
+        return None
+    kept = np.unique(np.linspace(0, width - 1, _WIDEST).round().astype(int))
+    return np.stack([np.pad(numbers(record), (0, width))[kept] for record in records])
 
 
 def _in_arrays(inputs: Any, true: np.ndarray, grouping: Grouping | None) -> list[str]:

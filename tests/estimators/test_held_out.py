@@ -409,3 +409,20 @@ def test_ragged_predictions_are_refused_with_advice():
         itgen.certify_held_out(
             lambda rows: [None if a > 0 else [a, b] for a, b in rows], ROWS, LABELS
         )
+
+
+def test_a_record_with_a_nan_is_charged_in_full():
+    def records(rows):
+        return [{"value": np.nan if b > 0 else a, "remark": None} for a, b in rows]
+
+    free = itgen.EvaluatedLoss(lambda said, true: torch.zeros(len(true)), low=0, high=1)
+    found = itgen.certify_held_out(records, ROWS, LABELS, evaluated_loss=free)
+    assert found.error == np.mean(ROWS[:, 1] > 0)
+
+
+def test_a_frozen_script_is_refused_with_its_cause():
+    frozen = torch.jit.freeze(torch.jit.script(nn.Linear(2, 2).eval()))
+    with pytest.raises(itgen.InputError, match=r"torch\.jit\.freeze"):
+        itgen.certify_held_out(nn.Sequential(frozen, nn.Linear(2, 2)), ROWS, LABELS)
+    with pytest.raises(itgen.InputError, match=r"torch\.jit\.freeze"):
+        make_accountant(nn.Sequential(nn.Linear(4, 2), frozen, nn.Linear(2, 3)))
