@@ -1,17 +1,20 @@
 """Trials of a feature map: whether it treats each row by itself, and whether it knows labels."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from itgen.core import guards
-from itgen.core.calling import tensors_in
 from itgen.core.examples import Examples
-from itgen.core.guards.features import copied_tables, features_know, target_columns, telling_rows
+from itgen.core.guards.features import (
+    ReadParameters,
+    copied_tables,
+    features_know,
+    target_columns,
+    telling_rows,
+)
 from itgen.core.guards.mixing import TRIAL_ROWS, outputs_of
 from itgen.core.guards.randomness import find_randomness
 from itgen.core.streams import stream
@@ -32,18 +35,6 @@ class _Trial(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.feature_map(inputs.to(self.like.dtype))
-
-
-class _ReadParameters(TorchFunctionMode):
-    """Also finds those of a layer that is kept in a plain list or a closure."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.parameters: list[nn.Parameter] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.parameters += [t for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter)]
-        return func(*args, **(kwargs or {}))
 
 
 def check_rows_stay_apart(model: Posterior, examples: Examples) -> None:
@@ -69,7 +60,7 @@ def check_rows_stay_apart(model: Posterior, examples: Examples) -> None:
 def knows_labels(model: Posterior, inputs: Tensor, targets: np.ndarray) -> bool:
     """Whether the features tell the labels far better than under random weights."""
     few = inputs[:2].to(model.weights[0], copy=True)
-    with _ReadParameters() as read:
+    with ReadParameters() as read:
         model.feature_map(few)
     found = dict.fromkeys([*model.feature_map.parameters(), *read.parameters])
     weights = [p for p in found if p.is_floating_point() and p.ndim > 1]

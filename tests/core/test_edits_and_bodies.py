@@ -342,14 +342,16 @@ def test_a_nan_in_one_row_does_not_hide_a_trained_start(gap, new_head):
     assert check_start(model, rows, loss, 512)
 
 
-@pytest.mark.parametrize("widths", [(4,), (16, 4)])
-def test_a_trained_body_is_noticed_under_a_new_head_with_narrow_layers(widths):
+@pytest.mark.parametrize("widths", [(4,), (16, 4), (64,)])
+def test_a_trained_body_is_noticed_under_new_layers_that_are_narrow_or_zero(widths):
     data = coins(500, 30)
     body = nn.Sequential(nn.Linear(30, 64), nn.ReLU())
     layers = [
         x for a, b in itertools.pairwise((64, *widths, 2)) for x in (nn.Linear(a, b), nn.ReLU())
     ]
     model = nn.Sequential(body, *layers[:-1])
+    if widths == (64,):
+        nn.init.zeros_(layers[0].weight)
     assert not start_warnings(model, data)
     fitted(nn.Sequential(body, nn.Linear(64, 2)), data, 100, 0.01)
     assert start_warnings(model, data)

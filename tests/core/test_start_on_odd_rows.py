@@ -88,3 +88,33 @@ def test_a_body_that_memorized_a_rare_class_is_noticed():
     assert not start_warnings(model, data)
     nn.init.zeros_(fitted(model, data, 200, 0.01)[-1].weight)
     assert start_warnings(model, data)
+
+
+@pytest.mark.parametrize(
+    ("pack", "label"),
+    [
+        (lambda y, k: {"weight": 1.0, "label": y}, lambda t: t["label"]),
+        (lambda y, k: (k, y), lambda t: t[1]),
+    ],
+)
+def test_a_trained_body_is_noticed_behind_a_target_with_fields(pack, label):
+    data = coins(500, 30)
+    rows = Examples([(x, pack(y, k)) for k, (x, y) in enumerate(data)])
+    loss = ExampleLoss(lambda outputs, targets: F.cross_entropy(outputs, label(targets)))
+    model = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 2))
+    assert not check_start(model, rows, loss, 128)
+    nn.init.zeros_(fitted(model, data, 100, 0.01)[-1].weight)
+    assert check_start(model, rows, loss, 128)
+
+
+def test_an_encoder_outside_the_model_is_warned_of_until_it_is_registered():
+    data, encoder = coins(100, 30), nn.Linear(30, 8).requires_grad_(False)
+
+    class Head(nn.Linear):
+        def forward(self, x):
+            return super().forward(encoder(x))
+
+    model = Head(8, 2)
+    assert "not among the model's parameters" in start_warnings(model, data)[0]
+    model.encoder = encoder
+    assert not start_warnings(model, data)

@@ -3,15 +3,31 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from itgen.core.calling import tensors_in
 
 _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
 _MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
 _FAR_OUT = 5  # times the rows' median distance from the middle
+
+
+class ReadParameters(TorchFunctionMode):
+    """Also finds those of a layer that is kept in a plain list or a closure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parameters: list[nn.Parameter] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.parameters += [t for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter)]
+        return func(*args, **(kwargs or {}))
 
 
 def telling_rows(n: int, weights: int, *, at_least: int) -> int:

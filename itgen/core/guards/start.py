@@ -1,34 +1,29 @@
 """Noticing initial weights that already know the training rows."""
 
-import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.stats import rankdata
 from torch import Tensor, nn
 
-from itgen.core.calling import call_model, eagerly, map_tensors, runs_over, scores, tensors_in
+from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
 from itgen.core.examples import Examples, Sample
+from itgen.core.guards.body import body_knows
 from itgen.core.guards.features import (
-    copied_tables,
-    features_know,
+    ReadParameters,
     shuffled,
     stored_tensors,
-    target_columns,
     telling_rows,
 )
 from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss
 
-_ROWS, _MOST_HEADS = 2048, 3
-_NARROW = 32  # A new layer with fewer outputs may lose what its inputs know.
-_HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ROWS = 2048
 _SIGNIFICANT = 4.0  # standard errors
 # A fresh network is one more random rival, so on each scale it beats them all once in about 500.
 _RIVALS, _FIRST_RIVALS, _FAR_AHEAD = 500, 20, 6.0
@@ -42,6 +37,13 @@ _KNOWS_THE_ROWS = (
     "start must have seen no row of a certified group. If the weights never saw these rows, as "
     "with a model that was pretrained on other data, set independent_start=True (in a "
     "config, sgld.independent_start=true)."
+)
+_UNREGISTERED = (
+    "The model or its loss reads weights that are not among the model's parameters, as those of a "
+    "global encoder or of one in a plain list are, so itgen cannot check them. If they were "
+    "trained or picked on any of these rows, THE BOUNDS DO NOT HOLD. Make that layer an attribute "
+    "of the model, with requires_grad_(False); or, if it never saw these rows, set "
+    "independent_start=True."
 )
 
 
@@ -101,11 +103,19 @@ def check_start(
         with seeded_globals(0, "start"):
             chunks = np.array_split(indices, math.ceil(len(indices) / max(2, chunk_size)))
             samples = [examples.read(chunk, weights[0]) for chunk in chunks]
-        for knows in (_outputs_know, _fixed_tensors_know, _body_knows):
+        for knows in (_outputs_know, _fixed_tensors_know, body_knows):
             with trial_weights(model, weights, shake=0):
                 if knows(model, samples, loss):
                     return [_KNOWS_THE_ROWS]
-    return []
+        with trial_weights(model, weights, shake=0):
+            return [_UNREGISTERED] * _reads_other_weights(model, samples[0], loss)
+
+
+def _reads_other_weights(model: nn.Module, sample: Sample, loss: ExampleLoss) -> bool:
+    inputs, targets = sample.batch()
+    with ReadParameters() as read:
+        loss(call_model(model, inputs), targets)
+    return any(p.ndim > 1 for p in set(read.parameters) - set(model.parameters()))
 
 
 def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
@@ -184,78 +194,6 @@ def _redrawing(model: nn.Module) -> Callable[[], None]:
             p.data.copy_(direction * (norm / direction.norm()))
 
     return redraw
-
-
-def _body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
-    """Whether the inputs of a last layer were learned, as when only it was made anew."""
-    weights = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
-    for layer, is_head in _places_of_features(model, samples[0], loss) if weights else ():
-        body = [p for p in weights if not (is_head and p is layer.weight)]
-        with trial_weights(model, weights, shake=0), copied_tables(model) as tables:
-            if not (body or tables):  # Then rows that are on disk need not be read.
-                continue
-            batches = [sample.batch() for sample in samples]
-            if (columns := _columns([y for _, y in batches])) is None:
-                return False
-            features = functools.partial(_features, model, batches, loss, layer, is_head)
-            if features_know(features, body, tables, columns):
-                return True
-    return False
-
-
-def _columns(targets: list[Any]) -> np.ndarray | None:
-    alike = all(isinstance(y, Tensor) and y.shape[1:] == targets[0].shape[1:] for y in targets)
-    return target_columns(torch.cat(targets)) if alike else None
-
-
-def _features(
-    model: nn.Module,
-    batches: list[tuple[Any, Tensor]],
-    loss: ExampleLoss,
-    layer: nn.Module,
-    is_head: bool,
-) -> Tensor:
-    """The inputs of a head, or the outputs of another layer, averaged over any positions."""
-    seen: list[Tensor] = []
-    parts = []
-
-    def note(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        seen.extend(tensors_in(args if is_head else output)[:1])
-
-    with layer.register_forward_hook(note):
-        for inputs, own in batches:
-            loss(call_model(model, inputs), own)
-            if not seen or not runs_over(last := seen[-1], len(own)):
-                return torch.zeros(sum(len(y) for _, y in batches), 1)
-            last = last[:, None] if last.ndim == 1 else last
-            last = last if isinstance(layer, nn.Linear) else last.movedim(1, -1)
-            parts.append(last.reshape(len(own), -1, last.shape[-1]).mean(1))
-            seen.clear()
-    return torch.cat(parts)
-
-
-def _places_of_features(
-    model: nn.Module, sample: Sample, loss: ExampleLoss
-) -> list[tuple[nn.Module, bool]]:
-    """Linear and convolutional layers, each with whether it is read as a head.
-
-    A layer as wide as the scores may be the head of one branch. A last layer of another width lies
-    below a head that is written by hand, as with cosines or prototypes.
-    """
-    called: list[Any] = []
-    inputs, targets = sample.batch()
-    with ExitStack() as hooks:
-        for layer in (module for module in model.modules() if isinstance(module, _HEADS)):
-            hooks.enter_context(layer.register_forward_pre_hook(lambda m, _: called.append(m)))
-        loss(outputs := call_model(model, inputs), targets)
-    if not called:
-        return []
-    widths = {size for part in tensors_in(scores(outputs)) for size in part.shape[1:] or (1,)}
-    last, *others = dict.fromkeys(reversed(called))
-    heads = [last, *(layer for layer in others if len(layer.weight) in widths)][:_MOST_HEADS]
-    for layer in takewhile(lambda x: len(x.weight) < _NARROW, others[:_MOST_HEADS]):
-        heads += [layer] * (layer not in heads)
-    return [(head, True) for head in heads] + [(last, False)] * (len(last.weight) not in widths)
 
 
 def _own_and_swapped(
