@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from sklearn.utils import _safe_indexing
 from torch import Tensor
 
-from itgen.core.calling import fields, leaves, scores
+from itgen.core.calling import fields, scores
 from itgen.core.claims import (
     RECALL,
     Claim,
@@ -54,17 +55,28 @@ def _is_missing(label: Any) -> bool:
         return True
 
 
+def numbers_in(record: Any) -> list[np.ndarray]:
+    """Those of each field, however the record nests them."""
+    if isinstance(record, np.void):
+        record = record.item()
+    parts = vars(record) if isinstance(record, SimpleNamespace) else fields(record)
+    if parts is not None:
+        return [numbers for part in parts.values() for numbers in numbers_in(part)]
+    if isinstance(record, int | float | np.number | np.ndarray | Tensor):
+        return [x for x in [as_array(record).ravel()] if x.dtype.kind in "iuf"]
+    return []
+
+
 def _is_undefined(prediction: Any) -> bool:
     """Missing, or a record with a NaN in it."""
-    arrays = map(as_array, leaves(prediction) if fields(prediction) else ())
-    return _is_missing(prediction) or any(x.dtype.kind == "f" and np.isnan(x).any() for x in arrays)
+    return _is_missing(prediction) or any(np.isnan(x).any() for x in numbers_in(prediction))
 
 
 def _gaps(values: np.ndarray, is_gap: Callable[[Any], bool] = _is_missing) -> np.ndarray:
     """The missing objects and times, shaped (rows, entries)."""
     if values.dtype.kind in "mM":
         return np.isnat(values).reshape(len(values), -1)
-    if values.dtype != object:
+    if values.dtype.kind not in "OV":
         return np.zeros((len(values), 1), bool)
     return np.array(list(map(is_gap, values.ravel()))).reshape(len(values), -1)
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from itgen.core import guards
-from itgen.core.calling import leaves
+from itgen.core.calling import fields
 from itgen.core.examples import Examples, row_hash
 from itgen.core.groups import Grouping
 from itgen.data import DataConfig
 from itgen.data.tables.repeats import hidden_copies
 from itgen.errors import InputError
-from itgen.estimators.predictions import as_array, as_tensor
+from itgen.estimators.predictions import as_array, as_tensor, numbers_in
 
-_WIDEST = 1000
+_WIDEST, _ENOUGH_NUMBERS = 1000, 8
 _NEAR = re.compile("near copies")
 _KINDS = _NEAR, re.compile(r"If they are repeated|repeat (another|a) row")
 
@@ -84,7 +84,8 @@ def _in_columns(
     from itgen.data.readers.memory import NAME, memory_source  # Arrow is slow to import
 
     groups = None if grouping is None else grouping.owners
-    if true.size > len(true):  # A table has one target, so a row's several become one number.
+    # A table has one target, so a row's several become one number.
+    if true.size > len(true) or fields(true.flat[0]) is not None:
         true, measured = np.array([hash(str(row)) % 2**40 for row in true.tolist()]), True
     try:
         source = memory_source(inputs, true, DataConfig(name=None, path=NAME), groups)
@@ -116,18 +117,20 @@ def _passed_over(inputs: Any) -> np.ndarray | None:
     except ValueError:  # They are ragged.
         return _from_records(inputs)
     if rows.dtype == object:
-        return _from_records(rows.tolist())
+        plain = _is_table(inputs) and all(x is None or np.isscalar(x) for x in rows[:1].flat)
+        return None if plain else _from_records(rows.tolist())
     return rows if rows.dtype == np.int64 else None
 
 
 def _from_records(records: Sequence[Any]) -> np.ndarray | None:
     """Some of each record's numbers, at the places where the first record has them."""
 
+    fractions = sum(len(x) for x in numbers_in(records[0]) if x.dtype.kind == "f")
+    # Integers beside enough measurements may be token ids, which would drown those.
+    kinds = "f" if fractions >= _ENOUGH_NUMBERS else "iuf"
+
     def numbers(record: Any) -> np.ndarray:
-        arrays = [as_array(leaf) for leaf in leaves(record)]
-        return np.concatenate(
-            [[], *(x.ravel() for x in arrays if x.ndim and x.dtype.kind in "iuf")]
-        )
+        return np.concatenate([[], *(x for x in numbers_in(record) if x.dtype.kind in kinds)])
 
     if not (width := len(numbers(records[0]))):
         return None

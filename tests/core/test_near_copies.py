@@ -1,5 +1,7 @@
 """Rows that belong together without being equal, and honest rows that must not pass for such."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -164,6 +166,9 @@ def test_tight_classes_are_not_warned_of_whatever_their_labels(labels):
         pd.Series(list(X)),
         [{"embedding": row} for row in X],
         [(row, "seen") for row in X],
+        [{"labs": dict(enumerate(row.tolist()))} for row in X],
+        [SimpleNamespace(**{f"c{k}": x for k, x in enumerate(row)}) for row in X],
+        [{"x": row, "ids": np.arange(64) * k % 199} for k, row in enumerate(X)],
         [np.tile(row, (1 + k % 3, 1)) for k, row in enumerate(X)],
         pd.DataFrame({"embedding": list(X)}),
         pd.DataFrame(X).add_prefix("c").to_records(index=False),

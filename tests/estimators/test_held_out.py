@@ -1,6 +1,7 @@
 """The held-out bound for any predictor, and for losses between 0 and 1."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -411,12 +412,21 @@ def test_ragged_predictions_are_refused_with_advice():
         )
 
 
-def test_a_record_with_a_nan_is_charged_in_full():
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda values: [{"value": x, "remark": None} for x in values],
+        lambda values: [SimpleNamespace(value=("kg", x)) for x in values],
+        lambda values: np.rec.fromarrays([values, values]),
+    ],
+)
+def test_a_record_with_a_nan_is_charged_in_full(pack):
     def records(rows):
-        return [{"value": np.nan if b > 0 else a, "remark": None} for a, b in rows]
+        return pack(np.where(rows[:, 1] > 0, np.nan, rows[:, 0]))
 
     free = itgen.EvaluatedLoss(lambda said, true: torch.zeros(len(true)), low=0, high=1)
-    found = itgen.certify_held_out(records, ROWS, LABELS, evaluated_loss=free)
+    targets = [{"value": x} for x in ROWS[:, 0]]
+    found = itgen.certify_held_out(records, ROWS, targets, evaluated_loss=free)
     assert found.error == np.mean(ROWS[:, 1] > 0)
 
 
