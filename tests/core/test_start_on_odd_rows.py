@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from itgen.core.examples import Examples
 from itgen.core.guards import check_start
@@ -94,7 +94,7 @@ def test_a_body_that_memorized_a_rare_class_is_noticed():
     ("pack", "label"),
     [
         (lambda y, k: {"weight": 1.0, "label": y}, lambda t: t["label"]),
-        (lambda y, k: (k, y), lambda t: t[1]),
+        (lambda y, k: (k, 0, 0, 0, 0, y), lambda t: t[-1]),
     ],
 )
 def test_a_trained_body_is_noticed_behind_a_target_with_fields(pack, label):
@@ -107,14 +107,33 @@ def test_a_trained_body_is_noticed_behind_a_target_with_fields(pack, label):
     assert check_start(model, rows, loss, 128)
 
 
-def test_an_encoder_outside_the_model_is_warned_of_until_it_is_registered():
-    data, encoder = coins(100, 30), nn.Linear(30, 8).requires_grad_(False)
+def test_an_encoder_that_makes_the_batches_is_warned_of():
+    model, encoder = nn.Linear(8, 2), nn.Linear(30, 8).requires_grad_(False)
+
+    def encoded(rows):
+        inputs, labels = default_collate(rows)
+        return encoder(inputs), labels
+
+    rows = Examples(coins(100, 30), collate_fn=encoded)
+    assert "itgen cannot check" in check_start(model, rows, ExampleLoss(F.cross_entropy), 64)[0]
+
+    def placed(rows):
+        inputs, labels = default_collate(rows)
+        return inputs.type_as(model.weight).to(model.weight), labels.to(model.weight.device)
+
+    rows = Examples(coins(100, 8), collate_fn=placed)
+    assert not check_start(model, rows, ExampleLoss(F.cross_entropy), 64)
+
+
+@pytest.mark.parametrize("convert", [lambda layer: layer, torch.jit.script])
+def test_an_encoder_outside_the_model_is_warned_of_until_it_is_registered(convert):
+    data, encoder = coins(100, 30), convert(nn.Linear(30, 8).requires_grad_(False))
 
     class Head(nn.Linear):
         def forward(self, x):
             return super().forward(encoder(x))
 
     model = Head(8, 2)
-    assert "not among the model's parameters" in start_warnings(model, data)[0]
+    assert "itgen cannot check" in start_warnings(model, data)[0]
     model.encoder = encoder
     assert not start_warnings(model, data)

@@ -52,7 +52,7 @@ def with_number(when=lambda model: True):
 )
 def test_unregistered_state_that_changes_is_warned_of(state, shift, learn):
     accountant = train(make_accountant(Shifted(lambda _, x: shift(state, x))), 2)
-    unchecked = ["not among the model's parameters" in x for x in accountant.report().warnings]
+    unchecked = ["itgen cannot check" in x for x in accountant.report().warnings]
     assert unchecked == [True] * isinstance(state, list)  # Only a layer may have been trained.
     learn(state)
     assert "not registered" in reason(accountant)

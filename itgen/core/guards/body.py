@@ -15,7 +15,7 @@ from itgen.core.guards.features import copied_tables, features_know, target_colu
 from itgen.core.guards.state import trial_weights
 from itgen.core.training_loss import ExampleLoss
 
-_MOST_HEADS, _MOST_FIELDS = 3, 4
+_MOST_HEADS = 3
 _NARROW = 32  # A new layer with fewer outputs may lose what its inputs know.
 _HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -25,7 +25,7 @@ def body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bo
     weights = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
     places = _places_of_features(model, samples[0], loss) if weights else []
     fields = range(len(tensors_in(samples[0].batch()[1]))) if places else ()
-    for field, (layer, is_head) in product(fields[:_MOST_FIELDS], places):
+    for field, (layer, is_head) in product(fields, places):
         body = [p for p in weights if not (is_head and p is layer.weight)]
         with trial_weights(model, weights, shake=0), copied_tables(model) as tables:
             if not (body or tables):  # Then rows that are on disk need not be read.

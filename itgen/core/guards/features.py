@@ -26,8 +26,12 @@ class ReadParameters(TorchFunctionMode):
         self.parameters: list[nn.Parameter] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.parameters += [t for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter)]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        # To ask a weight for its device or its dtype is not to read it.
+        given = args[:1] if func in (Tensor.to, Tensor.type_as) else (args, kwargs)
+        if tensors_in(result):
+            self.parameters += [t for t in tensors_in(given) if isinstance(t, nn.Parameter)]
+        return result
 
 
 def telling_rows(n: int, weights: int, *, at_least: int) -> int:

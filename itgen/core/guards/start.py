@@ -1,14 +1,16 @@
 """Noticing initial weights that already know the training rows."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.stats import rankdata
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
 from itgen.core.examples import Examples, Sample
@@ -39,10 +41,10 @@ _KNOWS_THE_ROWS = (
     "config, sgld.independent_start=true)."
 )
 _UNREGISTERED = (
-    "The model or its loss reads weights that are not among the model's parameters, as those of a "
-    "global encoder or of one in a plain list are, so itgen cannot check them. If they were "
-    "trained or picked on any of these rows, THE BOUNDS DO NOT HOLD. Make that layer an attribute "
-    "of the model, with requires_grad_(False); or, if it never saw these rows, set "
+    "The batches, the model or the loss use weights that itgen cannot check, as those of a global "
+    "encoder, or of one in a plain list or a collate_fn. If they were trained or picked on any of "
+    "these rows, THE BOUNDS DO NOT HOLD. Make that layer an attribute of the model, with "
+    "requires_grad_(False), and call it in forward; or, if it never saw these rows, set "
     "independent_start=True."
 )
 
@@ -108,14 +110,35 @@ def check_start(
                 if knows(model, samples, loss):
                     return [_KNOWS_THE_ROWS]
         with trial_weights(model, weights, shake=0):
-            return [_UNREGISTERED] * _reads_other_weights(model, samples[0], loss)
+            return [_UNREGISTERED] * _reads_other_weights(model, examples, weights[0], loss)
 
 
-def _reads_other_weights(model: nn.Module, sample: Sample, loss: ExampleLoss) -> bool:
-    inputs, targets = sample.batch()
-    with ReadParameters() as read:
+def _reads_other_weights(
+    model: nn.Module, examples: Examples, like: Tensor, loss: ExampleLoss
+) -> bool:
+    """Also the model's own, if they make the batches: rivals get the same batches."""
+    with _weights_in_use() as for_batches:
+        inputs, targets = examples.read(examples.drawn_rows(2), like).batch()
+    with _weights_in_use() as used:
         loss(call_model(model, inputs), targets)
-    return any(p.ndim > 1 for p in set(read.parameters) - set(model.parameters()))
+    return bool(for_batches or used - {*model.parameters(), *model.modules()})
+
+
+@contextmanager
+def _weights_in_use() -> Iterator[set[Tensor | nn.Module]]:
+    """Matrices of parameters, and scripted modules, which hide theirs. Complete after the block."""
+    found: set[Tensor | nn.Module] = set()
+    thread = threading.get_ident()
+
+    def note(module: nn.Module, _: Any) -> None:
+        scripted = isinstance(module, torch.jit.ScriptModule) and threading.get_ident() == thread
+        # A frozen one has no mode, and lists no parameters.
+        if scripted and (not hasattr(module, "training") or [*module.parameters()]):
+            found.add(module)
+
+    with register_module_forward_pre_hook(note), ReadParameters() as read:
+        yield found
+    found.update(p for p in read.parameters if p.ndim > 1)
 
 
 def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:

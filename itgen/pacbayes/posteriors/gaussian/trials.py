@@ -40,8 +40,9 @@ _SAME_ROWS = (
     "them; start from new weights"
 )
 _KNOWS = (
-    "The network's initial weights already beat chance on these rows. If they were trained or "
-    f"picked on any of them, by any optimizer, THE BOUNDS DO NOT HOLD. {_REMEDY}."
+    "The network's initial weights already beat chance on these rows, or it calls a layer that is "
+    "no part of it and cannot be checked. If those weights were trained or picked on any of the "
+    f"rows, by any optimizer, THE BOUNDS DO NOT HOLD. {_REMEDY}."
 )
 
 
