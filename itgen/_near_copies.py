@@ -35,8 +35,7 @@ class Neighbourhoods:
     ) -> None:
         self._rows = np.random.default_rng(0).permutation(count)[:most]
         self._largest = len(self._rows) // max(_FEWEST_CLUSTERS, _CLUSTERS_IN_A_CLASS * classes)
-        columns = _detailed_columns(read, self._rows) if self._largest > 1 else None
-        self._views = [] if columns is None else _views(columns)
+        self._views = _views(read, self._rows) if self._largest > 1 else []
 
     def share_with_copies(self, owners: np.ndarray, among: np.ndarray | None = None) -> float:
         """Of the rows, or those in the mask `among`: how many have near copies of another owner."""
@@ -75,27 +74,33 @@ def warnings_of(share: float, rows: str, *, grouped: bool) -> list[str]:
     ]
 
 
-def _detailed_columns(
-    read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray
-) -> np.ndarray | None:
+def _views(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
+    """The rows as they are, and without what may be missing: one such cell moves a row far away."""
     sample = read(rows[:_ASKED_ROWS])
     tried = np.random.default_rng(0).permutation(sample.shape[1])[:_TRIED_COLUMNS]
-    chosen = [k for k in tried if _is_detailed(sample[:, k])][:_MOST_COLUMNS]
-    if len(chosen) < _FEWEST_COLUMNS:
-        return None
+    counts = {k: np.unique(sample[:, k], return_counts=True)[1] for k in tried}
+    # Separate examples often agree in categories, and mostly empty columns tell less than others.
+    detailed = [k for k in tried if len(counts[k]) > _FEW_VALUES]
+    filled = [k for k in detailed if 2 * counts[k].max() < len(sample)]
+    is_sparse = len(filled) < _FEWEST_COLUMNS
+    if len(detailed) < _FEWEST_COLUMNS:
+        return []
+    columns = _read_columns(read, rows, (detailed if is_sparse else filled)[:_MOST_COLUMNS])
+    gaps = np.stack([_may_be_missing(values) for values in columns])
+    whole = map(_steps, columns) if is_sparse else map(_ranks, columns, np.zeros_like(gaps))
+    views = [whole, map(_ranks, columns, gaps)][: 1 + bool(gaps.any())]
+    return [np.stack(list(view), 1) for view in views]
+
+
+def _read_columns(
+    read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, chosen: list[int]
+) -> np.ndarray:
     blocks = np.array_split(rows, 1 + len(rows) // _BLOCK_ROWS)
     columns = np.concatenate([read(block)[:, chosen] for block in blocks]).T
     # Where many columns look like row numbers, they are fine measurements.
     if (numbering := np.array(list(map(_is_row_number, columns)))).sum() <= _MOST_ROW_NUMBERS:
         columns = columns[~numbering]
     return columns
-
-
-def _views(columns: np.ndarray) -> list[np.ndarray]:
-    """The rows as they are, and without what may be missing: one such cell moves a row far away."""
-    gaps = np.stack([_may_be_missing(values) for values in columns])
-    masks = [np.zeros_like(gaps), gaps][: 1 + bool(gaps.any())]
-    return [np.stack(list(map(_ranks, columns, mask)), 1) for mask in masks]
 
 
 def _may_be_missing(values: np.ndarray) -> np.ndarray:
@@ -120,6 +125,12 @@ def _ranks(values: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     )
 
 
+def _steps(values: np.ndarray) -> np.ndarray:
+    """Ranks among the distinct values, so that a common zero lies next to the smallest number."""
+    distinct, places = np.unique(values, return_inverse=True)
+    return (places * len(values) // len(distinct)).astype(np.float64)
+
+
 def _distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Root mean squares over the columns that both rows have; NaN if those are too few."""
     (a, has_a), (b, has_b) = ((np.nan_to_num(x), np.isfinite(x) * 1.0) for x in (some, others))
@@ -129,9 +140,3 @@ def _distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def _is_row_number(values: np.ndarray) -> bool:
     return bool((values == np.floor(values)).all()) and len(np.unique(values)) == len(values)
-
-
-def _is_detailed(values: np.ndarray) -> bool:
-    """Separate examples often agree in categories, and in columns that are mostly zero."""
-    counts = np.unique(values, return_counts=True)[1]
-    return len(counts) > _FEW_VALUES and 2 * counts.max() < len(values)

@@ -110,7 +110,7 @@ def _passed_over(inputs: Any) -> np.ndarray | None:
     """A sparse matrix, long integers or records that hold arrays, as one array."""
     if sparse.issparse(inputs):
         matrix = sparse.csr_matrix(inputs)
-        filled = np.flatnonzero(2 * matrix.getnnz(0) > matrix.shape[0])  # No others are searched.
+        filled = np.flatnonzero(8 * matrix.getnnz(0) > matrix.shape[0])  # No others are searched.
         return np.asarray(matrix[:, filled[:_WIDEST]].toarray())
     try:
         rows = as_array(inputs)

@@ -190,3 +190,14 @@ def test_a_mixed_table_is_searched_beside_several_targets():
         itgen.certify_held_out(
             lambda x: np.zeros((len(x), 2)), rows, np.c_[Y, Y], evaluated_loss=free
         )
+
+
+@pytest.mark.parametrize(("code", "width", "noise"), [(0, 24, 0.1), (np.nan, 60, 0.02)])
+def test_near_copies_are_found_in_columns_that_are_mostly_empty(code, width, noise):
+    cases, own = np.random.default_rng(9).normal(size=(2, 200, width))
+
+    def rectified(rows):
+        return tensors(np.where(rows > 0.3, rows, code), Y)
+
+    assert "near copies" in check_repeats(rectified(cases[PATIENTS] + noise * own))[0]
+    assert not check_repeats(rectified(own))
