@@ -79,5 +79,5 @@ def knows_labels(model: Posterior, inputs: Tensor, targets: np.ndarray) -> bool:
     trial = seeded_globals(0, "trial", device=model.device)
     if weights:
         trial = guards.trial_weights(nn.ParameterList(weights), weights, shake=0)
-    with trial, copied_tables(model.feature_map) as tables:
+    with trial, copied_tables(model.feature_map, lambda: model.feature_map(few)) as tables:
         return bool(weights or tables) and features_know(features, weights, tables, columns)

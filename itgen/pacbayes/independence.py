@@ -15,6 +15,8 @@ from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards.probes import PROBE_ROWS, Reading
 from itgen.core.guards.randomness import steadied
+from itgen.core.guards.start import weights_in_use
+from itgen.core.torch_streams import seeded_globals
 from itgen.data import Rows
 from itgen.data.overlap import Sketch, Values
 from itgen.errors import InputError, warn
@@ -25,6 +27,10 @@ from itgen.pacbayes.records import is_dataset
 _SPLIT = (
     "Split the rows at random (whole groups, if they come in groups), train it on one part, and "
     "certify on the others. If it never saw these rows or their groups, set independent_prior=True"
+)
+_ENCODED = (
+    "The dataset computes its rows with a network, which itgen cannot check. If it was trained or "
+    f"picked on any of these rows, THE BOUNDS DO NOT HOLD. {_SPLIT}."
 )
 _CHANGED = (
     "the {} gives other outputs than at first for the same weights and rows, so something that is "
@@ -61,6 +67,11 @@ class Independence:
     def check_repeats(self, model: Posterior, rows: Any, grouping: Grouping | None) -> None:
         found = dataset_repeats(model, rows, grouping)
         self.warnings += map(warn, found or guards.check_repeats(self._examples, grouping))
+        if not self.vouched and not isinstance(rows, Rows) and is_dataset(rows):
+            with seeded_globals(0, "trial"), weights_in_use() as used:
+                Examples(rows).row(0)
+            if used:
+                self._warn(_ENCODED)
 
     def check(self, model: Posterior) -> None:
         """Refuse or warn. The costly checks run again only if the model's past has changed."""

@@ -137,3 +137,42 @@ def test_an_encoder_outside_the_model_is_warned_of_until_it_is_registered(conver
     assert "itgen cannot check" in start_warnings(model, data)[0]
     model.encoder = encoder
     assert not start_warnings(model, data)
+
+
+class Scaled(nn.Module):
+    """A stored linear model, under a new last layer or under Platt's scaling."""
+
+    def __init__(self, coefficients, platt):
+        super().__init__()
+        self.register_buffer("coefficients", coefficients)
+        self.head = nn.ParameterList([torch.ones(1)]) if platt else nn.Linear(1, 2)
+
+    def forward(self, x):
+        score = (x @ self.coefficients.reshape(1, -1).T).reshape(-1, 1)
+        if isinstance(self.head, nn.Linear):
+            return self.head(score)
+        return torch.cat([0 * score, self.head[0] * score], 1)
+
+
+@pytest.mark.parametrize("platt", [False, True])
+@pytest.mark.parametrize("shape", [(300,), (1, 300)])
+def test_a_stored_vector_of_fitted_coefficients_is_noticed(platt, shape):
+    data = coins(400, 300)
+    assert not start_warnings(Scaled(torch.randn(shape), platt), data)
+    first, second = fitted(nn.Linear(300, 2), data, 60, 0.05).weight.detach()
+    assert start_warnings(Scaled((second - first).reshape(shape), platt), data)
+
+
+def test_a_trained_body_is_noticed_under_a_new_head_for_each_position():
+    torch.manual_seed(0)
+    data = TensorDataset(torch.randn(60, 30, 32), torch.randint(2, (60, 32)))
+    model = nn.Sequential(nn.Conv1d(30, 64, 1), nn.ReLU(), nn.Conv1d(64, 2, 1))
+    assert not start_warnings(model, data)
+    nn.init.zeros_(fitted(model, data, 150, 0.01)[-1].weight)
+    assert start_warnings(model, data)
+
+
+def test_a_layer_with_packed_weights_is_warned_of():
+    model = nn.Sequential(nn.Tanh(), nn.Linear(30, 2))
+    model[0]._packed_params = None  # Where torch's quantized layers keep theirs.
+    assert "quantized" in start_warnings(model, coins(100, 30))[0]

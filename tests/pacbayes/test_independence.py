@@ -247,3 +247,19 @@ def test_a_sign_network_is_warned_of_augmented_rows(learned):
     with pytest.warns(ItgenWarning, match="augmentation"):
         learner = Learner(model, learn_prior(model, rows, steps=1) if learned else rows)
     assert "augmentation" in learner.report().warnings[0]
+
+
+def test_a_dataset_that_runs_an_encoder_is_warned_of(recwarn):
+    (x, y), encoder = coins(), nn.Linear(200, 4).requires_grad_(False)
+
+    class Encoded(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(y)
+
+        def __getitem__(self, index):
+            return encoder(x[index]), y[index]
+
+    Learner(SignNetwork(4), Encoded(), independent_prior=True)
+    assert not recwarn
+    with pytest.warns(ItgenWarning, match="computes its rows with a network"):
+        Learner(SignNetwork(4), Encoded())

@@ -15,6 +15,7 @@ from itgen.core.calling import tensors_in
 _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
 _MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
+_PRODUCTS = {"linear", "matmul", "rmatmul", "mm", "mv", "addmm", "einsum", "inner", "tensordot"}
 _FAR_OUT = 5  # times the rows' median distance from the middle
 
 
@@ -84,21 +85,37 @@ def shuffled(tensor: Tensor) -> Tensor:
     return tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor)
 
 
+class _Factors(TorchFunctionMode):
+    """The memory of tensors that enter a matrix product."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").strip("_") in _PRODUCTS:
+            given = [t for t in tensors_in((args, kwargs)) if type(t) is Tensor]
+            self.places |= {t.data_ptr() for t in given if t.layout == torch.strided}
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
-def copied_tables(model: nn.Module) -> Iterator[list[Tensor]]:
+def copied_tables(model: nn.Module, run: Callable[[], object]) -> Iterator[list[Tensor]]:
     """Inside this block the model reads copies of its stored matrices, such as class means.
 
-    Masks and vectors of scales are left out, since a model may break if they are shuffled.
+    Masks and vectors of scales are left out, since a model may break if they are shuffled. A
+    vector counts if `run` takes a matrix product with it, as with a fitted linear model.
     """
-    copies = []
+    stored, copies, factors = stored_tensors(model), [], _Factors()
+    if any(tensor.squeeze().ndim == 1 for *_, tensor in stored):
+        with factors:
+            run()
     with ExitStack() as restore:
-        for module, name, tensor in stored_tensors(model):
+        for module, name, tensor in stored:
             if getattr(module, "_reads_no_labels", False):  # A PCA beats a random map too.
                 continue
-            if (
-                tensor.squeeze().ndim > 1
-                and ((tensor > tensor.min()) & (tensor < tensor.max())).any()
-            ):
+            is_table = tensor.squeeze().ndim > 1 or tensor.data_ptr() in factors.places
+            if is_table and ((tensor > tensor.min()) & (tensor < tensor.max())).any():
                 restore.callback(setattr, module, name, tensor)
                 copies.append(tensor.detach().clone(memory_format=torch.contiguous_format))
                 setattr(module, name, copies[-1])

@@ -17,6 +17,7 @@ from itgen.core.examples import Examples, Sample
 from itgen.core.guards.body import body_knows
 from itgen.core.guards.features import (
     ReadParameters,
+    copied_tables,
     shuffled,
     stored_tensors,
     telling_rows,
@@ -42,10 +43,10 @@ _KNOWS_THE_ROWS = (
 )
 _UNREGISTERED = (
     "The batches, the model or the loss use weights that itgen cannot check, as those of a global "
-    "encoder, or of one in a plain list or a collate_fn. If they were trained or picked on any of "
-    "these rows, THE BOUNDS DO NOT HOLD. Make that layer an attribute of the model, with "
-    "requires_grad_(False), and call it in forward; or, if it never saw these rows, set "
-    "independent_start=True."
+    "or quantized encoder, or of one in a plain list or a collate_fn. If they were trained or "
+    "picked on any of these rows, THE BOUNDS DO NOT HOLD. Make the unquantized layer an attribute "
+    "of the model, with requires_grad_(False), and call it in forward; or, if it never saw these "
+    "rows, set independent_start=True."
 )
 
 
@@ -117,24 +118,28 @@ def _reads_other_weights(
     model: nn.Module, examples: Examples, like: Tensor, loss: ExampleLoss
 ) -> bool:
     """Also the model's own, if they make the batches: rivals get the same batches."""
-    with _weights_in_use() as for_batches:
+    with weights_in_use() as for_batches:
         inputs, targets = examples.read(examples.drawn_rows(2), like).batch()
-    with _weights_in_use() as used:
+    with weights_in_use() as used:
         loss(call_model(model, inputs), targets)
     return bool(for_batches or used - {*model.parameters(), *model.modules()})
 
 
 @contextmanager
-def _weights_in_use() -> Iterator[set[Tensor | nn.Module]]:
+def weights_in_use() -> Iterator[set[object]]:
     """Matrices of parameters, and scripted modules, which hide theirs. Complete after the block."""
-    found: set[Tensor | nn.Module] = set()
+    found: set[object] = set()
     thread = threading.get_ident()
 
     def note(module: nn.Module, _: Any) -> None:
-        scripted = isinstance(module, torch.jit.ScriptModule) and threading.get_ident() == thread
+        if threading.get_ident() != thread:
+            return
+        scripted = isinstance(module, torch.jit.ScriptModule)
         # A frozen one has no mode, and lists no parameters.
         if scripted and (not hasattr(module, "training") or [*module.parameters()]):
             found.add(module)
+        if hasattr(module, "_packed_params"):
+            found.add(type(module))  # Quantized weights cannot be redrawn, wherever the layer is.
 
     with register_module_forward_pre_hook(note), ReadParameters() as read:
         yield found
@@ -149,12 +154,17 @@ def _outputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) ->
     by the training loss, which every task has, and which is finer than a count of errors.
     """
     start, redraw = _fit(model, samples, loss), _redrawing(model)
+    if not start.beats_chance():
+        return False
+    with copied_tables(model, lambda: _fit(model, samples[:1], loss)) as tables:
 
-    def rival() -> _Fit:
-        redraw()
-        return _fit(model, samples, loss)
+        def rival() -> _Fit:
+            redraw()
+            for table in tables:
+                table.copy_(shuffled(table))
+            return _fit(model, samples, loss)
 
-    return any(_stands_out(start, rival, scale) for scale in _SCALES)
+        return any(_stands_out(start, rival, scale) for scale in _SCALES)
 
 
 def _stands_out(start: _Fit, new_rival: Callable[[], _Fit], scale: _Scale) -> bool:
