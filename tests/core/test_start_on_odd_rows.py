@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from itgen.core.examples import Examples
 from itgen.core.guards import check_start
-from itgen.core.guards.features import _centred
+from itgen.core.guards.features import _centred, copied_tables
 from itgen.core.guards.start import _SCALES, _Fit
 from itgen.core.training_loss import ExampleLoss
 from tests.core.test_edits_and_bodies import coins, fitted, start_warnings
@@ -176,3 +176,35 @@ def test_a_layer_with_packed_weights_is_warned_of():
     model = nn.Sequential(nn.Tanh(), nn.Linear(30, 2))
     model[0]._packed_params = None  # Where torch's quantized layers keep theirs.
     assert "quantized" in start_warnings(model, coins(100, 30))[0]
+
+
+class Lookup(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.head = nn.Linear(1, 2)
+        register = (
+            self.register_parameter if isinstance(table, nn.Parameter) else self.register_buffer
+        )
+        register("table", table)
+
+    def forward(self, items):
+        return self.head(self.table[items].reshape(-1, 1))
+
+
+@pytest.mark.parametrize("keep", [nn.Parameter, torch.clone, lambda table: table[:, None]])
+def test_targets_that_are_looked_up_below_a_new_head_are_noticed(keep):
+    labels = coins(400, 1).tensors[1]
+    data = TensorDataset(torch.arange(400), labels)
+    assert not start_warnings(Lookup(keep(torch.randn(400))), data)
+    model = Lookup(keep(labels.float()))
+    nn.init.zeros_(model.head.weight)
+    assert start_warnings(model, data)
+    assert torch.equal(model.table.flatten(), labels.float())
+
+
+@pytest.mark.parametrize(("lowest", "counts"), [(-1.0, True), (0.1, False)])
+def test_a_factor_counts_as_weights_unless_it_may_be_a_scale(lowest, counts):
+    model = nn.Module()
+    model.register_buffer("factor", torch.linspace(lowest, 1, 8))
+    with copied_tables(model, lambda: torch.ones(3, 8) * model.factor[None]) as tables:
+        assert len(tables) == counts

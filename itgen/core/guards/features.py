@@ -16,6 +16,7 @@ _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
 _MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
 _PRODUCTS = {"linear", "matmul", "rmatmul", "mm", "mv", "addmm", "einsum", "inner", "tensordot"}
+_LOOKUPS = {"getitem", "embedding", "embedding_bag", "gather", "index_select", "take"}
 _FAR_OUT = 5  # times the rows' median distance from the middle
 
 
@@ -85,41 +86,64 @@ def shuffled(tensor: Tensor) -> Tensor:
     return tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor)
 
 
-class _Factors(TorchFunctionMode):
-    """The memory of tensors that enter a matrix product."""
+class _Coefficients(TorchFunctionMode):
+    """The memory of tensors that are used as learned ones are, and not as a shift or a scale."""
 
     def __init__(self) -> None:
         super().__init__()
         self.places: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in _PRODUCTS:
-            given = [t for t in tensors_in((args, kwargs)) if type(t) is Tensor]
-            self.places |= {t.data_ptr() for t in given if t.layout == torch.strided}
+        name, used = getattr(func, "__name__", "").strip("_"), []
+        given = [t for t in tensors_in((args, kwargs)) if type(t) in (Tensor, nn.Parameter)]
+        given = [t for t in given if t.layout == torch.strided and not t.is_nested]
+        if name in _PRODUCTS:
+            used = given[:2] if name == "linear" else given  # The third is a bias.
+        elif name in _LOOKUPS and len(given) > 1:
+            used = given
+        elif name in ("mul", "rmul"):
+            vectors = [t for t in given if t.is_floating_point() and t.squeeze().ndim == 1]
+            used = [t for t in vectors if (t < 0).any()]
+        self.places |= {t.data_ptr() for t in used}
         return func(*args, **(kwargs or {}))
+
+
+def _own_vectors(model: nn.Module) -> list[Tensor]:
+    """Parameters of one dimension, other than the biases and scales of torch's layers."""
+    return [
+        p
+        for module in model.modules()
+        if isinstance(module, nn.ParameterList | nn.ParameterDict)
+        or not type(module).__module__.startswith("torch.nn")
+        for p in module.parameters(recurse=False)
+        if p.ndim == 1 and p.numel() > 1 and p.is_floating_point()
+    ]
 
 
 @contextmanager
 def copied_tables(model: nn.Module, run: Callable[[], object]) -> Iterator[list[Tensor]]:
-    """Inside this block the model reads copies of its stored matrices, such as class means.
+    """Inside this block the model's stored matrices, such as class means, may be overwritten.
 
     Masks and vectors of scales are left out, since a model may break if they are shuffled. A
-    vector counts if `run` takes a matrix product with it, as with a fitted linear model.
+    vector counts if `run` uses it as coefficients or looks values up in it.
     """
-    stored, copies, factors = stored_tensors(model), [], _Factors()
-    if any(tensor.squeeze().ndim == 1 for *_, tensor in stored):
-        with factors:
+    stored, vectors, used = stored_tensors(model), _own_vectors(model), _Coefficients()
+    if vectors or any(tensor.squeeze().ndim == 1 for *_, tensor in stored):
+        with used:
             run()
+    tables = [p.data for p in vectors if p.data_ptr() in used.places]
     with ExitStack() as restore:
+        for table in tables:
+            restore.callback(table.copy_, table.clone())
         for module, name, tensor in stored:
             if getattr(module, "_reads_no_labels", False):  # A PCA beats a random map too.
                 continue
-            is_table = tensor.squeeze().ndim > 1 or tensor.data_ptr() in factors.places
-            if is_table and ((tensor > tensor.min()) & (tensor < tensor.max())).any():
+            is_graded = ((tensor > tensor.min()) & (tensor < tensor.max())).any()
+            if tensor.data_ptr() in used.places if tensor.squeeze().ndim == 1 else is_graded:
                 restore.callback(setattr, module, name, tensor)
-                copies.append(tensor.detach().clone(memory_format=torch.contiguous_format))
-                setattr(module, name, copies[-1])
-        yield copies
+                tables.append(tensor.detach().clone(memory_format=torch.contiguous_format))
+                setattr(module, name, tables[-1])
+        yield tables
 
 
 def features_know(
