@@ -172,6 +172,41 @@ def test_a_trained_body_is_noticed_under_a_new_head_for_each_position():
     assert start_warnings(model, data)
 
 
+def test_a_trained_branch_behind_a_closed_gate_is_noticed():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.new = nn.Sequential(nn.Linear(30, 64), nn.ReLU()), nn.Linear(30, 64)
+            self.gate, self.head = nn.Parameter(torch.zeros(1)), nn.Linear(64, 2)
+
+        def forward(self, x):
+            return self.head(self.new(x) + self.gate * self.body(x))
+
+    data, model = coins(500, 30), Gated()
+    assert not start_warnings(model, data)
+    fitted(nn.Sequential(model.body, nn.Linear(64, 2)), data, 100, 0.01)
+    assert start_warnings(model, data) and model.gate == 0
+
+
+@pytest.mark.parametrize("hold", [list, lambda rows: dict(enumerate(rows))])
+@pytest.mark.parametrize("compare", [torch.matmul, F.cosine_similarity])
+def test_class_means_in_a_plain_collection_are_noticed(hold, compare):
+    class Prototypes(nn.Module):
+        def __init__(self, means):
+            super().__init__()
+            self.means, self.head = hold(means), nn.Linear(2, 2)
+            nn.init.zeros_(self.head.weight)
+
+        def forward(self, x):
+            return self.head(torch.stack([compare(x, self.means[k]) for k in (0, 1)], 1))
+
+    inputs, labels = (data := coins(400, 300)).tensors
+    assert not start_warnings(Prototypes(torch.randn(2, 300)), data)
+    means = [inputs[labels == k].mean(0) for k in (0, 1)]
+    model = Prototypes(means)
+    assert start_warnings(model, data) and model.means[0] is means[0]
+
+
 def test_a_layer_with_packed_weights_is_warned_of():
     model = nn.Sequential(nn.Tanh(), nn.Linear(30, 2))
     model[0]._packed_params = None  # Where torch's quantized layers keep theirs.

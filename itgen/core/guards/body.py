@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from itgen.core.calling import call_model, runs_over, scores, tensors_in
 from itgen.core.examples import Sample
-from itgen.core.guards.features import copied_tables, features_know, target_columns
+from itgen.core.guards.features import copied_tables, features_know, own_vectors, target_columns
 from itgen.core.guards.state import trial_weights
 from itgen.core.training_loss import ExampleLoss
 
@@ -22,6 +22,18 @@ _HEADS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 def body_knows(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
     """Whether the inputs of a last layer were learned, as when only it was made anew."""
+    if _inputs_know(model, samples, loss):
+        return True
+    # A gate that starts at zero hides its branch until training opens it.
+    if not (gates := [p for p in own_vectors(model) if not p.any()]):
+        return False
+    with trial_weights(model, gates, shake=0):
+        for gate in gates:
+            gate.data.fill_(1)
+        return _inputs_know(model, samples, loss)
+
+
+def _inputs_know(model: nn.Module, samples: list[Sample], loss: ExampleLoss) -> bool:
     weights = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
     places = _places_of_features(model, samples[0], loss) if weights else []
     if not places:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from itgen.core.calling import tensors_in
+from itgen.core.calling import map_tensors, tensors_in
 
 _RIVALS = 12
 _SIGNIFICANT = 4.0  # standard errors
 _MOST_COLUMNS, _MOST_OPERATIONS = 100, 2e9
 _PRODUCTS = {"linear", "matmul", "rmatmul", "mm", "mv", "addmm", "einsum", "inner", "tensordot"}
+_PRODUCTS |= {"bmm", "dot", "linalg_vecdot", "cosine_similarity", "cdist"}
 _LOOKUPS = {"getitem", "embedding", "embedding_bag", "gather", "index_select", "take"}
+_BARE = nn.Module()
 _FAR_OUT = 5  # times the rows' median distance from the middle
 
 
@@ -77,8 +79,7 @@ def stored_tensors(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
         (module, name, tensor)
         for module in model.modules()
         for name, tensor in (*module.named_buffers(recurse=False), *vars(module).items())
-        if type(tensor) is Tensor and tensor.layout == torch.strided
-        if tensor.is_floating_point() and tensor.numel() > 1 and not name.startswith("running_")
+        if _may_hold_numbers(tensor) and not name.startswith("running_")
     ]
 
 
@@ -108,16 +109,36 @@ class _Coefficients(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _own_vectors(model: nn.Module) -> list[Tensor]:
-    """Parameters of one dimension, other than the biases and scales of torch's layers."""
+def own_vectors(model: nn.Module) -> list[Tensor]:
+    """Parameters of at most one dimension, other than the biases and scales of torch's layers."""
     return [
         p
         for module in model.modules()
-        if isinstance(module, nn.ParameterList | nn.ParameterDict)
-        or not type(module).__module__.startswith("torch.nn")
+        if isinstance(module, nn.ParameterList | nn.ParameterDict) or not _is_torchs(module)
         for p in module.parameters(recurse=False)
-        if p.ndim == 1 and p.numel() > 1 and p.is_floating_point()
+        if p.squeeze().ndim <= 1 and p.is_floating_point()
     ]
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn")
+
+
+def _stored_collections(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    """Plain lists, tuples and dicts of tensors among the attributes, with their places."""
+    return [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if type(value) in (list, tuple, dict) and name not in vars(_BARE) and not _is_torchs(module)
+        if 0 < len(value) <= _MOST_COLUMNS
+        if all(map(_may_hold_numbers, value.values() if isinstance(value, dict) else value))
+    ]
+
+
+def _may_hold_numbers(tensor: Any) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    return is_plain and tensor.is_floating_point() and tensor.numel() > 1
 
 
 @contextmanager
@@ -127,22 +148,32 @@ def copied_tables(model: nn.Module, run: Callable[[], object]) -> Iterator[list[
     Masks and vectors of scales are left out, since a model may break if they are shuffled. A
     vector counts if `run` uses it as coefficients or looks values up in it.
     """
-    stored, vectors, used = stored_tensors(model), _own_vectors(model), _Coefficients()
-    if vectors or any(tensor.squeeze().ndim == 1 for *_, tensor in stored):
+    stored, used = stored_tensors(model) + _stored_collections(model), _Coefficients()
+    vectors = [p for p in own_vectors(model) if p.ndim == 1 and len(p) > 1]
+    if vectors or any(t.squeeze().ndim == 1 for *_, value in stored for t in tensors_in(value)):
         with used:
             run()
     tables = [p.data for p in vectors if p.data_ptr() in used.places]
+
+    def is_table(tensor: Tensor) -> bool:
+        if tensor.squeeze().ndim == 1:
+            return tensor.data_ptr() in used.places
+        return bool(((tensor > tensor.min()) & (tensor < tensor.max())).any())
+
+    def copied(tensor: Tensor) -> Tensor:
+        if not is_table(tensor):
+            return tensor
+        tables.append(tensor.detach().clone(memory_format=torch.contiguous_format))
+        return tables[-1]
+
     with ExitStack() as restore:
         for table in tables:
             restore.callback(table.copy_, table.clone())
-        for module, name, tensor in stored:
-            if getattr(module, "_reads_no_labels", False):  # A PCA beats a random map too.
-                continue
-            is_graded = ((tensor > tensor.min()) & (tensor < tensor.max())).any()
-            if tensor.data_ptr() in used.places if tensor.squeeze().ndim == 1 else is_graded:
-                restore.callback(setattr, module, name, tensor)
-                tables.append(tensor.detach().clone(memory_format=torch.contiguous_format))
-                setattr(module, name, tables[-1])
+        for module, name, value in stored:
+            is_blind = getattr(module, "_reads_no_labels", False)  # A PCA beats a random map too.
+            if not is_blind and any(map(is_table, tensors_in(value))):
+                restore.callback(setattr, module, name, value)
+                setattr(module, name, map_tensors(copied, value))
         yield tables
 
 

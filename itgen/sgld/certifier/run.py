@@ -259,7 +259,7 @@ class CertifiedRun:
         if not norms.isfinite().all():
             self.setting.warn([_NO_GRADIENT.format("not finite")])
         elif not norms.any():
-            self.setting.warn([_NO_GRADIENT.format("missing; is there a backward pass?")])
+            self.setting.warn([_NO_GRADIENT.format("zero or missing (is there a backward pass?)")])
         own, self._gradient_sums = self._gradient_sums, []
         trained, batch_size = self.contributions.parameters, self.setting.sizes.batch_size
         if ranks.size > 1 and averaging.are_averaged(ranks.gather(own), trained, batch_size):
