@@ -8,15 +8,10 @@ from torch import Tensor, nn
 
 from itgen.core import guards
 from itgen.core.examples import Examples
-from itgen.core.guards.features import (
-    ReadParameters,
-    copied_tables,
-    features_know,
-    target_columns,
-    telling_rows,
-)
 from itgen.core.guards.mixing import TRIAL_ROWS, outputs_of
 from itgen.core.guards.randomness import find_randomness
+from itgen.core.guards.start.features import features_know, target_columns, telling_rows
+from itgen.core.guards.start.stored import ReadParameters, copied_tables
 from itgen.core.streams import stream
 from itgen.core.torch_streams import seeded_globals
 from itgen.errors import InputError

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 import itgen
 from itgen.core.examples import Examples
 from itgen.core.guards import RowWatch, check_repeats, check_start
-from itgen.core.guards.features import _left_out_errors
+from itgen.core.guards.start.features import _left_out_errors
 from itgen.core.training_loss import ExampleLoss
 from itgen.errors import collected_warnings
 from itgen.lightning import SGLDModule

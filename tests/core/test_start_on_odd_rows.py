@@ -9,8 +9,9 @@ from torch.utils.data import TensorDataset, default_collate
 
 from itgen.core.examples import Examples
 from itgen.core.guards import check_start
-from itgen.core.guards.features import _centred, copied_tables
-from itgen.core.guards.start import _SCALES, _Fit
+from itgen.core.guards.start.check import _SCALES, _Fit
+from itgen.core.guards.start.features import _centred
+from itgen.core.guards.start.stored import copied_tables
 from itgen.core.training_loss import ExampleLoss
 from tests.core.test_edits_and_bodies import coins, fitted, start_warnings
 

@@ -1,4 +1,4 @@
-"""Noticing initial weights that already know the training rows."""
+"""The check of a start: its outputs against those of random rivals, and what it cannot judge."""
 
 import math
 import threading
@@ -14,14 +14,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from itgen.core.calling import call_model, eagerly, map_tensors, runs_over
 from itgen.core.examples import Examples, Sample
-from itgen.core.guards.body import body_knows
-from itgen.core.guards.features import (
-    ReadParameters,
-    copied_tables,
-    shuffled,
-    stored_tensors,
-    telling_rows,
-)
+from itgen.core.guards.start.body import body_knows
+from itgen.core.guards.start.features import telling_rows
+from itgen.core.guards.start.stored import ReadParameters, copied_tables, shuffled, stored_tensors
 from itgen.core.guards.state import evaluation_mode, trial_weights
 from itgen.core.torch_streams import seeded_globals
 from itgen.core.training_loss import ExampleLoss

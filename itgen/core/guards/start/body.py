@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from itgen.core.calling import call_model, runs_over, scores, tensors_in
 from itgen.core.examples import Sample
-from itgen.core.guards.features import copied_tables, features_know, own_vectors, target_columns
+from itgen.core.guards.start.features import features_know, target_columns
+from itgen.core.guards.start.stored import copied_tables, own_vectors
 from itgen.core.guards.state import trial_weights
 from itgen.core.training_loss import ExampleLoss
 
