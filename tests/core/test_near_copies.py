@@ -11,11 +11,12 @@ from sklearn.datasets import load_breast_cancer, load_digits, make_blobs
 from torch.utils.data import TensorDataset
 
 import itgen
-from itgen._near_copies import _distances
+from itgen._near_copies import _distances, _may_be_missing
 from itgen.core.examples import Examples
 from itgen.core.groups import Grouping
 from itgen.core.guards import check_repeats, check_shared_rows
 from itgen.data import DataConfig, load_split
+from itgen.estimators.repeats import _passed_over
 from tests.core.test_rows_and_start import Lazy
 
 RANDOM = np.random.default_rng(0)
@@ -201,3 +202,20 @@ def test_near_copies_are_found_in_columns_that_are_mostly_empty(code, width, noi
 
     assert "near copies" in check_repeats(rectified(cases[PATIENTS] + noise * own))[0]
     assert not check_repeats(rectified(own))
+
+
+@pytest.mark.parametrize(("ranges", "is_code"), [(9, False), (11, True)])
+def test_a_value_is_a_code_beyond_ten_interquartile_ranges(ranges, is_code):
+    values = np.append(np.linspace(-1, 1, 201), ranges)
+    assert _may_be_missing(values).tolist() == [False] * 201 + [is_code]
+
+
+@pytest.mark.parametrize(("count", "are_codes"), [(6, False), (7, True)])
+def test_values_are_codes_if_over_three_times_as_common_as_their_neighbours(count, are_codes):
+    counts = np.where(np.isin(np.arange(60), [20, 40]), count, 2)
+    assert _may_be_missing(np.arange(60).repeat(counts)).sum() == 2 * count * are_codes
+
+
+def test_sparse_columns_are_searched_if_over_an_eighth_is_filled():
+    matrix = sparse.csr_matrix(1.0 * (np.arange(80)[:, None] < [10, 11]))
+    assert _passed_over(matrix).sum(0).tolist() == [11]

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 from itgen.core.examples import Examples
 from itgen.core.guards import check_start
 from itgen.core.guards.start.check import _SCALES, _Fit
-from itgen.core.guards.start.features import _centred
+from itgen.core.guards.start.features import _centred, _far_below
 from itgen.core.guards.start.stored import copied_tables
 from itgen.core.training_loss import ExampleLoss
 from tests.core.test_edits_and_bodies import coins, fitted, start_warnings
@@ -244,3 +245,23 @@ def test_a_factor_counts_as_weights_unless_it_may_be_a_scale(lowest, counts):
     model.register_buffer("factor", torch.linspace(lowest, 1, 8))
     with copied_tables(model, lambda: torch.ones(3, 8) * model.factor[None]) as tables:
         assert len(tables) == counts
+
+
+def test_the_gain_is_students_statistic_of_the_differences_or_of_their_signed_ranks():
+    own, swapped = np.random.default_rng(0).exponential([[1], [2]], size=(2, 50))
+    differences = swapped - own
+    ranks = (np.abs(differences).argsort().argsort() + 1) * np.sign(differences)
+    expected = [stats.ttest_1samp(x, 0).statistic for x in (differences, ranks)]
+    assert [_Fit(own, swapped).gain(scale) for scale in _SCALES] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("signal", "significant"), [(0.015, False), (0.025, True)])
+def test_a_gain_on_a_rare_class_is_measured_against_shuffled_rows(signal, significant):
+    generator = np.random.default_rng(0)
+    targets = _centred(1.0 * (np.arange(1000) < 8)[:, None])
+    predicted = signal * targets + 0.01 * generator.normal(size=(1000, 1)) * (targets < 0)
+    level = 2 * targets - predicted
+    by_chance = np.std([(predicted * generator.permutation(level)).mean() for _ in range(2000)])
+    errors = (predicted * level).mean() / by_chance
+    assert (4.4 < errors < 7) if significant else (2.2 < errors < 3.6), errors
+    assert _far_below(targets - predicted, targets) == significant
